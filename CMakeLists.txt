@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.24)
+project(fredholm LANGUAGES CXX)
+
+set(FREDHOLM_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (if nvcc is found), ON or OFF")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+if(FREDHOLM_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(FREDHOLM_CUDA OFF)
+  endif()
+endif()
+if(FREDHOLM_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # Machine code for Ampere to Hopper. The driver compiles the PTX for every other card.
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
+  endif()
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static) # so that the module imports without a driver
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+endif()
+
+include_directories(csrc)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/*/*_cpu.cpp)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
+
+pybind11_add_module(_C NO_EXTRAS ${binding_sources})
+target_compile_definitions(_C PRIVATE FH_MODULE=_C)
+
+function(add_instruction_set name vector_bytes)
+  add_library(${name} OBJECT ${cpu_sources})
+  target_compile_definitions(${name} PRIVATE FH_ISA=${name} FH_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)
+  target_link_libraries(_C PRIVATE ${name})
+endfunction()
+
+# The baseline goes first: the linker keeps the first copy of any function that the sets share.
+add_instruction_set(baseline 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 32 -mavx2 -mfma -mtune=haswell)
+  add_instruction_set(avx512 64 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mtune=skylake-avx512)
+endif()
+
+if(FREDHOLM_CUDA)
+  target_sources(_C PRIVATE ${cuda_sources})
+  string(JOIN " " architectures ${CMAKE_CUDA_ARCHITECTURES})
+  target_compile_definitions(_C PRIVATE FH_CUDA="${architectures}")
+endif()
+
+install(TARGETS _C LIBRARY DESTINATION fredholm)

@@ -1,0 +1,16 @@
+// The compiled module. It trusts its arguments: ops/ checks them and allocates the outputs.
+#include "bindings/call.h"
+#include "cpu/isa.h"
+#include "cuda/device.h"
+
+PYBIND11_MODULE(FH_MODULE, module) {
+  module.def("instruction_sets", &fredholm::supported_isas);
+#ifdef FH_CUDA
+  module.attr("cuda_architectures") = FH_CUDA;
+  module.def("cuda_refusal", &fredholm::cuda::refusal);
+  module.def("cuda_channel_limit", &fredholm::cuda::channel_limit);
+#else
+  module.attr("cuda_architectures") = "";
+#endif
+  fredholm::bind_spectral(module);
+}

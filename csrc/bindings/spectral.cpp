@@ -1,0 +1,90 @@
+// The spectral kernels' Python signatures. Tuples hold the fields of spectral/args.h in order.
+#include <vector>
+
+#include "bindings/call.h"
+
+namespace fredholm {
+namespace {
+
+using AxisFields = std::tuple<Array, Index, Index, Index, Index, bool>;
+using MatrixFields = std::tuple<Array, Index, Index, bool>;
+using WaveletFields = std::tuple<Array, int, int, int>;
+using LayerFields =
+    std::tuple<Array, Array, Array, Array, Array, AxisFields, Index, Index, Index, Index, int, double>;
+using MlpFields =
+    std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index, Index, int, double>;
+
+template <class Struct, class Fields>
+Struct make(const Fields& fields) {
+  return std::apply([](auto... field) { return Struct{field...}; }, fields);
+}
+
+int checked_rank(std::size_t rank) {
+  if (rank < 1 || rank > kMaxAxes) throw std::invalid_argument("kernels take one to four axes");
+  return static_cast<int>(rank);
+}
+
+Layer make_layer(const LayerFields& fields) {
+  const auto& [u, weight, bias, term, out, axis, batch, in, width, rows, activation, slope] = fields;
+  return {u, weight, bias, term, out, make<Axis>(axis), batch, in, width, rows, static_cast<Activation>(activation), slope};
+}
+
+Mlp make_mlp(const MlpFields& fields) {
+  const auto& [u, w1, b1, w2, b2, out, batch, in, hidden, width, points, activation, slope] = fields;
+  return {u, w1, b1, w2, b2, out, batch, in, hidden, width, points, static_cast<Activation>(activation), slope};
+}
+
+void transform(const Call& call, Array in, Array out, Index planes, Index inner, bool expand,
+               const std::vector<AxisFields>& axes) {
+  Transform args{in, out, planes, inner, expand, checked_rank(axes.size()), {}};
+  for (int a = 0; a < args.rank; ++a) args.axes[a] = make<Axis>(axes[a]);
+  invoke(call, args);
+}
+
+void remap(const Call& call, Array in, Array out, Array starts, Array columns, Array values,
+           Index batch, Index channels, Index in_size, Index out_size, bool in_last, bool out_last) {
+  invoke(call, Remap{in, out, starts, columns, values, batch, channels, in_size, out_size, in_last, out_last});
+}
+
+void mix(const Call& call, const MatrixFields& a, const MatrixFields& b, Array out, Index rows,
+         Index columns, Index depth, Index modes, bool is_complex) {
+  invoke(call, Mix{make<ModeMatrix>(a), make<ModeMatrix>(b), out, rows, columns, depth, modes, is_complex});
+}
+
+void layer(const Call& call, const LayerFields& fields) { invoke(call, make_layer(fields)); }
+
+void layer_backward(const Call& call, const LayerFields& fields, Array u, Array weight, Array bias, Array term) {
+  invoke(call, LayerBackward{make_layer(fields), u, weight, bias, term});
+}
+
+void mlp(const Call& call, const MlpFields& fields) { invoke(call, make_mlp(fields)); }
+
+void mlp_backward(const Call& call, const MlpFields& fields, Array u, Array w1, Array b1, Array w2, Array b2) {
+  invoke(call, MlpBackward{make_mlp(fields), u, w1, b1, w2, b2});
+}
+
+void scattered(const Call& call, Array in, Array out, Array points, Index meshes, Index rows,
+               Index count, bool expand, int family, const WaveletFields& wavelet,
+               const std::vector<int>& modes, const std::vector<int>& orders) {
+  Scattered args{in, out, points, meshes, rows, count, expand, static_cast<Family>(family), make<Wavelet>(wavelet), checked_rank(modes.size())};
+  for (int a = 0; a < args.rank; ++a) {
+    args.modes[a] = modes[a];
+    args.orders[a] = orders.at(a);
+  }
+  invoke(call, args);
+}
+
+}  // namespace
+
+void bind_spectral(pybind11::module_& module) {
+  module.def("transform", &transform);
+  module.def("remap", &remap);
+  module.def("mix", &mix);
+  module.def("layer", &layer);
+  module.def("layer_backward", &layer_backward);
+  module.def("mlp", &mlp);
+  module.def("mlp_backward", &mlp_backward);
+  module.def("scattered", &scattered);
+}
+
+}  // namespace fredholm

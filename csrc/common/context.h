@@ -1,0 +1,49 @@
+// The surroundings of one native call: its precision, where it runs, and its workspace.
+#pragma once
+
+#include "common/portable.h"
+
+namespace fredholm {
+
+// An array that Python owns. Its element type is the call's precision unless stated.
+struct Array {
+  void* data = nullptr;
+
+  template <class T>
+  [[nodiscard]] FH_INLINE T* as() const {
+    return static_cast<T*>(data);
+  }
+  FH_INLINE explicit operator bool() const { return data != nullptr; }
+};
+
+// A kernel takes all the workspace that it needs, then returns untouched if `!ready()`. Python
+// allocates `used` bytes and calls again.
+struct Context {
+  bool is_double = false;
+  int threads = 1;
+  int device = 0;
+  void* stream = nullptr;
+  char* workspace = nullptr;
+  Index capacity = 0;
+  Index used = 0;
+
+  template <class T>
+  FH_INLINE T* take(Index count) {
+    const Index start = used;
+    used += round_up(count * static_cast<Index>(sizeof(T)), 64);
+    return ready() ? reinterpret_cast<T*>(workspace + start) : nullptr;
+  }
+  [[nodiscard]] FH_INLINE bool ready() const { return used <= capacity; }
+};
+
+}  // namespace fredholm
+
+// Defines a back end's entry point for `Args` from its function template `kernel<T>(args, context)`.
+#define FH_ENTRY(Args, kernel)                   \
+  void run(const Args& args, Context& context) { \
+    if (context.is_double) {                     \
+      kernel<double>(args, context);             \
+    } else {                                     \
+      kernel<float>(args, context);              \
+    }                                            \
+  }

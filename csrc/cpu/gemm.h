@@ -1,0 +1,132 @@
+// The matrix micro-kernel: products of cache-resident tiles, handed to the caller in registers.
+//
+// The left factor is broadcast one number at a time, so it may have any strides. The right factor
+// is read in whole vectors along its rows, which must be readable up to a multiple of the lanes.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace fredholm::FH_ISA {
+
+template <class T>
+struct Factors {
+  Index depth;
+  const T* a;  // a[i * a_row + k * a_step]
+  Index a_row;
+  Index a_step;
+  const T* b;  // b[k * b_step + j]
+  Index b_step;
+};
+
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
+
+template <class T, int R, int C>
+struct RegisterTile {
+  Vec<T> sums[R][C] = {};
+
+  FH_INLINE RegisterTile(const Factors<T>& f, Index i, Index j) {
+    const T* a = f.a + i * f.a_row;
+    const T* b = f.b + j;
+    for (Index k = f.depth; k > 0; --k, a += f.a_step, b += f.b_step) {
+      Vec<T> right[C];
+      FH_UNROLL
+      for (int c = 0; c < C; ++c) right[c] = load(b + c * kLanes<T>);
+      FH_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Vec<T> left = broadcast(a[r * f.a_row]);
+        FH_UNROLL
+        for (int c = 0; c < C; ++c) sums[r][c] += left * right[c];
+      }
+    }
+  }
+};
+
+template <class T, int R, class Tile>
+__attribute__((noinline)) void tile_strip(Index i, Index columns, const Tile& shared) {
+  const Tile tile = shared;  // a private copy, which stores through pointers cannot alias
+  // Fewer rows leave registers for more columns, which keeps enough sums in flight.
+  constexpr int kWide = R <= 3 ? 4 : (R == 4 && kTileVectors < 3 ? 3 : kTileVectors);
+  constexpr Index kStep = kLanes<T>;
+  Index j = 0;
+  for (; j + (kWide - 1) * kStep < columns; j += kWide * kStep) {
+    if (kWide == 3 && ceil_div(columns - j, kStep) == 4) break;  // 2 + 2 beats 3 + 1
+    tile(Int<R>{}, Int<kWide>{}, i, j);
+  }
+  if constexpr (kWide > 2) {
+    for (; j + kStep < columns; j += 2 * kStep) tile(Int<R>{}, Int<2>{}, i, j);
+  }
+  if (j < columns) tile(Int<R>{}, Int<1>{}, i, j);
+}
+
+// Covers rows x columns with register tiles. Strips are nearly equal in height: 13 is 5 + 4 + 4.
+template <class T, class Tile>
+FH_INLINE void for_register_tiles(Index rows, Index columns, const Tile& tile) {
+  for (Index i = 0, strips = ceil_div(rows, kTileRows); strips > 0; --strips) {
+    const Index left = rows - i;
+    const Index height = left > 5 * strips ? 6 : (left > 4 * strips ? 5 : smaller(left, 4));
+    switch (height) {
+      // clang-format off
+      case 1: tile_strip<T, 1>(i, columns, tile); break;
+      case 2: tile_strip<T, 2>(i, columns, tile); break;
+      case 3: tile_strip<T, 3>(i, columns, tile); break;
+      case 4: tile_strip<T, 4>(i, columns, tile); break;
+      case 5: tile_strip<T, 5>(i, columns, tile); break;
+      default: tile_strip<T, 6>(i, columns, tile);
+        // clang-format on
+    }
+    i += height;
+  }
+}
+
+// Calls emit(i, j, v) with the vector v of the product that starts at row i and column j.
+template <class T, class Emit>
+FH_INLINE void gemm(Index rows, Index columns, const Factors<T>& f, const Emit& emit) {
+  for_register_tiles<T>(rows, columns, [f, emit](auto r, auto c, Index i, Index j) FH_LAMBDA {
+    constexpr int R = decltype(r)::value;
+    constexpr int C = decltype(c)::value;
+    const RegisterTile<T, R, C> tile(f, i, j);
+    FH_UNROLL
+    for (int n = 0; n < R; ++n) {
+      FH_UNROLL
+      for (int m = 0; m < C; ++m) emit(i + n, j + Index{m} * kLanes<T>, tile.sums[n][m]);
+    }
+  });
+}
+
+// The same for two products of one shape: emit(i, j, first, second).
+template <class T, class Emit>
+FH_INLINE void gemm_pair(Index rows, Index columns, const Factors<T>& f, const Factors<T>& g,
+                         const Emit& emit) {
+  for_register_tiles<T>(rows, columns, [f, g, emit](auto r, auto c, Index i, Index j) FH_LAMBDA {
+    constexpr int R = decltype(r)::value;
+    constexpr int C = decltype(c)::value;
+    RegisterTile<T, R, C> first(f, i, j);
+    Vec<T> parked[R][C];
+    FH_UNROLL
+    for (int n = 0; n < R; ++n) {
+      FH_UNROLL
+      for (int m = 0; m < C; ++m) parked[n][m] = first.sums[n][m];
+    }
+    asm("" : "+m"(parked));  // in memory, so that the second product has all the registers
+    const RegisterTile<T, R, C> second(g, i, j);
+    FH_UNROLL
+    for (int n = 0; n < R; ++n) {
+      FH_UNROLL
+      for (int m = 0; m < C; ++m) {
+        emit(i + n, j + Index{m} * kLanes<T>, parked[n][m], second.sums[n][m]);
+      }
+    }
+  });
+}
+
+// Writes exactly rows x columns of the product to `out`, or adds them to it.
+template <class T>
+void gemm_into(T* out, Index pitch, Index rows, Index columns, const Factors<T>& f, bool add) {
+  gemm(rows, columns, f, [=](Index i, Index j, Vec<T> v) FH_LAMBDA {
+    T* to = out + i * pitch + j;
+    store(to, add ? v + load(to, columns - j) : v, columns - j);
+  });
+}
+
+}  // namespace fredholm::FH_ISA

@@ -1,0 +1,67 @@
+// Elementary functions on SIMD vectors, and the activations built on them.
+#pragma once
+
+#include <limits>
+
+#include "common/activation.h"
+#include "cpu/simd.h"
+
+namespace fredholm::FH_ISA {
+
+template <class T>
+struct Math {
+  using Scalar = T;
+  using Value = Vec<T>;
+  using Integers = Vec<Bits<T>>;
+
+  static FH_INLINE Value abs(Value x) {
+    return reinterpret_cast<Value>(reinterpret_cast<Integers>(x) &
+                                   std::numeric_limits<Bits<T>>::max());
+  }
+
+  static FH_INLINE Value exp2(Value x) {
+    const Split s = split(x);
+    return x < kFlush ? Value{} : s.power * s.rest + s.power;
+  }
+
+  static FH_INLINE Value exp2m1(Value x) {
+    const Split s = split(x);
+    return x < kFlush ? broadcast(T(-1)) : s.power * s.rest + (s.power - T(1));
+  }
+
+ private:
+  // Results this small become 0, which keeps slow subnormal numbers out of later products.
+  static constexpr T kFlush = sizeof(T) == 4 ? -90 : -960;
+
+  // 2^x = power * (1 + rest), where power is a whole power of two.
+  struct Split {
+    Value power, rest;
+  };
+
+  static FH_INLINE Split split(Value x) {
+    constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+    // Adding this rounds x to an integer and leaves its biased exponent in the lowest bits.
+    constexpr T kRound =
+        T(1.5) * T(Bits<T>{1} << kMantissa) + T(std::numeric_limits<T>::max_exponent - 1);
+    const Value shifted = x + kRound;
+    const Value f = x - (shifted - kRound);
+    const auto power = reinterpret_cast<Value>(
+        reinterpret_cast<Vec<std::make_unsigned_t<Bits<T>>>>(shifted) << kMantissa);
+    if constexpr (sizeof(T) == 4) {
+      return {power, f * polynomial<T>(f, 0.693147195, 0.24022349, 0.0555033385, 0.00966637312,
+                                       0.00134001707)};
+    } else {
+      return {power,
+              f * polynomial<T>(f, 0.69314718055994531, 0.24022650695910098, 0.055504108664821659,
+                                0.0096181291076068867, 0.0013333558146396292,
+                                0.00015403530441738712, 1.5252733852957276e-5, 1.321544258650198e-6,
+                                1.0178051876081221e-7, 7.0725862016654932e-9,
+                                4.4566517720026629e-10)};
+    }
+  }
+};
+
+template <class T>
+using VectorActivations = Activations<Math<T>>;
+
+}  // namespace fredholm::FH_ISA
