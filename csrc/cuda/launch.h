@@ -1,0 +1,86 @@
+// Launching a kernel on the call's device and stream. Nothing here allocates, copies or waits, so
+// every call can be captured in a CUDA graph.
+//
+// A kernel is a struct of arguments with `operator()(Index block)`, its block size `kThreads`, and
+// `kResident`, the blocks that one multiprocessor's registers must hold at once.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/context.h"
+
+#define FH_DEVICE __device__ __forceinline__
+
+namespace fredholm::cuda {
+
+constexpr int kSharedDefault = 48 * 1024;  // more than this needs the opt-in attribute
+constexpr int kSharedLimit = 64 * 1024;    // what sm_75 has
+constexpr Index kGridLimit = 0x7fffffff;
+
+// Throws std::runtime_error unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+// Makes a device current, and then the caller's again, since torch shares that setting.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+// How many blocks the card runs at once, at up to `resident` on each multiprocessor.
+Index wave_size(const Context& context, int resident, int shared_bytes);
+
+FH_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+
+template <class T>
+FH_DEVICE T* shared_memory() {
+#ifdef FH_EMULATE
+  return static_cast<T*>(emulator::shared);
+#else
+  extern __shared__ __align__(16) unsigned char bytes[];
+  return reinterpret_cast<T*>(bytes);
+#endif
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident)
+    entry(const __grid_constant__ Kernel kernel, Index first_block) {
+  kernel(first_block + blockIdx.x);
+}
+
+template <class Kernel>
+void launch(const Context& context, Kernel kernel, Index blocks, int shared_bytes) {
+  const DeviceGuard guard(context.device);
+  if (shared_bytes > kSharedDefault) {
+    // Always the same value, so that two host threads cannot undo each other's request.
+    check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kSharedLimit),
+          "reserving shared memory");
+  }
+  for (Index first = 0; first < blocks; first += kGridLimit) {
+    const dim3 grid(static_cast<unsigned>(smaller(kGridLimit, blocks - first)));
+    void* arguments[] = {&kernel, &first};
+    check(cudaLaunchKernel(entry<Kernel>, grid, dim3(Kernel::kThreads), arguments, shared_bytes,
+                           static_cast<cudaStream_t>(context.stream)),
+          "launching a kernel");
+  }
+}
+
+// Takes the fastest digit, of the given base, off a block or tile number.
+FH_INLINE Index pop_digit(Index& number, Index base) {
+  const Index rest = number / base;
+  const Index digit = number - rest * base;
+  number = rest;
+  return digit;
+}
+
+// How much of `remaining` goes into a tile of `most`.
+FH_INLINE int clip(Index remaining, int most) { return static_cast<int>(smaller(remaining, most)); }
+
+}  // namespace fredholm::cuda

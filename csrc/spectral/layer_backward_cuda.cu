@@ -1,0 +1,119 @@
+// The fused layer's gradients in one pass. With dz = grad * activation'(z):
+//   grad_u = weight^T dz,  grad_weight = dz u^T,  grad_bias = sum dz,  grad_term = dz table^T.
+//
+// z is recomputed on the tiles of layer_cuda.h, and dz exists only in shared memory. One wave of
+// blocks walks through the tiles, each with its own sums for the parameters. A block takes a run of
+// a row's pieces at a time: the whole row if there are rows enough to fill the card, so that
+// grad_term needs no second pass.
+#include "spectral/layer_cuda.h"
+
+namespace fredholm::cuda {
+namespace {
+
+template <class T>
+struct LayerBackwardKernel {
+  static constexpr int kThreads = kTileThreads<T>;
+  static constexpr int kResident = 3;
+
+  LayerTiling<T> tiles;
+  Array grad_u;
+  Split runs;
+  Index jobs, blocks;
+  LinearSums<T> sums;
+  Partials<T> grad_term;
+
+  // Leaves dz for the channels from o on in its tile.
+  FH_DEVICE void differentiate(T* dz, LayerSlots<T>& slots, const LayerTile<T>& tile, int o) const {
+    const Layer& layer = tiles.layer;
+    const Window<T> grad = tile.window(layer.out, tiles.linear.outputs, o);
+    __syncthreads();
+    stage<kWidth<T>>(dz, kPitch<T>, grad);
+    if (layer.activation == Activation::kIdentity) return;
+    Patch<T> z = tiles.preactivate(slots, tile, o);
+    if (!tile.occupies(grad.rows)) return;
+    activate(z, layer.activation, layer.slope, [&](int i, const Quad<T>&, const Quad<T>& slopes) {
+      T* own = own_quad(dz, i);
+      store_quad(own, tile.masked(times(load_quad(own), slopes), i, grad.rows));
+      return slopes;
+    });
+  }
+
+  FH_DEVICE void add_term_gradient(T* out, bool started, T* dz, const LayerSlots<T>& slots,
+                                   const LayerTile<T>& tile, int o, int step, int turn) const {
+    const Linear<T>& linear = tiles.linear;
+    if (tiles.modes == 0 && step == 0) {
+      write_patches(tile.window({out}, linear.outputs, o),
+                    rows_of(own_quad(dz, 0), kPitch<T>, 0).fetch(0), false, slots.term);
+    }
+    const int span = tile.columns.span();
+#pragma unroll 1
+    for (int r = 0; tiles.modes_in(step) > 0 && r < tile.columns.runs; ++r) {
+      turn = add_dots<T>({out + tiles.term_offset(tile, r, step, o), linear.outputs, started},
+                         {slots.table.data, tiles.table_pitch, tiles.modes_in(step)},
+                         {dz + r * span, kPitch<T>, linear.rows(o)}, span, turn);
+    }
+  }
+
+  FH_DEVICE void operator()(Index block) const {
+    const Linear<T>& linear = tiles.linear;
+    T* dz = shared_memory<T>();
+    LayerSlots<T> slots = tiles.slots(dz + kTileSize<T>);
+    bool started = false;
+    for (Index job = block; job < jobs; job += blocks) {
+      Index group = job;
+      const Index run = pop_digit(group, runs.parts);
+      T* term = grad_term[tiles.modes > 0 ? run : 0];
+      for (Index piece = runs.begin(run); piece < runs.end(run); ++piece, started = true) {
+        const LayerTile<T> tile = tiles.tile(group, piece);
+        slots.input.forget();
+        if (tiles.pieces > 1) slots.table.forget();
+        for (int o = 0; o < linear.outputs; o += kHeight) {
+          differentiate(dz, slots, tile, o);
+          // Backwards, because the slots still hold the last step of z.
+          for (int step = tiles.steps - 1; step >= 0; --step) {
+            __syncthreads();
+            tiles.fetch(slots, tile, o, step);
+            await_tiles();
+            const int i = step * kHeight;
+            const bool has_inputs = i < linear.inputs;
+            const int turn =
+                has_inputs ? sums.add(linear, tile, block, started, dz, slots.input.data, o, i) : 0;
+            add_term_gradient(term, piece > runs.begin(run), dz, slots, tile, o, step, turn);
+            if (has_inputs && grad_u) {
+              linear.add_input_gradient(tile, grad_u, slots.input, slots.weights.data, dz, o, i);
+            }
+          }
+        }
+      }
+    }
+  }
+};
+
+template <class T>
+void backward(const LayerBackward& args, Context& context) {
+  using Kernel = LayerBackwardKernel<T>;
+  const Layer& layer = args.layer;
+  const LayerTiling<T> tiles(layer);
+  const int shared_bytes = bytes_of<T>(kTileSize<T> + tiles.shared_size());
+  const Index wave = wave_size(context, Kernel::kResident, shared_bytes);
+  const Index groups = layer.batch * tiles.groups;
+  // Runs are long only to spare grad_term its copies. Single pieces balance the load better.
+  const Split runs(tiles.pieces, wave / groups, 1, tiles.modes > 0 ? kLongestSum : 1);
+  const Index jobs = groups * runs.parts;
+  const Index blocks = smaller(jobs, backward_blocks(groups * tiles.pieces, wave));
+  const LinearSums<T> sums(context, tiles.linear, args.grad_weight, args.grad_bias, blocks);
+  const Partials<T> grad_term(context, args.grad_term,
+                              layer.batch * layer.rows * tiles.modes * layer.out_channels,
+                              tiles.modes > 0 ? runs.parts : 1);
+  if (!context.ready()) return;
+
+  launch(context, Kernel{tiles, args.grad_u, runs, jobs, blocks, sums, grad_term}, blocks,
+         shared_bytes);
+  reduce(context, {sums.weight, sums.bias, grad_term});
+}
+
+}  // namespace
+
+FH_ENTRY(LayerBackward, backward)
+
+}  // namespace fredholm::cuda

@@ -1,0 +1,63 @@
+"""Runs the CUDA kernels on the host, on CPU tensors.
+
+Blocks run one at a time, with a fiber for each thread and shared memory that starts as NaN.
+`FREDHOLM_EMULATOR_ORDER`, read at each launch, sets the order of blocks, warps and lanes: `forward`
+(the default), `reversed` or `shuffled`. A divergent barrier, a write outside shared memory, a
+misaligned copy and a launch beyond sm_75's limits raise `RuntimeError`.
+
+It says nothing about speed, streams, or the accuracy of the GPU's own elementary functions.
+"""
+
+import fcntl
+import functools
+import importlib.util
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import cmake
+import ninja
+import pybind11
+
+SOURCE = Path(__file__).resolve().parent
+BUILD = SOURCE.parents[1] / "build" / "emulator"
+
+
+def _cmake(*arguments):
+    command = [Path(cmake.CMAKE_BIN_DIR) / "cmake", *arguments]
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode != 0:
+        raise RuntimeError(f"The emulator did not build:\n{result.stdout}")
+
+
+def _build():
+    options = [
+        f"-S{SOURCE}",
+        f"-B{BUILD}",
+        "-GNinja",
+        f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR) / 'ninja'}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+    ]
+    # Another environment or a moved checkout needs a fresh configuration.
+    stamp = BUILD / "options.txt"
+    if not stamp.exists() or stamp.read_text() != str(options):
+        stamp.unlink(missing_ok=True)
+        _cmake("--fresh", *options)
+        stamp.write_text(str(options))
+    _cmake("--build", BUILD)
+
+
+@functools.cache
+def load():
+    """Brings the emulated module up to date and returns it. Processes may call this at once."""
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with open(BUILD / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _build()
+        path = BUILD / f"_emulated{sysconfig.get_config_var('EXT_SUFFIX')}"
+        spec = importlib.util.spec_from_file_location("_emulated", path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    return module

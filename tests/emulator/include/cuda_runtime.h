@@ -1,0 +1,79 @@
+// The part of CUDA that the kernels use, on the host. With this folder on the include path, the .cu
+// files compile unchanged as C++.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __grid_constant__
+#define __forceinline__ inline
+
+#define __launch_bounds__(threads, blocks)
+
+struct dim3 {
+  unsigned x, y, z;
+  constexpr dim3(unsigned a = 1, unsigned b = 1, unsigned c = 1) : x(a), y(b), z(c) {}
+};
+
+inline dim3 threadIdx;
+inline dim3 blockIdx;
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorLaunchFailure };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerMultiprocessor };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+struct cudaFuncAttributes {};
+using cudaStream_t = struct CUstream_st*;
+
+namespace emulator {
+
+inline void* shared = nullptr;  // the running block's shared memory
+
+void barrier(const char* file, int line);
+double exchange(double value, unsigned mask, int distance);
+cudaError_t allow_shared(const void* kernel, int bytes);
+cudaError_t launch(const void* kernel, dim3 grid, dim3 block, std::size_t shared_bytes,
+                   const std::function<void()>& body);
+
+}  // namespace emulator
+
+inline void __syncthreads(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+  emulator::barrier(file, line);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return static_cast<T>(emulator::exchange(value, mask, distance));
+}
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline double cospi(double x) { return std::cos(M_PI * std::remainder(x, 2.0)); }
+inline double sinpi(double x) { return std::sin(M_PI * std::remainder(x, 2.0)); }
+inline float cospif(float x) { return static_cast<float>(cospi(x)); }
+inline float sinpif(float x) { return static_cast<float>(sinpi(x)); }
+
+cudaError_t cudaGetLastError();
+const char* cudaGetErrorString(cudaError_t status);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device);
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, Kernel* /*kernel*/) {
+  return cudaSuccess;
+}
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute /*name*/, int value) {
+  return emulator::allow_shared(reinterpret_cast<const void*>(kernel), value);
+}
+
+template <class A, class B>
+cudaError_t cudaLaunchKernel(void (*kernel)(A, B), dim3 grid, dim3 block, void** arguments,
+                             std::size_t shared_bytes, cudaStream_t /*stream*/) {
+  return emulator::launch(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, [=] {
+    kernel(*static_cast<A*>(arguments[0]), *static_cast<B*>(arguments[1]));
+  });
+}
