@@ -1,0 +1,1 @@
+"""The microbenchmarks behind `python -m fredholm bench`."""

@@ -1,0 +1,145 @@
+"""Periodic orthogonal wavelets: a filter bank on dyadic grids, and their continuous limit."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pywt
+import torch
+from torch import Tensor
+
+from ..domains.constants import cached_constants
+from .basis import ProductBasis
+
+RESOLUTION = 1 << 12  # cells per unit length in the table of a mother wavelet
+
+
+class Wavelet(ProductBasis):
+    """Per axis the constant, then 2^(l/2) psi(2^l x - s) with period 1, coarsest level l first.
+
+    `wavelet` is PyWavelets' name of an orthogonal wavelet. On a left grid of 2^J nodes, the
+    coefficients are the periodised discrete transform divided by sqrt(n), and 0 beyond n. On other
+    domains the functions are the limits of those as J grows.
+
+    >>> fh.analyze(torch.tensor([[[3.0, 1.0]]]), fh.bases.Wavelet(2, "haar"))
+    tensor([[[2., 1.]]])
+    """
+
+    _name, _code, _rule = "wavelet", 4, "left"
+
+    def __init__(self, modes: int | Sequence[int], wavelet: str = "db2") -> None:
+        super().__init__(modes)
+        if not any(wavelet in pywt.wavelist(family) for family in ("haar", "db", "sym", "coif")):
+            raise ValueError(
+                f"wavelet is {wavelet!r}, but it must name an orthogonal wavelet: 'haar', 'db1' to "
+                "'db38', 'sym2' to 'sym20' or 'coif1' to 'coif17'."
+            )
+        self.wavelet = wavelet
+        self._key += f" {wavelet}"
+
+    def extra_repr(self) -> str:
+        return f"{self.modes}, wavelet={self.wavelet!r}"
+
+    def _values(self, axis: int, x: Tensor, order: int = 0) -> Tensor:
+        count = self.shape[axis]
+        if order > 1:
+            return x.new_zeros(*x.shape, count)
+        cells, start, _ = mother_wavelet(self.wavelet, x.dtype, x.device)
+        columns = [torch.full_like(x, 1 - order)[..., None]]
+        for level in range((count - 1).bit_length()):
+            shifts, period = 1 << level, RESOLUTION << level
+            position = x.remainder(1)[..., None] * period
+            whole = position.nan_to_num().floor()
+            shift = torch.arange(min(shifts, count - shifts), device=x.device)
+            first = (whole.long() - (shift + start) * RESOLUTION).remainder(period)
+            total = x.new_zeros(first.shape)
+            for lap in range(0, len(cells), period):
+                value, slope = cells[(first + lap).clamp_max(len(cells) - 1)].unbind(-1)
+                term = slope * shifts if order else value + slope * (position - whole) / RESOLUTION
+                total += term * (first + lap < len(cells))
+            columns.append(total * math.sqrt(shifts))
+        return torch.cat(columns, -1)
+
+    def _on_grid(self, axis: int, x: Tensor, rule: str | None, measuring: bool) -> Tensor:
+        if not is_dyadic(rule, len(x)):
+            return self._values(axis, x)
+        return reconstruct(
+            torch.eye(self.shape[axis], dtype=x.dtype, device=x.device), self.wavelet, len(x)
+        ).T * math.sqrt(len(x))
+
+
+def is_dyadic(rule: str | None, nodes: int) -> bool:
+    return rule == "left" and nodes & (nodes - 1) == 0
+
+
+@cached_constants
+def _filters(name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(taps, 2): the low-pass and the high-pass filter. Tap m reads node 2 i + m + 1 - taps / 2."""
+    wavelet = pywt.Wavelet(name)
+    return torch.tensor([wavelet.rec_lo, wavelet.rec_hi], dtype=dtype, device=device).T.contiguous()
+
+
+def _windows(x: Tensor, start: int, width: int, step: int) -> Tensor:
+    count = x.shape[-1]
+    index = torch.arange(start, start + count + width - step, device=x.device).remainder(count)
+    return x.gather(-1, index.expand(*x.shape[:-1], -1)).unfold(-1, width, step)
+
+
+def decompose(x: Tensor, name: str, modes: int) -> Tensor:
+    """The first `modes` coefficients of the orthogonal transform along the last axis."""
+    filters = _filters(name, x.dtype, x.device)
+    taps = len(filters)
+    levels = [x.new_zeros(*x.shape[:-1], max(0, modes - x.shape[-1]))]
+    while x.shape[-1] > 1:
+        x, detail = (_windows(x, 1 - taps // 2, taps, 2) @ filters).unbind(-1)
+        levels.append(detail[..., : max(0, modes - x.shape[-1])])
+    return torch.cat([x, *reversed(levels)], -1)
+
+
+def reconstruct(coefficients: Tensor, name: str, nodes: int) -> Tensor:
+    """The transpose of `decompose`."""
+    filters = _filters(name, coefficients.dtype, coefficients.device)
+    half = len(filters) // 2
+    low, high = filters.view(half, 2, 2).flip(0).unbind(-1)
+    x = coefficients[..., :1]
+    while (count := x.shape[-1]) < nodes:
+        detail = coefficients[..., count : 2 * count]
+        x = _windows(x, 1 - half, half, 1) @ low
+        if detail.shape[-1] > 0:
+            detail = torch.nn.functional.pad(detail, (0, count - detail.shape[-1]))
+            x += _windows(detail, 1 - half, half, 1) @ high
+        x = x.flatten(-2).roll(1 - half, -1)
+    return x
+
+
+@cached_constants
+def mother_wavelet(name: str, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, int, int]:
+    """Each cell's left value and slope as (cells, 2), and the start and length of the support.
+
+    The values are exact: the scaling function at the integers is an eigenvector of the refinement
+    equation, which then gives every dyadic point.
+    """
+    wavelet = pywt.Wavelet(name)
+    low, high = (math.sqrt(2) * np.array(taps) for taps in (wavelet.rec_lo, wavelet.rec_hi))
+    support = len(low) - 1
+
+    def refine(values: np.ndarray, taps: np.ndarray) -> np.ndarray:
+        finer = np.zeros(2 * len(values))
+        for m, tap in enumerate(taps):
+            finer[m * len(values) // support :][: len(values)] += tap * values
+        return finer
+
+    identity = np.eye(support)
+    equations = np.stack([refine(unit, low)[::2] for unit in identity], 1) - identity
+    values = np.linalg.lstsq(
+        np.vstack([equations, np.ones(support)]), np.eye(support + 1)[-1], rcond=None
+    )[0]
+    while 2 * len(values) < support * RESOLUTION:
+        values = refine(values, low)
+    values = refine(values, high)
+    slopes = np.diff(values, append=0) * (RESOLUTION if support > 1 else 0)  # Haar's is a step
+    return (
+        torch.from_numpy(np.stack([values, slopes], 1)).to(device, dtype),
+        (1 - support) // 2,
+        support,
+    )

@@ -1,0 +1,9 @@
+"""Domains: points with quadrature weights, and what plain torch computes on them."""
+
+from .domain import Domain, integrate
+from .grid import Grid
+from .interpolation import resample
+from .node_count import quadrature_nodes
+from .points import Points
+
+__all__ = ["Domain", "Grid", "Points", "integrate", "quadrature_nodes", "resample"]

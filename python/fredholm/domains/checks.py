@@ -1,0 +1,84 @@
+"""Checks of arguments that every part of the package shares."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Bounds = tuple[tuple[float, float], ...]
+BoundsLike = Sequence[float] | Sequence[Sequence[float]] | Tensor
+
+_PRECISIONS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    """Returns `value` as an integer, which may be symbolic."""
+    if not isinstance(value, int | torch.SymInt) or isinstance(value, bool):
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, not {value!r}.")
+        value = operator.index(value)
+    if value < least:
+        raise ValueError(f"{name} is {value}, but it must be at least {least}.")
+    return value
+
+
+def check_counts(name: str, value: Any) -> tuple[int, ...]:
+    """One positive integer per axis; a lone integer means one axis."""
+    if not isinstance(value, tuple | list):
+        return (check_count(name, value),)
+    if len(value) == 0:
+        raise ValueError(f"{name} is empty. Give one integer per axis.")
+    return tuple([check_count(f"each entry of {name}", entry) for entry in value])
+
+
+def check_real(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
+    if value.dtype not in _PRECISIONS or value.layout != torch.strided:
+        remedy = "stack its real and imaginary parts" if value.is_complex() else "use .float()"
+        raise TypeError(
+            f"{name} is a {value.layout} tensor of {value.dtype}, but it must be dense and of "
+            f"float32, float64, float16 or bfloat16; {remedy}."
+        )
+
+
+def check_bounds(bounds: Any, dimension: int) -> Bounds:
+    """One (low, high) pair per axis, from one pair or from one per axis."""
+    given = bounds.tolist() if hasattr(bounds, "tolist") else bounds
+    try:
+        per_axis = given if isinstance(given[0], tuple | list) else [given] * dimension
+        pairs = tuple([(float(low), float(high)) for low, high in per_axis])
+    except (TypeError, ValueError, IndexError):
+        pairs = ()
+    if len(pairs) != dimension:
+        raise ValueError(
+            f"bounds is {given!r}, but it must be one (low, high) pair, or one pair for each of "
+            f"the {dimension} axes."
+        )
+    if not all(-math.inf < low < high < math.inf for low, high in pairs):
+        raise ValueError(f"bounds is {given!r}, but each pair must be finite, with low < high.")
+    return pairs
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The precision in which values of `dtype` are summed."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(working_dtype(tensor.dtype))
+
+
+def holds(condition: Tensor) -> bool | None:
+    """Whether `condition` is true everywhere, or None where values cannot be read."""
+    if torch.compiler.is_compiling():
+        return None
+    if condition.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    try:
+        return bool(condition.all())
+    except RuntimeError:  # under vmap, or on the meta device
+        return None

@@ -1,0 +1,103 @@
+"""What grids and scattered points have in common."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from .checks import Bounds, check_real, widened
+
+
+class Domain:
+    """Points with quadrature weights: a `Grid` or `Points`. It is an immutable pytree.
+
+    Attributes:
+        points: (n, d) in row-major order, or (batch, n, d).
+        weights: (n,) or (batch, n).
+        shape: the trailing shape of a function on the domain.
+        bounds: one (low, high) pair per axis, or None.
+    """
+
+    if TYPE_CHECKING:
+        shape: tuple[int, ...]
+        bounds: Bounds | None
+        points: Tensor
+        weights: Tensor
+        _dimension: int
+        _box: str  # `bounds` as text, for the ops
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_box"):  # which is set last
+            raise AttributeError(f"cannot set {name}: a domain is immutable. Build a new one.")
+        object.__setattr__(self, name, value)
+
+    def _coordinates(self, like: Tensor) -> Tensor:
+        """(1 or batch, n, d), in the working precision of `like` and on its device."""
+        raise NotImplementedError
+
+    def _measure(self, like: Tensor) -> Tensor:
+        """The weights as (1 or batch, 1, *shape), in the same precision."""
+        raise NotImplementedError
+
+    def _masked(self, u: Tensor) -> Tensor:
+        """`u` with 0 at the absent points."""
+        return u
+
+    def _check_serves(self, u: Tensor, name: str, role: str) -> None:
+        """Raises unless the domain suits the batch size and the device of `u`."""
+
+
+def box_key(bounds: Bounds | None) -> str:
+    return " ".join([f"{low!r},{high!r}" for low, high in bounds or ()])
+
+
+def box_from_key(key: str) -> Bounds:
+    pairs = (pair.split(",") for pair in key.split())
+    return tuple((float(low), float(high)) for low, high in pairs)
+
+
+def check_domain(name: str, domain: Any) -> None:
+    if not isinstance(domain, Domain):
+        raise TypeError(
+            f"{name} is a {type(domain).__name__}, but it must be fh.Grid(shape, rule=...) or "
+            "fh.Points(points, weights)."
+        )
+
+
+def check_function(u: Tensor, domain: Domain, name: str = "u") -> None:
+    """Raises unless `u` is a batch of functions on `domain`."""
+    check_real(name, u)
+    check_domain("domain", domain)
+    if u.dim() < 3 or tuple(u.shape[2:]) != domain.shape:
+        hint = "."
+        if tuple(u.shape[1:-1]) == domain.shape:
+            hint = f"; is {name} channels-last?"
+        elif tuple(u.shape[-len(domain.shape) :]) == domain.shape:
+            hint = f"; does {name} lack its batch or channel axis?"
+        raise ValueError(
+            f"{name} has shape {tuple(u.shape)} but the domain has shape {domain.shape} "
+            f"({math.prod(domain.shape)} points). Functions are (batch, channels, *domain.shape)"
+            f"{hint}"
+        )
+    domain._check_serves(u, name, "domain")
+
+
+def check_query(u: Tensor, domain: Domain, query: Domain) -> None:
+    check_domain("query", query)
+    if query._dimension != domain._dimension:
+        raise ValueError(
+            f"query has {query._dimension} dimensions but the domain has {domain._dimension}. "
+            "Both must lie in the same space."
+        )
+    query._check_serves(u, "u", "query")
+
+
+def integrate(u: Tensor, domain: Domain) -> Tensor:
+    """sum_j w_j u_j, from (batch, channels, *domain.shape) to (batch, channels).
+
+    >>> grid = fh.Grid(3, rule="simpson")
+    >>> fh.integrate(grid.points.T[None] ** 3, grid)
+    tensor([[0.2500]], dtype=torch.float64)
+    """
+    check_function(u, domain)
+    return (widened(domain._masked(u)) * domain._measure(u)).flatten(2).sum(2).to(u.dtype)

@@ -1,0 +1,77 @@
+"""Values and derivatives from scattered points, by moving least squares."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from .points import Points
+from .tiles import exact_distances, map_tiles
+
+
+def multi_indices(dimension: int, degree: int) -> list[tuple[int, ...]]:
+    """The exponents of all monomials up to `degree`, by increasing degree."""
+    return [
+        tuple([axes.count(axis) for axis in range(dimension)])
+        for order in range(degree + 1)
+        for axes in itertools.combinations_with_replacement(range(dimension), order)
+    ]
+
+
+def local_fit(u: Tensor, domain: Points, at: Tensor, order: int) -> Tensor:
+    """Derivatives up to `order` at `at`, (1 or batch, q, d), as (batch, channels, terms, q).
+
+    A polynomial of degree order + 1 is fitted to the nearest present points. Their influence is
+    nearly infinite at distance 0 and vanishes at the farthest, so the fit interpolates and is
+    continuous. A small ridge leaves alone the directions in which the points do not spread.
+    """
+    count, dimension = domain.shape[0], domain._dimension
+    if count == 0:
+        raise ValueError("domain has no points, so there is nothing to interpolate.")
+    exponents = multi_indices(dimension, order + 1)
+    wanted = math.comb(dimension + order, order)
+    neighbours = min(count, 3 * len(exponents) + 1)
+    sources, at, present = domain._finite_points().double(), at.double(), domain._present()
+    meshes = torch.broadcast_shapes(sources.shape[:1], at.shape[:1], present.shape[:1])[0]
+    sources, at, present = (t.expand(meshes, *t.shape[1:]) for t in (sources, at, present))
+    mesh = torch.arange(meshes, device=u.device)[:, None, None]
+    sample = torch.arange(len(u), device=u.device)[:, None, None]
+    values = domain._masked(u).transpose(1, 2)
+
+    def fit(piece: slice) -> Tensor:
+        distances = exact_distances(at[:, piece].detach(), sources.detach())
+        nearest = distances.masked_fill(~present[:, None], math.inf).topk(
+            neighbours, largest=False
+        )[1]
+        usable = present[mesh, nearest]
+        offsets = torch.where(usable[..., None], sources[mesh, nearest] - at[:, piece, None], 0)
+        squares = offsets.square().sum(-1)
+        # The margin keeps some influence for points that are all equally far.
+        reach = 1.001 * squares.amax(-1, keepdim=True) + 1e-200
+        influence = usable * (1 - squares / reach).square() / (squares / reach + 1e-16)
+        influence = influence / influence.sum(-1, keepdim=True).clamp_min(1e-300)
+        scaled = (offsets * reach.rsqrt()[..., None]).unbind(-1)
+        monomials = torch.stack(
+            [
+                math.prod(
+                    [x**p for x, p in zip(scaled, e, strict=True) if p],
+                    start=torch.ones_like(squares),
+                )
+                for e in exponents[1:]
+            ],
+            -2,
+        )
+        mean = (monomials * influence[..., None, :]).sum(-1, keepdim=True)
+        weighted = (monomials - mean) * influence[..., None, :]
+        gram = weighted @ (monomials - mean).mT
+        ridge = 1e-12 * gram.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) + 1e-100
+        slopes = torch.linalg.solve(gram + ridge.expand(gram.shape[:-1]).diag_embed(), weighted)
+        rows = [influence - (mean * slopes).sum(-2)]
+        for term, e in enumerate(exponents[1:wanted]):
+            factorial = math.prod([math.factorial(p) for p in e])
+            rows.append(slopes[..., term, :] * factorial * reach.pow(-sum(e) / 2))
+        return (torch.stack(rows, -2) @ values[sample, nearest].double()).to(u.dtype)
+
+    entries = max(meshes * count, len(u) * neighbours * (u.shape[1] + len(exponents)))
+    return torch.cat(list(map_tiles(fit, at.shape[1], entries)), 1).permute(0, 3, 2, 1)

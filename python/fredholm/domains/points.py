@@ -1,0 +1,196 @@
+"""Scattered points with weights."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from .checks import Bounds, BoundsLike, check_bounds, check_real, holds, widened, working_dtype
+from .domain import Domain, box_from_key, box_key
+from .volumes import mesh_weights, voronoi_volumes
+
+
+class Points(Domain):
+    """Scattered points with quadrature weights, differentiable in both.
+
+    Args:
+        points: (n, d), or (batch, n, d) for a mesh per sample.
+        weights: (n,) or (batch, n). A weight of 0 marks an absent point, whose coordinates and
+            values are ignored; pad unequal meshes with such points.
+        bounds: the box that holds the points: one (low, high) pair, or one per axis. Spectral ops
+            need it.
+
+    >>> y = torch.tensor([[0.0], [0.25], [1.0]])
+    >>> fh.integrate(y.T[None], fh.Points(y, torch.tensor([0.125, 0.5, 0.375])))
+    tensor([[0.5000]])
+    """
+
+    def __init__(self, points: Tensor, weights: Tensor, bounds: BoundsLike | None = None) -> None:
+        _check_points("points", points)
+        check_real("weights", weights)
+        if (
+            weights.dim() not in (1, 2)
+            or weights.shape[-1] != points.shape[-2]
+            or (points.dim() == 3 and weights.dim() == 2 and weights.shape[0] != points.shape[0])
+        ):
+            raise ValueError(
+                f"weights has shape {tuple(weights.shape)} but points has {tuple(points.shape)}. "
+                "Give one weight per point, as (n,) or (batch, n)."
+            )
+        if weights.device != points.device:
+            raise ValueError(
+                f"weights is on {weights.device} but points is on {points.device}. Move one of "
+                "them."
+            )
+        box = None if bounds is None else check_bounds(bounds, points.shape[-1])
+        self._fill(widened(points), _checked_weights(points, widened(weights), box), box)
+
+    @classmethod
+    def from_samples(cls, points: Tensor, bounds: BoundsLike | None = None) -> "Points":
+        """Weights each point by the volume of its Voronoi cell, for samples that fill a box.
+
+        The cells are cut to `bounds`, or else to the smallest box around the points. They are exact
+        in one dimension and within a few percent otherwise; they always sum to the box's volume.
+        The weights are constants. The cost grows with the square of the number of points.
+
+        >>> fh.Points.from_samples(torch.tensor([[0.0], [0.25], [1.0]])).weights
+        tensor([0.1250, 0.5000, 0.3750])
+        """
+        _check_points("points", points)
+        checked = cls(points, points.new_ones(points.shape[:-1]), bounds)
+        volumes = torch.empty_like(checked.weights)
+        meshes = checked.points.detach()
+        for out, mesh in zip(
+            *((volumes, meshes) if points.dim() == 3 else ([volumes], [meshes])), strict=True
+        ):
+            out.copy_(voronoi_volumes(mesh, checked.bounds))
+        return cls(points, volumes, bounds)
+
+    @classmethod
+    def from_mesh(
+        cls, vertices: Tensor, cells: Tensor, bounds: BoundsLike | None = None
+    ) -> "Points":
+        """Shares each simplex's length, area or volume equally among its vertices.
+
+        `vertices` is (n, d) or (batch, n, d), and `cells` is (count, k) indices with k = 2 for
+        segments, 3 for triangles and 4 for tetrahedra. The weights are differentiable.
+
+        >>> corners = torch.tensor([[0.0, 0.0], [3.0, 0.0], [0.0, 2.0]])
+        >>> fh.Points.from_mesh(corners, torch.tensor([[0, 1, 2]])).weights
+        tensor([1., 1., 1.])
+        """
+        _check_points("vertices", vertices)
+        return cls(vertices, mesh_weights(widened(vertices), cells), bounds)
+
+    def to(self, *args: Any, **kwargs: Any) -> "Points":
+        """These points on another device or in another dtype, never below float32."""
+        points, weights = (t.to(*args, **kwargs) for t in (self.points, self.weights))
+        check_real("the result of to()", points)
+        if points.dtype != working_dtype(points.dtype):
+            return self.to(points.device, torch.float32)
+        return _unflatten((points, weights), self._box)
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (self.points.shape[-2],)
+
+    @property
+    def _dimension(self) -> int:  # type: ignore[override]
+        return self.points.shape[-1]
+
+    def __repr__(self) -> str:
+        return f"Points({tuple(self.points.shape)}, bounds={self.bounds})"
+
+    def _fill(self, points: Tensor, weights: Tensor, bounds: Bounds | None) -> None:
+        self.points = points
+        self.weights = weights
+        self.bounds = bounds
+        self._box = box_key(bounds)
+
+    def _present(self) -> Tensor:
+        """(1 or batch, n)"""
+        return torch.atleast_2d(self.weights != 0)
+
+    def _finite_points(self) -> Tensor:
+        """(1 or batch, n, d) at their own precision. Padding that is not finite becomes 0."""
+        points = self.points if self.points.dim() == 3 else self.points[None]
+        return torch.where(points.isfinite(), points, 0)
+
+    def _coordinates(self, like: Tensor) -> Tensor:
+        return self._finite_points().to(working_dtype(like.dtype))
+
+    def _measure(self, like: Tensor) -> Tensor:
+        return torch.atleast_2d(self.weights)[:, None].to(working_dtype(like.dtype))
+
+    def _masked(self, u: Tensor) -> Tensor:
+        return torch.where(self._present()[:, None], u, 0)
+
+    def _check_serves(self, u: Tensor, name: str, role: str) -> None:
+        if self.points.device != u.device:
+            raise ValueError(
+                f"{name} is on {u.device} but the {role} is on {self.points.device}. "
+                f"Use {role}.to({name}.device)."
+            )
+        for meshes in (*self.points.shape[:-2], *self.weights.shape[:-1]):
+            if meshes != 1 and meshes != u.shape[0]:
+                raise ValueError(
+                    f"{name} has a batch of {u.shape[0]} but the {role} has {meshes} meshes. "
+                    "Give one mesh, or one per sample."
+                )
+
+
+def _check_points(name: str, points: Tensor) -> None:
+    check_real(name, points)
+    if points.dim() not in (2, 3) or points.shape[-1] == 0:
+        raise ValueError(
+            f"{name} has shape {tuple(points.shape)}, but it must be (n, d) or (batch, n, d). "
+            f"On a line, pass {name}[..., None]."
+        )
+
+
+def _checked_weights(points: Tensor, weights: Tensor, bounds: Bounds | None) -> Tensor:
+    """Raises on bad values. Where they cannot be read, it gives the bad points NaN weights."""
+    usable = (weights >= 0) & weights.isfinite()
+    placed = points.isfinite().all(-1)
+    for axis, (low, high) in enumerate(bounds or ()):
+        slack = 4 * max(torch.finfo(points.dtype).eps, 1.2e-7) * max(abs(low), abs(high))
+        placed = placed & (points[..., axis] >= low - slack) & (points[..., axis] <= high + slack)
+    placed = placed | (weights == 0)
+    verdict = holds(usable & placed)
+    if verdict is None:
+        return torch.where(usable & placed, weights, torch.nan)
+    if verdict:
+        return weights
+    if not usable.all():
+        raise ValueError(
+            f"weights contains {weights[~usable][0].item()}, but weights must be finite and at "
+            "least 0. Use 0 for an absent point."
+        )
+    stray = points.expand(*placed.shape, -1)[~placed][0].tolist()
+    raise ValueError(
+        f"points contains {stray}, which is not finite or lies outside bounds={bounds}. Widen the "
+        "bounds, or give that point the weight 0."
+    )
+
+
+def _unflatten(leaves: Iterable[Any], box: str) -> Points:
+    domain = Points.__new__(Points)
+    points, weights = leaves
+    domain._fill(points, weights, box_from_key(box) or None)
+    return domain
+
+
+def _flatten_with_keys(domain: Points) -> tuple[list[tuple[Any, Tensor]], str]:
+    leaves = [(pytree.GetAttrKey(name), getattr(domain, name)) for name in ("points", "weights")]
+    return leaves, domain._box
+
+
+pytree.register_pytree_node(
+    Points,
+    lambda domain: ([domain.points, domain.weights], domain._box),
+    _unflatten,
+    flatten_with_keys_fn=_flatten_with_keys,
+    serialized_type_name="fredholm.Points",
+)

@@ -1,0 +1,34 @@
+"""Work on many points in pieces, so that memory stays linear in the points."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+_TILE_ENTRIES = 1 << 22
+
+
+def tiles(count: int, entries_each: int) -> list[slice]:
+    """Cuts `count` items into pieces whose temporaries hold a few million numbers."""
+    if count * entries_each <= _TILE_ENTRIES:
+        return [slice(None)]
+    size = max(1, _TILE_ENTRIES // entries_each)
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def map_tiles(
+    function: Callable[[slice], Tensor], count: int, entries_each: int
+) -> Iterator[Tensor]:
+    """Yields function(piece). With several pieces, backward recomputes each one's temporaries."""
+    pieces = tiles(count, entries_each)
+    for piece in pieces:
+        if len(pieces) > 1 and torch.is_grad_enabled():
+            yield checkpoint(function, piece, use_reentrant=False)
+        else:
+            yield function(piece)
+
+
+def exact_distances(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.cdist` without the expanded square, which cancels far from the origin."""
+    return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")

@@ -1,0 +1,6 @@
+"""Adapters for models built with neuraloperator, which fredholm itself does not need."""
+
+from .acceleration import accelerate
+from .spectral_conv import SpectralConv
+
+__all__ = ["SpectralConv", "accelerate"]

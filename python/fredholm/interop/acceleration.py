@@ -1,0 +1,47 @@
+"""Speeding up a neuraloperator model in place."""
+
+import sys
+import warnings
+from typing import TypeVar
+
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerate(model: Model) -> Model:
+    """Moves the model's neuraloperator `SpectralConv` layers onto the fused ops, and returns it.
+
+    Outputs stay the same up to rounding, also where the installed neuraloperator departs from the
+    spectral formula. Parameters, hooks and `state_dict` keys are untouched, so optimisers and
+    checkpoints stay valid. A warning lists each layer that was left alone, with the reason.
+
+    >>> from neuralop.models import FNO
+    >>> model = fh.interop.accelerate(FNO((12, 12), 1, 1, 32))
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but it must be a torch.nn.Module.")
+    found, left = 0, []
+    if "neuralop" in sys.modules:  # else the model cannot hold its layers
+        from neuralop.layers.base_spectral_conv import BaseSpectralConv
+
+        from .accelerated_conv import AcceleratedSpectralConv, obstacle
+
+        for name, layer in model.named_modules():
+            if not isinstance(layer, BaseSpectralConv):
+                continue
+            found += 1
+            if type(layer) is AcceleratedSpectralConv:
+                continue
+            if reason := obstacle(layer):
+                left.append(f"{name or 'the model'}: {reason}")
+            else:
+                layer.__class__ = AcceleratedSpectralConv
+    if left:
+        warnings.warn("accelerate left these layers alone:\n  " + "\n  ".join(left), stacklevel=2)
+    elif not found:
+        warnings.warn(
+            f"accelerate found no neuraloperator layer in this {type(model).__name__}.",
+            stacklevel=2,
+        )
+    return model

@@ -1,0 +1,7 @@
+"""Layers and models, called as (u, domain=None, query=None)."""
+
+from .finite_rank import FiniteRank
+from .neural_operator import NeuralOperator
+from .operator_layer import OperatorLayer
+
+__all__ = ["FiniteRank", "NeuralOperator", "OperatorLayer"]

@@ -1,0 +1,108 @@
+"""Lifting, finite-rank layers and projection."""
+
+import torch
+from torch import Tensor, nn
+
+from ..bases import Basis, Custom
+from ..domains import Domain
+from ..domains.checks import check_count, widened
+from ..ops.mlp import mlp
+from ..ops.spectral import check_basis, checked_domain
+from .finite_rank import FiniteRank
+from .inputs import check_input
+from .operator_layer import OperatorLayer
+
+
+class PointwiseNetwork(nn.Module):
+    """Linear, GELU, linear over the channels of (batch, channels, *shape)."""
+
+    def __init__(self, in_channels: int, hidden_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(in_channels, hidden_channels)
+        self.second = nn.Linear(hidden_channels, out_channels)
+
+    def forward(self, u: Tensor) -> Tensor:
+        parameters = (self.first.weight, self.first.bias, self.second.weight, self.second.bias)
+        return mlp(u, *[widened(p) for p in parameters], "gelu", 0.0)
+
+
+class NeuralOperator(nn.Module):
+    """A neural operator of finite-rank layers; with a `Fourier` basis, an FNO.
+
+    The coordinates are appended to u. A two-layer pointwise network of twice the hidden width lifts
+    it, `n_layers` of `OperatorLayer` follow, and a like network projects. Activations are GELU; the
+    last `OperatorLayer` has none, and is the one that moves to the `query`.
+
+    Args:
+        coupling, rank: as in `FiniteRank`.
+        dimension: the number of coordinates, needed only for a `Custom` basis without samples.
+
+    >>> model = fh.nn.NeuralOperator(1, 2, 16, fh.bases.Fourier((12, 12)))
+    >>> model(torch.randn(4, 1, 32, 32)).shape
+    torch.Size([4, 2, 32, 32])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        hidden_channels: int,
+        basis: Basis,
+        n_layers: int = 4,
+        *,
+        coupling: str | None = None,
+        rank: int | None = None,
+        dimension: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_channels = check_count("in_channels", in_channels)
+        self.out_channels = check_count("out_channels", out_channels)
+        width = check_count("hidden_channels", hidden_channels)
+        depth = check_count("n_layers", n_layers)
+        self.dimension = _dimension(basis, dimension)
+        self.lifting = PointwiseNetwork(in_channels + self.dimension, 2 * width, width)
+        self.layers = nn.ModuleList(
+            OperatorLayer(
+                FiniteRank(width, width, basis, coupling, rank=rank),
+                activation="gelu" if index < depth - 1 else "identity",
+            )
+            for index in range(depth)
+        )
+        self.projection = PointwiseNetwork(width, 2 * width, out_channels)
+
+    @property
+    def basis(self) -> Basis:
+        return self.layers[0].integral.basis  # type: ignore[union-attr,return-value]
+
+    def forward(
+        self, u: Tensor, domain: Domain | None = None, query: Domain | None = None
+    ) -> Tensor:
+        check_input(u, self.in_channels, self.lifting.first.weight)
+        domain = checked_domain(u, self.basis, domain)
+        if domain._dimension != self.dimension:
+            raise ValueError(
+                f"domain has {domain._dimension} dimensions but the model was built for "
+                f"{self.dimension}. Build it with dimension={domain._dimension}."
+            )
+        coordinates = domain._coordinates(u).mT.unflatten(2, domain.shape)
+        v = torch.cat([widened(u), coordinates.expand(u.shape[0], *coordinates.shape[1:])], 1)
+        v = self.lifting(domain._masked(v))
+        for index, layer in enumerate(self.layers):
+            v = layer(v, domain, query if index == len(self.layers) - 1 else None)
+        return self.projection(v).to(u.dtype)
+
+
+def _dimension(basis: Basis, given: int | None) -> int:
+    check_basis(basis)
+    known: int | None = len(basis.shape)
+    if isinstance(basis, Custom):
+        stored = None if basis.samples is None else basis.samples.domain
+        known = None if stored is None else stored._dimension
+    if known is None and given is None:
+        raise ValueError(
+            "dimension is None, and this Custom basis does not tell it. Pass the number of "
+            "coordinates."
+        )
+    if known is not None and given not in (None, known):
+        raise ValueError(f"dimension is {given!r}, but the basis has {known}. Leave it out.")
+    return check_count("dimension", known if given is None else given)

@@ -1,0 +1,51 @@
+"""The two transforms for `Custom` bases: plain matrix products, in tiles of points."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..bases import Custom
+from ..domains import Domain
+from ..domains.tiles import map_tiles
+
+_HIDDEN = 16  # a guess at the temporaries of a user's function, per value that it returns
+
+
+def _samples(basis: Custom, domain: Domain, like: Tensor) -> Tensor:
+    assert basis.samples is not None
+    if basis.samples.values.device != like.device:
+        raise ValueError(
+            f"the basis is on {basis.samples.values.device} but the function is on {like.device}. "
+            "Move the basis with .to(device)."
+        )
+    return basis.samples.on(domain, len(like)).flatten(2).to(like.dtype)
+
+
+def project_custom(u: Tensor, basis: Custom, domain: Domain) -> Tensor:
+    weighted = (domain._masked(u) * domain._measure(u)).flatten(2)
+    with torch.autocast(u.device.type, enabled=False):
+        if basis.samples is not None:
+            return weighted @ _samples(basis, domain, u).mT
+        x = domain._coordinates(u)
+        parts = map_tiles(
+            lambda piece: weighted[..., piece] @ basis._evaluate(x[:, piece]).mT,
+            x.shape[1],
+            x.shape[0] * basis.shape[0] * _HIDDEN,
+        )
+        return sum(parts, next(parts))
+
+
+def expand_custom(coefficients: Tensor, basis: Custom, domain: Domain) -> Tensor:
+    with torch.autocast(coefficients.device.type, enabled=False):
+        if basis.samples is not None:
+            out = coefficients @ _samples(basis, domain, coefficients)
+        else:
+            x = domain._coordinates(coefficients)
+            parts = map_tiles(
+                lambda piece: coefficients @ basis._evaluate(x[:, piece]),
+                math.prod(domain.shape),
+                x.shape[0] * basis.shape[0] * _HIDDEN,
+            )
+            out = torch.cat(list(parts), 2)
+    return out.unflatten(2, domain.shape)

@@ -1,0 +1,53 @@
+"""Seeing and forcing the path that a call takes.
+
+Both settings hold for the whole process, because autograd runs backward on threads of its own.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+PATHS = ("native", "fft", "filter_bank", "reference")
+
+forced: str | None = None
+_records: dict[int, list[tuple[str, str]]] = {}
+
+
+@contextmanager
+def force_path(path: str | None) -> Iterator[None]:
+    """Makes ops take `path` wherever it applies: native, fft, filter_bank or reference.
+
+    >>> with fh.force_path("reference"), fh.record_paths() as taken:
+    ...     _ = fh.analyze(torch.ones(1, 1, 8), fh.bases.Fourier(4))
+    >>> taken
+    [('project', 'reference')]
+    """
+    global forced
+    if path is not None and path not in PATHS:
+        raise ValueError(f"path is {path!r}, but it must be None or one of {', '.join(PATHS)}.")
+    previous, forced = forced, path
+    try:
+        yield
+    finally:
+        forced = previous
+
+
+@contextmanager
+def record_paths() -> Iterator[list[tuple[str, str]]]:
+    """Gives a list that receives (op, path) for every op that runs, backward included.
+
+    >>> with fh.record_paths() as taken:
+    ...     _ = fh.analyze(torch.ones(1, 1, 8), fh.bases.Fourier(4))
+    >>> taken
+    [('project', 'native')]
+    """
+    taken: list[tuple[str, str]] = []
+    _records[id(taken)] = taken
+    try:
+        yield taken
+    finally:
+        del _records[id(taken)]
+
+
+def record(op: str, path: str) -> None:
+    for taken in tuple(_records.values()):
+        taken.append((op, path))

@@ -1,0 +1,189 @@
+"""Makes a native kernel a torch op that is right under every transform.
+
+`custom_op` and `autograd.Function` each give silently wrong results under some mix of `jvp`, `vmap`
+and `compile`, so every op gets a kernel of its own at the Autograd key. That takes four private
+names of torch, which appear in this file only.
+"""
+
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from . import backend, paths
+
+Shape = tuple[int, ...]
+
+_library = torch.library.Library("fredholm", "FRAGMENT")
+
+# Every op takes this as an unused last argument. torch.compile's disk cache knows an op by its name
+# and arguments alone, and would otherwise serve the backward graph of an older version.
+REVISION = (
+    f"{zlib.crc32(b''.join(p.read_bytes() for p in sorted(Path(__file__).parent.glob('*.py')))):x}"
+)
+
+
+def define(
+    schema: str,
+    *,
+    shapes: Callable[..., Shape | list[Shape]],
+    native: Callable[..., tuple[Any, str] | None],
+    reference: Callable[..., Any],
+    vjp: Callable[..., Sequence[Tensor | None]] | None = None,
+    jvp: Callable[..., Tensor] | None = None,
+    batched: Sequence[int] = (),
+    linear: bool = False,
+) -> Callable[..., Any]:
+    """Registers fredholm::`schema`, whose tensor arguments come first, and returns its caller.
+
+    Args:
+        shapes: (*args) checks the arguments and gives the shape of the output, or a list of them.
+            Outputs are contiguous, and zero if any input is empty.
+        native: (shapes, *args) gives the output and its path's name, or None to decline.
+        reference: (*args), the twin. It serves other devices and the derivatives not given here.
+        vjp: (needs, *grads, *args), made of ops, so that it can be differentiated again.
+        jvp: (tangents, *args), likewise. A tangent may be None.
+        batched: the arguments whose first axis is the output's and holds independent samples.
+            `vmap` over these is one call; over any other it is a loop.
+        linear: keep no input alive for backward, and give `vjp` their shapes instead.
+    """
+    arguments, returns = schema.split(") -> ")
+    name = _library.define(
+        f"{arguments}, str revision) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,)
+    )
+    op = getattr(torch.ops.fredholm, name).default
+    count = arguments.count("Tensor")
+
+    def apply(*args: Any) -> Any:
+        return op(*args, REVISION)
+
+    def checked_shapes(args: Sequence[Any]) -> Any:
+        dtype, device = args[0].dtype, args[0].device
+        if dtype not in (torch.float32, torch.float64) or any(
+            t.dtype != dtype for t in args[1:count]
+        ):
+            raise TypeError(
+                f"fredholm::{name} needs all float32 or all float64, not "
+                f"{[t.dtype for t in args[:count]]}."
+            )
+        if any(t.device != device for t in args[1:count]):
+            raise ValueError(
+                f"fredholm::{name} needs one device, not {[t.device for t in args[:count]]}."
+            )
+        return shapes(*args)
+
+    def fake(*args: Any) -> Any:
+        return _each(args[0].new_empty, checked_shapes(args[:-1]))
+
+    def kernel(*args: Any) -> Any:
+        args = args[:-1]
+        sizes = checked_shapes(args)
+        if any(t.numel() == 0 for t in args[:count]):
+            return _each(args[0].new_zeros, sizes)
+        result = None
+        if paths.forced != "reference" and backend.serves(args[0].device):
+            result = native(sizes, *args)
+        if result is None:
+            with torch.autocast(args[0].device.type, enabled=False):
+                out = reference(*args)
+            # A copy, because an op's output may neither alias an input nor have other strides.
+            result = (
+                _each(
+                    lambda t: t.clone(memory_format=torch.contiguous_format),
+                    out if isinstance(out, Tensor) else list(out),
+                ),
+                "reference",
+            )
+        paths.record(name, result[1])
+        return result[0]
+
+    def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        tensors, rest = list(args[:count]), args[count:-1]
+        if any(dim is not None and i not in batched for i, dim in enumerate(dims[:count])):
+            slices = [
+                [t] * info.batch_size if dim is None else t.unbind(dim)
+                for t, dim in zip(tensors, dims, strict=False)
+            ]
+            results = [apply(*each, *rest) for each in zip(*slices, strict=True)]
+            if isinstance(results[0], Tensor):
+                return torch.stack(results), 0
+            return tuple(map(torch.stack, zip(*results, strict=True))), 0
+        for i in batched:
+            t, dim = tensors[i], dims[i]
+            t = t.expand(info.batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
+            tensors[i], samples = t.flatten(0, 1), t.shape[1]
+        return apply(*tensors, *rest).unflatten(0, (info.batch_size, samples)), 0
+
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, _autograd_kernel(name, op, count, reference, vjp, jvp, linear), "Autograd")
+    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_vmap(op, vmap, lib=_library)
+    for device in ("cpu", "cuda"):
+        torch.library.register_autocast(op, device, torch.float32, lib=_library)
+    return apply
+
+
+def _each(function: Callable[[Any], Tensor], outputs: Any) -> Any:
+    return tuple(map(function, outputs)) if isinstance(outputs, list) else function(outputs)
+
+
+def _autograd_kernel(
+    name: str,
+    op: Callable[..., Any],
+    count: int,
+    reference: Callable[..., Any],
+    vjp: Callable[..., Sequence[Tensor | None]] | None,
+    jvp: Callable[..., Tensor] | None,
+    linear: bool,
+) -> Callable[..., Any]:
+    def below(*args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        if linear:
+            ctx.shapes = [t.shape for t in args[:count]]
+        else:
+            ctx.save_for_backward(*args[:count])
+        ctx.options = args[count:-1]
+        # Function.apply turns both modes off, but outer levels of torch.func still need them.
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            return below(*args)
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, options = ctx.shapes if linear else ctx.saved_tensors, ctx.options
+        if vjp is not None:
+            out = vjp(ctx.needs_input_grad, *grads, *tensors, *options)
+        else:
+            pull = torch.func.vjp(lambda *t: reference(*t, *options), *tensors)[1]
+            out = pull(grads if len(grads) > 1 else grads[0])
+        return (*out, *[None] * (len(options) + 1))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"fredholm_{name}", (_SingleLevelFunction,), methods)
+
+    def autograd(*args: Any) -> Any:
+        duals = [forward_ad.unpack_dual(t, level=0) for t in args[:count]]
+        if any(dual.tangent is not None for dual in duals):
+            if jvp is None:
+                return reference(*args[:-1])
+            primals, tangents = zip(*duals, strict=True)
+            tangent = jvp(tangents, *primals, *args[count:-1])
+            return forward_ad.make_dual(op(*primals, *args[count:]), tangent, level=0)
+        if not (torch.is_grad_enabled() and any(t.requires_grad for t in args[:count])):
+            return below(*args)
+        with enable_single_level_autograd_function():
+            return function.apply(*args)
+
+    return autograd
+
+
+def expect(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but it must be {tuple(shape)}.")

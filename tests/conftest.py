@@ -1,0 +1,60 @@
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from fredholm.ops import backend
+
+# A graph cached by an earlier run would hide a changed backward.
+_compile_cache = tempfile.TemporaryDirectory()
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=30,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def emulated_module():
+    import emulator
+
+    return emulator.load()
+
+
+@pytest.fixture(params=[*backend.module.instruction_sets(), "emulator", "cuda"])
+def device(request, monkeypatch):
+    """Runs a test on every back end. The emulator takes CPU tensors through the CUDA kernels."""
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+        return torch.device("cuda")
+    if request.param == "emulator":
+        monkeypatch.setattr(backend, "module", request.getfixturevalue("emulated_module"))
+    monkeypatch.setattr(backend, "instruction_set", request.param.replace("emulator", "cuda"))
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
