@@ -39,20 +39,20 @@ FH_DEVICE Factor<T, true> columns_of(const T* tile, int pitch, int first) {
 }
 
 // sum[i, j] += a_i . b_j. Both factors must be zero from `depth` up to a whole quad.
-template <class T, class A, class B>
-FH_DEVICE void multiply(Patch<T>& sum, const A& a, const B& b, int depth, int first = 0,
-                        int step = 4) {
+template <class T, bool kLeftDown, bool kRightDown>
+FH_DEVICE void multiply(Patch<T>& sum, const Factor<T, kLeftDown>& a,
+                        const Factor<T, kRightDown>& b, int depth, int first = 0, int step = 4) {
 #pragma unroll 1
   for (int k = first; k < depth; k += step) {
     const Patch<T> left = a.fetch(k);
     const Patch<T> right = b.fetch(k);
+    // In the order of b's loads, so that it needs the registers of one at a time.
     FH_UNROLL
-    for (int s = 0; s < 4; ++s) {
+    for (int n = 0; n < 16; ++n) {
+      const int s = kRightDown ? n / 4 : n % 4;
+      const int j = kRightDown ? n % 4 : n / 4;
       FH_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        FH_UNROLL
-        for (int j = 0; j < 4; ++j) sum.rows[i].at[j] += left.rows[i].at[s] * right.rows[j].at[s];
-      }
+      for (int i = 0; i < 4; ++i) sum.rows[i].at[j] += left.rows[i].at[s] * right.rows[j].at[s];
     }
   }
 }

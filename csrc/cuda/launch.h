@@ -36,7 +36,32 @@ class DeviceGuard {
 // How many blocks the card runs at once, at up to `resident` on each multiprocessor.
 Index wave_size(const Context& context, int resident, int shared_bytes);
 
-FH_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+// threadIdx.x, read anew each time. Otherwise the compiler hoists every address that depends on it
+// out of a kernel's outer loops, and runs out of registers.
+FH_DEVICE int thread_index() {
+#ifdef FH_EMULATE
+  return static_cast<int>(threadIdx.x);
+#else
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+#endif
+}
+
+// The same for a block's or a loop's counter: what depends on the result is computed again, and not
+// kept in registers since its last use.
+template <class Integer>
+FH_DEVICE Integer anew(Integer value) {
+#ifndef FH_EMULATE
+  if constexpr (sizeof(Integer) == 4) {
+    asm volatile("" : "+r"(value));
+  } else {
+    asm volatile("" : "+l"(value));
+  }
+#endif
+  return value;
+}
 
 template <class T>
 FH_DEVICE T* shared_memory() {
@@ -81,6 +106,8 @@ FH_INLINE Index pop_digit(Index& number, Index base) {
 }
 
 // How much of `remaining` goes into a tile of `most`.
-FH_INLINE int clip(Index remaining, int most) { return static_cast<int>(smaller(remaining, most)); }
+FH_INLINE int clip(Index remaining, int most) {
+  return static_cast<int>(larger(0, smaller(remaining, most)));
+}
 
 }  // namespace fredholm::cuda

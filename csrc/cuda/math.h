@@ -8,14 +8,51 @@
 
 namespace fredholm::cuda {
 
+// The hardware's own float reciprocal and power of two, good to 1 and 2 ulp. Exact division would
+// add a branch to each activation, for denominators that they never have: theirs lie in [1, 13].
+template <class T>
+FH_INLINE T quick_reciprocal(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+#endif
+  return T(1) / x;
+}
+
+template <class T>
+FH_INLINE T quick_exp2(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+#endif
+  return std::exp2(x);
+}
+
 template <class T>
 struct Math {
   using Scalar = T;
-  using Value = T;
 
-  static FH_INLINE T abs(T x) { return std::fabs(x); }
-  static FH_INLINE T exp2(T x) { return std::exp2(x); }
-  static FH_INLINE T exp2m1(T x) { return std::expm1(x * T(0.6931471805599453)); }
+  // A number that divides by quick_reciprocal.
+  struct Value {
+    T x;
+
+    FH_INLINE Value(T value = 0) : x(value) {}
+    friend FH_INLINE Value operator-(Value a) { return -a.x; }
+    friend FH_INLINE Value operator+(Value a, Value b) { return a.x + b.x; }
+    friend FH_INLINE Value operator-(Value a, Value b) { return a.x - b.x; }
+    friend FH_INLINE Value operator*(Value a, Value b) { return a.x * b.x; }
+    friend FH_INLINE Value operator/(Value a, Value b) { return a.x * quick_reciprocal(b.x); }
+    friend FH_INLINE bool operator<(Value a, Value b) { return a.x < b.x; }
+    friend FH_INLINE bool operator>(Value a, Value b) { return a.x > b.x; }
+  };
+
+  static FH_INLINE Value abs(Value a) { return std::fabs(a.x); }
+  static FH_INLINE Value exp2(Value a) { return quick_exp2(a.x); }
+  static FH_INLINE Value exp2m1(Value a) { return std::expm1(a.x * T(0.6931471805599453)); }
 };
 
 // Replaces each row of a patch by body(i, values, derivatives) of its activation.
@@ -31,9 +68,9 @@ FH_DEVICE void activate(Patch<T>& patch, Activation kind, double slope, const Bo
     Activations<Math<T>>::choose(kind, slope, [&](auto function) {
       FH_UNROLL
       for (int j = 0; j < 4; ++j) {
-        const Activated<T> result = function(patch.rows[0].at[j]);
-        values.at[j] = result.value;
-        derivatives.at[j] = result.derivative;
+        const auto result = function(patch.rows[0].at[j]);
+        values.at[j] = result.value.x;
+        derivatives.at[j] = result.derivative.x;
       }
     });
     patch = {{patch.rows[1], patch.rows[2], patch.rows[3], body(i, values, derivatives)}};

@@ -27,6 +27,9 @@ struct Split {
 
   [[nodiscard]] FH_INLINE Index begin(Index part) const { return part * length; }
   [[nodiscard]] FH_INLINE Index end(Index part) const { return smaller(steps, begin(part + 1)); }
+  [[nodiscard]] FH_INLINE int size(Index part) const {
+    return static_cast<int>(end(part) - begin(part));
+  }
 };
 
 // `count` copies of a result of `size` numbers. A single copy is the result itself.

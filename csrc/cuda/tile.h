@@ -32,6 +32,11 @@ constexpr int kSquarePitch = pitch_for<T>(kHeight);
 template <class T>
 constexpr int kSquareSize = kHeight * kSquarePitch<T>;
 
+// The start of shared memory, where a long kernel keeps its place in the arrays. In registers, that
+// and the addresses derived from it would crowd out the products.
+template <class T>
+constexpr int kCursorSize = 128 / sizeof(T);
+
 template <class T>
 constexpr int bytes_of(int count) {
   return count * static_cast<int>(sizeof(T));
@@ -68,11 +73,12 @@ struct Place {
 
 template <int kColumns>
 FH_DEVICE Place place() {
-  const unsigned lane = threadIdx.x % 32;
-  const unsigned warp = threadIdx.x / 32;
-  constexpr unsigned kAcross = kColumns / 32;
-  return {static_cast<int>(warp / kAcross * 16 + lane / 16 * 8 + lane % 2 * 4),
-          static_cast<int>(warp % kAcross * 32 + lane / 2 % 8 * 4)};
+  const int thread = thread_index();
+  const int lane = thread % 32;
+  const int warp = thread / 32;
+  constexpr int kAcross = kColumns / 32;
+  return {warp / kAcross * 16 + lane / 16 * 8 + lane % 2 * 4,
+          warp % kAcross * 32 + lane / 2 % 8 * 4};
 }
 
 // A tile's columns: `runs` runs of `length` numbers. In the array they follow one another; in the
@@ -138,12 +144,13 @@ FH_DEVICE void await_tiles() {
 
 template <int kColumns, int kCount, class T>
 FH_DEVICE void stage_by(T* tile, int pitch, const Window<T>& window) {
-  constexpr unsigned kAcross = kColumns / kCount;
+  constexpr int kAcross = kColumns / kCount;
   constexpr int kDown = kTileThreads<T> / kAcross;
-  const int column = static_cast<int>(threadIdx.x % kAcross) * kCount;
+  const int thread = thread_index();
+  const int column = thread % kAcross * kCount;
   if (column >= window.columns.width()) return;
   const int rows = kCount > 1 || window.columns.left(column) > 0 ? window.rows : 0;
-  int row = static_cast<int>(threadIdx.x / kAcross);
+  int row = thread / kAcross;
   const T* from = window.data + row * window.stride + window.columns.offset(column);
 #pragma unroll 1
   for (; row < whole_quads(window.rows); row += kDown, from += kDown * window.stride) {

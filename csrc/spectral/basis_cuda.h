@@ -10,57 +10,52 @@
 
 namespace fredholm::cuda {
 
-// out[i * kPitch] = function first + i of an axis at x, for i < count. It is long and has three
-// callers, so it stays out of line.
-template <class T>
-__device__ __attribute__((noinline)) void evaluate_axis(T* out, const Scattered& s, int axis, T x,
-                                                        int first, int count) {
-  const int order = s.orders[axis];
-  if (s.family == Family::kLegendre) {
-    // In float the recurrence would lose a digit or two near the ends of the interval.
-    const LegendreRecurrence<double> rule{order};
-    const double t = 2 * static_cast<double>(x) - 1;
-    double previous = 0;
-    double current = rule.first();
-#pragma unroll 1
-    for (int k = 0; k < first + count; ++k) {
-      if (k >= first) {
-        out[(k - first) * kPitch<T>] = k < order ? T(0) : static_cast<T>(rule.norm(k) * current);
-      }
-      if (k < order) continue;
-      const double next = rule.forward(k) * t * current - rule.backward(k) * previous;
-      previous = current;
-      current = next;
-    }
-    return;
-  }
-#pragma unroll 1
-  for (int k = first; k < first + count; ++k, out += kPitch<T>) {
-    if (s.family == Family::kWavelet) {
-      *out = wavelet_value<T>(s.wavelet, k, order, x);
-    } else {
-      const Wave<T> wave(s.family, k, order);
-      *out = wave.amplitude * cosine_wave(wave.half_cycles, x, wave.quarter_turns);
+// The Legendre recurrence from degree k to the next. It runs in double, since in float it would
+// lose a digit or two near the ends of the interval.
+struct LegendreStep {
+  double forward, backward, norm;
+};
+
+// Tabulates the steps of one axis per block, which spares every point their divisions.
+struct LegendreSteps {
+  static constexpr int kThreads = 64;
+  static constexpr int kResident = 1;
+
+  Scattered s;
+  LegendreStep* steps[kMaxAxes];
+
+  FH_DEVICE void operator()(Index axis) const {
+    const LegendreRecurrence<double> rule{s.orders[axis]};
+    for (int k = rule.order + thread_index(); k < s.modes[axis]; k += kThreads) {
+      steps[axis][k] = {rule.forward(k), rule.backward(k), rule.norm(k)};
     }
   }
-}
+};
 
 template <class T>
 struct Basis {
   static constexpr int kShare = kHeight * kWidth<T> / kTileThreads<T>;  // functions per thread
 
   Scattered s;
+  LegendreStep* steps[kMaxAxes] = {};
   Index functions;
   int cached[kMaxAxes] = {};  // each axis's first row in the cache, or -1
   int cache_rows = 0;
 
   // The cache may take `room` numbers. The last axis changes fastest, so it has the first claim.
-  Basis(const Scattered& args, int room) : s(args), functions(args.functions()) {
+  Basis(const Scattered& args, int room, Context& context) : s(args), functions(args.functions()) {
     for (int a = s.rank - 1; a >= 0; --a) {
       const bool fits = s.rank > 1 && cache_rows + s.modes[a] <= room / kPitch<T>;
       cached[a] = fits ? cache_rows : -1;
       if (fits) cache_rows += s.modes[a];
+      if (s.family == Family::kLegendre) steps[a] = context.take<LegendreStep>(s.modes[a]);
     }
+  }
+
+  // Fills the workspace. It comes before any kernel that uses the basis.
+  void prepare(const Context& context) const {
+    if (s.family != Family::kLegendre) return;
+    launch(context, LegendreSteps{s, {steps[0], steps[1], steps[2], steps[3]}}, s.rank, 0);
   }
 
   [[nodiscard]] int cache_size() const { return cache_rows * kPitch<T>; }
@@ -71,6 +66,39 @@ struct Basis {
     return column < count ? s.points.as<T>() + (mesh * s.count + first + column) * s.rank : nullptr;
   }
 
+  FH_DEVICE void evaluate_legendre(T* out, int axis, T x, int first, int count) const {
+    const LegendreRecurrence<double> rule{s.orders[axis]};
+    const double t = 2 * static_cast<double>(x) - 1;
+    double previous = 0;
+    double current = rule.first();
+#pragma unroll 1
+    for (int k = 0; k < first + count; ++k) {
+      T value = 0;
+      if (k >= rule.order) {
+        const LegendreStep step = steps[axis][k];
+        const double next = step.forward * t * current - step.backward * previous;
+        value = static_cast<T>(step.norm * current);
+        previous = current;
+        current = next;
+      }
+      if (k >= first) out[(k - first) * kPitch<T>] = value;
+    }
+  }
+
+  // out[i * kPitch] = function first + i of an axis at x, for i < count.
+  FH_DEVICE void evaluate(T* out, int axis, T x, int first, int count) const {
+    if (s.family == Family::kLegendre) return evaluate_legendre(out, axis, x, first, count);
+#pragma unroll 1
+    for (int k = first; k < first + count; ++k, out += kPitch<T>) {
+      if (s.family == Family::kWavelet) {
+        *out = wavelet_value<T>(s.wavelet, k, s.orders[axis], x);
+      } else {
+        const Wave<T> wave(s.family, k, s.orders[axis]);
+        *out = wave.amplitude * cosine_wave(wave.half_cycles, x, wave.quarter_turns);
+      }
+    }
+  }
+
   FH_DEVICE void fill_cache(T* cache, const T* x) const {
     cache += thread_index() % kWidth<T>;
 #pragma unroll 1
@@ -78,17 +106,9 @@ struct Basis {
       if (cached[a] < 0) continue;
       const int half = (s.modes[a] + 1) / 2;
       const int first = thread_index() / kWidth<T> * half;
-      evaluate_axis(cache + (cached[a] + first) * kPitch<T>, s, a, x[a], first,
-                    min(half, s.modes[a] - first));
+      evaluate(cache + (cached[a] + first) * kPitch<T>, a, x[a], first,
+               min(half, s.modes[a] - first));
     }
-  }
-
-  // Where to find `count` functions of an axis: in the cache, or in `spare` after evaluating them.
-  FH_DEVICE const T* factors(const T* cache, T* spare, const T* x, int axis, int first,
-                             int count) const {
-    if (cached[axis] >= 0) return cache + (cached[axis] + first) * kPitch<T>;
-    evaluate_axis(spare, s, axis, x[axis], first, count);
-    return spare;
   }
 
   // Fills a tile with the functions from `first` on, and with zeros past the functions or points.
@@ -106,12 +126,17 @@ struct Basis {
       const int k = static_cast<int>(pop_digit(rest, s.modes[last]));
       const int run = min(s.modes[last] - k, count - done);
       T leading = 1;
+      const T* values = out;
+      // The leading axes from last to first, and then the last axis.
 #pragma unroll 1
-      for (int a = last - 1; a >= 0; --a) {
-        const Index digit = a == 0 ? rest : pop_digit(rest, s.modes[a]);
-        leading *= *factors(cache, out, x, a, static_cast<int>(digit), 1);
+      for (int turn = last - 1; turn >= -1; --turn) {
+        const int a = turn < 0 ? last : turn;
+        const int digit =
+            turn < 0 ? k : static_cast<int>(a == 0 ? rest : pop_digit(rest, s.modes[a]));
+        values = cached[a] < 0 ? out : cache + (cached[a] + digit) * kPitch<T>;
+        if (cached[a] < 0) evaluate(out, a, x[a], digit, turn < 0 ? run : 1);
+        if (turn >= 0) leading *= *values;
       }
-      const T* values = factors(cache, out, x, last, k, run);
 #pragma unroll 4
       for (int i = 0; i < run; ++i) out[i * kPitch<T>] = leading * values[i * kPitch<T>];
       out += run * kPitch<T>;

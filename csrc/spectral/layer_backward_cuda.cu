@@ -22,11 +22,11 @@ struct LayerBackwardKernel {
   LinearSums<T> sums;
   Partials<T> grad_term;
 
-  // Leaves dz for the channels from o on in its tile.
+  // Puts dz for the channels from o on in its tile, to be read after the next await_tiles. The
+  // slots then hold the last step of z, so fetching that step overwrites nothing.
   FH_DEVICE void differentiate(T* dz, LayerSlots<T>& slots, const LayerTile<T>& tile, int o) const {
     const Layer& layer = tiles.layer;
     const Window<T> grad = tile.window(layer.out, tiles.linear.outputs, o);
-    __syncthreads();
     stage<kWidth<T>>(dz, kPitch<T>, grad);
     if (layer.activation == Activation::kIdentity) return;
     Patch<T> z = tiles.preactivate(slots, tile, o);
@@ -54,35 +54,61 @@ struct LayerBackwardKernel {
     }
   }
 
+  // A block's place in its walk.
+  struct Cursor {
+    LayerTile<T> tile;
+    Index job, piece;
+    T* grad_term;
+    bool sums_started, term_started;
+  };
+  static_assert(sizeof(Cursor) <= kCursorSize<T> * sizeof(T));
+
+  FH_DEVICE void move(Cursor& cursor, Index block, bool first) const {
+    Index job = first ? block : cursor.job;
+    const bool same_job = !first && cursor.piece + 1 < runs.end(job % runs.parts);
+    if (!first && !same_job) job += blocks;
+    Index group = job;
+    const Index run = pop_digit(group, runs.parts);
+    const Index piece = same_job ? cursor.piece + 1 : runs.begin(run);
+    cursor = {tiles.tile(group, piece),
+              job,
+              piece,
+              grad_term[tiles.modes > 0 ? run : 0],
+              !first,
+              same_job};
+  }
+
   FH_DEVICE void operator()(Index block) const {
     const Linear<T>& linear = tiles.linear;
-    T* dz = shared_memory<T>();
+    Cursor& cursor = *shared_memory<Cursor>();
+    const LayerTile<T>& tile = cursor.tile;
+    T* dz = shared_memory<T>() + kCursorSize<T>;
     LayerSlots<T> slots = tiles.slots(dz + kTileSize<T>);
-    bool started = false;
-    for (Index job = block; job < jobs; job += blocks) {
-      Index group = job;
-      const Index run = pop_digit(group, runs.parts);
-      T* term = grad_term[tiles.modes > 0 ? run : 0];
-      for (Index piece = runs.begin(run); piece < runs.end(run); ++piece, started = true) {
-        const LayerTile<T> tile = tiles.tile(group, piece);
-        slots.input.forget();
-        if (tiles.pieces > 1) slots.table.forget();
-        for (int o = 0; o < linear.outputs; o += kHeight) {
-          differentiate(dz, slots, tile, o);
-          // Backwards, because the slots still hold the last step of z.
-          for (int step = tiles.steps - 1; step >= 0; --step) {
-            __syncthreads();
-            tiles.fetch(slots, tile, o, step);
-            await_tiles();
-            const int i = step * kHeight;
-            const bool has_inputs = i < linear.inputs;
-            const int turn =
-                has_inputs ? sums.add(linear, tile, block, started, dz, slots.input.data, o, i) : 0;
-            add_term_gradient(term, piece > runs.begin(run), dz, slots, tile, o, step, turn);
-            if (has_inputs && grad_u) {
-              linear.add_input_gradient(tile, grad_u, slots.input, slots.weights.data, dz, o, i);
-            }
+#pragma unroll 1
+    for (bool first = true;; first = false) {
+      if (thread_index() == 0) move(cursor, block, first);
+      __syncthreads();
+      if (cursor.job >= jobs) return;
+      slots.input.forget();
+      if (tiles.pieces > 1) slots.table.forget();
+      for (int o = 0; o < linear.outputs; o += kHeight) {
+        differentiate(dz, slots, tile, o);
+        // Backwards, because the slots still hold the last step of z.
+        for (int step = tiles.steps - 1; step >= 0; --step) {
+          tiles.fetch(slots, tile, o, step);
+          await_tiles();
+          const int i = step * kHeight;
+          const bool has_inputs = i < linear.inputs;
+          const int turn = has_inputs ? sums.add(linear, tile, block, cursor.sums_started, dz,
+                                                 slots.input.data, o, i)
+                                      : 0;
+          add_term_gradient(cursor.grad_term, cursor.term_started, dz, slots, tile, o, step, turn);
+          if (has_inputs && grad_u &&
+              linear.add_input_gradient(tile, grad_u, slots.input.data, slots.weights.data, dz, o,
+                                        i)) {
+            slots.input.forget();
           }
+          __syncthreads();
         }
       }
     }
@@ -94,7 +120,7 @@ void backward(const LayerBackward& args, Context& context) {
   using Kernel = LayerBackwardKernel<T>;
   const Layer& layer = args.layer;
   const LayerTiling<T> tiles(layer);
-  const int shared_bytes = bytes_of<T>(kTileSize<T> + tiles.shared_size());
+  const int shared_bytes = bytes_of<T>(kCursorSize<T> + kTileSize<T> + tiles.shared_size());
   const Index wave = wave_size(context, Kernel::kResident, shared_bytes);
   const Index groups = layer.batch * tiles.groups;
   // Runs are long only to spare grad_term its copies. Single pieces balance the load better.

@@ -27,7 +27,8 @@ struct LayerSlots {
 template <class T>
 struct LayerTiling {
   // What the backward pass leaves of shared memory for the table and the term.
-  static constexpr int kRoom = kSharedLimit / sizeof(T) - 2 * kTileSize<T> - kSquareSize<T>;
+  static constexpr int kRoom =
+      kSharedLimit / sizeof(T) - kCursorSize<T> - 2 * kTileSize<T> - kSquareSize<T>;
   static constexpr int kSkew = 8;  // keeps the coefficients of neighbouring rows in different banks
 
   Layer layer;

@@ -74,7 +74,7 @@ struct Slot {
   FH_DEVICE void forget() { holds = -1; }
 
   FH_DEVICE void fetch(const PointTile<T>& tile, Array array, int channels, int first) {
-    if (claim(first)) stage<kWidth<T>>(data, kPitch<T>, tile.window(array, channels, first));
+    if (claim(first)) stage<kWidth<T>>(data, kPitch<T>, tile.window(array, channels, anew(first)));
   }
 };
 
@@ -97,6 +97,8 @@ struct Linear {
 
   FH_DEVICE void fetch(Slot<T>& weights, int o, int i) const {
     if (!weights.claim(2 * (o * inputs + i) + id)) return;
+    o = anew(o);
+    i = anew(i);
     stage<kHeight>(weights.data, kSquarePitch<T>,
                    Window<T>{weight.as<T>() + o * inputs + i, inputs, rows(o), {depth(i)}});
   }
@@ -142,13 +144,13 @@ struct Linear {
     return y;
   }
 
-  // Adds the share of these outputs to the gradient of x in global memory. It may overwrite
-  // `input`.
-  FH_DEVICE void add_input_gradient(const PointTile<T>& tile, Array grad_x, Slot<T>& input,
+  // Adds the share of these outputs to the gradient of x in global memory. Returns whether that
+  // overwrote the tile `scratch`.
+  FH_DEVICE bool add_input_gradient(const PointTile<T>& tile, Array grad_x, T* scratch,
                                     const T* weights, const T* dy, int o, int i) const {
     Patch<T> dx{};
     pull_back(dx, tile, weights, dy, o, i);
-    if (write_patches(tile.window(grad_x, inputs, i), dx, o > 0, input.data)) input.forget();
+    return write_patches(tile.window(grad_x, inputs, anew(i)), dx, o > 0, scratch);
   }
 };
 

@@ -18,11 +18,10 @@ class Lines {
   static constexpr int kEach = kStrip * kLines / kTileThreads<T>;
   static constexpr int kLinePitch = pitch_for<T>(kLines);
 
-  // This thread's numbers of a strip: the first `count` of at[0], at[step], ...
-  struct Share {
+  // This thread's way along the lines, a strip at a time.
+  struct Walk {
     T* at;
-    Index step;
-    int count;
+    int left;  // positions from this thread's first to the end
   };
 
   // Lines `first` to `first + kLines` of the array's `total`.
@@ -45,34 +44,54 @@ class Lines {
     return in_tile_ + i * (inner_ == 1 ? kLineStep : kPositionStep * kLinePitch);
   }
 
-  // Up to 16 of `count` positions, going up from `from`, or down if `direction` is -1.
-  [[nodiscard]] FH_DEVICE Share share(Index from, int count, int direction = 1) const {
-    T* at = start_ + (from + direction * position_) * inner_;
-    const int left = count - position_;
-    if (inner_ == 1) return {at, step_, left > 0 ? lines_ : 0};
-    return {at, direction * step_, lines_ > 0 ? (left + kPositionStep - 1) / kPositionStep : 0};
+  // Over `count` positions, going up from `from`, or down if `direction` is -1.
+  [[nodiscard]] FH_DEVICE Walk walk(Index from, int count, int direction = 1) const {
+    return {start_ + (from + direction * position_) * inner_, count - position_};
+  }
+
+  // Calls body(i, address, exists) for this thread's numbers of a strip, and moves to the next.
+  template <int kDirection, class Body>
+  FH_DEVICE void advance(Walk& walk, const Body& body) const {
+    const int down = (walk.left + kPositionStep - 1) / kPositionStep;
+    const int count = inner_ == 1 ? (walk.left > 0 ? lines_ : 0) : (lines_ > 0 ? down : 0);
+    const Index step = inner_ == 1 ? step_ : kDirection * step_;
+    T* at = walk.at;
+    FH_UNROLL
+    for (int i = 0; i < kEach; ++i, at += step) body(i, at, i < count);
+    walk = {walk.at + kDirection * kStrip * inner_, walk.left - kStrip};
+  }
+
+  // Reads the next strip, with zeros past its end.
+  template <int kDirection>
+  FH_DEVICE void read(Walk& walk, T (&values)[kEach]) const {
+    advance<kDirection>(
+        walk, [&](int i, const T* at, bool exists) { values[i] = exists ? __ldg(at) : T(0); });
   }
 
   // Starts to copy `count` positions to a tile. Zeros fill the last strip.
   FH_DEVICE void stage(T* tile, Index from, int count) const {
+    Walk way = walk(from, count);
 #pragma unroll 1
-    for (int done = 0; done < count; done += kStrip, tile += kStrip * kLinePitch) {
-      const Share mine = share(from + done, count - done);
-      FH_UNROLL
-      for (int i = 0; i < kEach; ++i) {
-        copy_or_clear<1>(tile + in_tile(i), mine.at + i * mine.step, i < mine.count);
-      }
+    for (; count > 0; count -= kStrip, tile += kStrip * kLinePitch) {
+      advance<1>(way, [&](int i, const T* at, bool exists) {
+        copy_or_clear<1>(tile + in_tile(i), at, exists);
+      });
     }
   }
 
-  FH_DEVICE void write(const T* tile, Index from, int count, int direction = 1) const {
+  template <int kDirection = 1>
+  FH_DEVICE void write(const T* tile, Index from, int count) const {
+    Walk way = walk(from, count, kDirection);
 #pragma unroll 1
-    for (int done = 0; done < count; done += kStrip, tile += kStrip * kLinePitch) {
-      const Share mine = share(from + direction * done, count - done, direction);
-      FH_UNROLL
-      for (int i = 0; i < kEach; ++i) {
-        if (i < mine.count) mine.at[i * mine.step] = tile[in_tile(i)];
-      }
+    for (; count > 0; count -= kStrip, tile += kStrip * kLinePitch) {
+      // All loads first: the compiler would not move one past a store.
+      T values[kEach];
+      Walk ahead = way;
+      advance<kDirection>(
+          ahead, [&](int i, T*, bool exists) { values[i] = exists ? tile[in_tile(i)] : T(0); });
+      advance<kDirection>(way, [&](int i, T* at, bool exists) {
+        if (exists) *at = values[i];
+      });
     }
   }
 

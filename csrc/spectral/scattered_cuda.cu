@@ -10,49 +10,72 @@
 namespace fredholm::cuda {
 namespace {
 
-// A block takes a run of point tiles, and enough functions to repay filling the cache for each.
+// What both directions share. `tiles` cuts up the output's last axis, and `split` the summed one.
 template <class T>
-struct ScatteredProject {
+struct ScatteredTiling {
   static constexpr int kThreads = kTileThreads<T>;
   static constexpr int kResident = 3;
-  static constexpr int kInputSize = kTileSize<T>;
-  static constexpr int kFunctions = 16 * kHeight;
 
   Basis<T> basis;
   Index row_tiles, tiles;
   Split split;
   Partials<T> out;
 
+  struct Job {
+    Index mesh, tile, part;
+    Index row;  // the first, counted over all meshes
+    int rows;
+  };
+  static_assert(sizeof(Job) <= kCursorSize<T> * sizeof(T));
+
+  [[nodiscard]] FH_DEVICE const Job& locate(Index block) const {
+    Job& job = *shared_memory<Job>();
+    if (thread_index() == 0) {
+      const Index row = pop_digit(block, row_tiles) * kHeight;
+      const Index tile = pop_digit(block, tiles);
+      const Index part = pop_digit(block, split.parts);
+      job = {block, tile, part, block * basis.s.rows + row, clip(basis.s.rows - row, kHeight)};
+    }
+    __syncthreads();
+    return job;
+  }
+
+  static FH_DEVICE T* phi() { return shared_memory<T>() + kCursorSize<T>; }
+  static FH_DEVICE T* input() { return phi() + kTileSize<T>; }
+};
+
+// A block takes a run of point tiles, and enough functions to repay filling the cache for each.
+template <class T>
+struct ScatteredProject : ScatteredTiling<T> {
+  static constexpr int kInputSize = kTileSize<T>;
+  static constexpr int kFunctions = 16 * kHeight;
+
   static Index count_tiles(const Scattered& s) { return ceil_div(s.functions(), kFunctions); }
   static Index count_steps(const Scattered& s) { return ceil_div(s.count, kWidth<T>); }
 
   FH_DEVICE void operator()(Index block) const {
+    const auto& [basis, row_tiles, tiles, split, out] = *this;
     const Scattered& s = basis.s;
-    const Index row = pop_digit(block, row_tiles) * kHeight;
-    const Index first = pop_digit(block, tiles) * kFunctions;
-    const Index part = pop_digit(block, split.parts);
-    const Index mesh = block;
-    const int rows = clip(s.rows - row, kHeight);
-    const int functions = clip(basis.functions - first, kFunctions);
-    T* phi = shared_memory<T>();
-    T* in = phi + kTileSize<T>;
+    const auto& job = this->locate(block);
+    T* phi = this->phi();
+    T* in = this->input();
     T* cache = in + kInputSize;
-    T* totals = out[part] + (mesh * s.rows + row) * basis.functions + first;
-    for (Index step = split.begin(part); step < split.end(part); ++step) {
-      const Index start = step * kWidth<T>;
+    for (int step = 0; step < split.size(job.part); ++step) {
+      const Index start = (split.begin(job.part) + step) * kWidth<T>;
       const int count = clip(s.count - start, kWidth<T>);
-      const T* x = basis.point(mesh, start, count);
+      const T* x = basis.point(job.mesh, start, count);
       stage<kWidth<T>>(
           in, kPitch<T>,
-          Window<T>{
-              s.in.as<T>() + (mesh * s.rows + row) * s.count + start, s.count, rows, {count}});
+          Window<T>{s.in.as<T>() + job.row * s.count + start, s.count, job.rows, {count}});
       basis.fill_cache(cache, x);
       await_tiles();
-      for (int k = 0; k < functions; k += kHeight) {
-        basis.fill(phi, cache, x, first + k);
+      for (int k = 0; k < clip(basis.functions - job.tile * kFunctions, kFunctions); k += kHeight) {
+        basis.fill(phi, cache, x, job.tile * kFunctions + k);
         __syncthreads();
-        add_dots<T>({totals + k, basis.functions, step > split.begin(part)}, {in, kPitch<T>, rows},
-                    {phi, kPitch<T>, min(kHeight, functions - k)}, count);
+        const Index first = job.tile * kFunctions + k;
+        add_dots<T>({out[job.part] + job.row * basis.functions + first, basis.functions, step > 0},
+                    {in, kPitch<T>, job.rows},
+                    {phi, kPitch<T>, clip(basis.functions - first, kHeight)}, count);
         __syncthreads();
       }
     }
@@ -61,60 +84,49 @@ struct ScatteredProject {
 
 // A block takes one point tile, and a run of function tiles.
 template <class T>
-struct ScatteredExpand {
-  static constexpr int kThreads = kTileThreads<T>;
-  static constexpr int kResident = 3;
+struct ScatteredExpand : ScatteredTiling<T> {
   static constexpr int kInputSize = kSquareSize<T>;
-
-  Basis<T> basis;
-  Index row_tiles, tiles;
-  Split split;
-  Partials<T> out;
 
   static Index count_tiles(const Scattered& s) { return ceil_div(s.count, kWidth<T>); }
   static Index count_steps(const Scattered& s) { return ceil_div(s.functions(), kHeight); }
 
   FH_DEVICE void operator()(Index block) const {
+    const auto& [basis, row_tiles, tiles, split, out] = *this;
     const Scattered& s = basis.s;
-    const Index row = pop_digit(block, row_tiles) * kHeight;
-    const Index start = pop_digit(block, tiles) * kWidth<T>;
-    const Index part = pop_digit(block, split.parts);
-    const Index first_row = block * s.rows + row;  // counted over all meshes
-    const Window<T> result{out[part] + first_row * s.count + start,
-                           s.count,
-                           clip(s.rows - row, kHeight),
-                           {clip(s.count - start, kWidth<T>)}};
-    const Place corner = place<kWidth<T>>();
-    const T* x = basis.point(block, start, result.columns.length);
-    T* phi = shared_memory<T>();
-    T* in = phi + kTileSize<T>;
+    const auto& job = this->locate(block);
+    const int count = clip(s.count - job.tile * kWidth<T>, kWidth<T>);
+    const T* x = basis.point(job.mesh, job.tile * kWidth<T>, count);
+    T* phi = this->phi();
+    T* in = this->input();
     T* cache = in + kInputSize;
     basis.fill_cache(cache, x);
     Patch<T> total{};
-    for (Index step = split.begin(part); step < split.end(part); ++step) {
-      const Index k = step * kHeight;
-      const int depth = clip(basis.functions - k, kHeight);
+    for (int step = 0; step < split.size(job.part); ++step) {
       __syncthreads();
-      stage<kHeight>(in, kSquarePitch<T>,
-                     Window<T>{s.in.as<T>() + first_row * basis.functions + k,
-                               basis.functions,
-                               result.rows,
-                               {depth}});
+      const Index k = (split.begin(job.part) + step) * kHeight;
+      const int depth = clip(basis.functions - k, kHeight);
+      stage<kHeight>(
+          in, kSquarePitch<T>,
+          Window<T>{
+              s.in.as<T>() + job.row * basis.functions + k, basis.functions, job.rows, {depth}});
       basis.fill(phi, cache, x, k);
       await_tiles();
+      const Place corner = place<kWidth<T>>();
       Patch<T> sum{};  // apart from the total, since there may be thousands of functions
       multiply(sum, rows_of(in, kSquarePitch<T>, corner.row),
-               columns_of(phi, kPitch<T>, corner.column), result.covers(corner) ? depth : 0);
+               columns_of(phi, kPitch<T>, corner.column),
+               corner.row < job.rows && corner.column < count ? depth : 0);
       add_patch(total, sum);
     }
-    write_patches(result, total, false, phi);
+    T* result = out[job.part] + job.row * s.count + job.tile * kWidth<T>;
+    write_patches<T>({result, s.count, job.rows, {count}}, total, false, phi);
   }
 };
 
 template <class Kernel, class T>
 void run_split(const Scattered& s, Context& context, Index out_size, Index shortest) {
-  constexpr int kFixed = kTileSize<T> + Kernel::kInputSize;
-  const Basis<T> basis(s, kSharedLimit / sizeof(T) - kFixed);
+  constexpr int kFixed = kCursorSize<T> + kTileSize<T> + Kernel::kInputSize;
+  const Basis<T> basis(s, kSharedLimit / sizeof(T) - kFixed, context);
   const int shared_bytes = bytes_of<T>(kFixed + basis.cache_size());
   const Index row_tiles = ceil_div(s.rows, kHeight);
   const Index tiles = Kernel::count_tiles(s);
@@ -125,7 +137,9 @@ void run_split(const Scattered& s, Context& context, Index out_size, Index short
   const Partials<T> out(context, s.out, s.meshes * s.rows * out_size, split.parts);
   if (!context.ready()) return;
 
-  launch(context, Kernel{basis, row_tiles, tiles, split, out}, blocks * split.parts, shared_bytes);
+  basis.prepare(context);
+  launch(context, Kernel{{basis, row_tiles, tiles, split, out}}, blocks * split.parts,
+         shared_bytes);
   reduce(context, {out});
 }
 

@@ -28,10 +28,6 @@ struct Pass {
         inner(step.inner),
         half(axis.mirrored ? (axis.nodes + 1) / 2 : axis.nodes),
         mirrored(axis.nodes - half) {}
-
-  [[nodiscard]] FH_DEVICE Window<T> table(Index mode, int modes, Index node, int nodes) const {
-    return {axis.table.as<T>() + mode * axis.pitch + node, axis.pitch, modes, {nodes}};
-  }
 };
 
 // The rows of a projection's tiles: the even functions, padded to whole quads, then the odd ones.
@@ -46,63 +42,96 @@ FH_INLINE Index padded_modes(const Axis& axis) {
 template <class T, int kModes>
 struct Project {
   static constexpr int kThreads = kTileThreads<T>;
-  static constexpr int kResident = 4;
+  static constexpr int kResident = 3;
   static constexpr int kLines = kWidth<T> * kHeight / kModes;
   using Tile = Lines<T, kLines>;
   static constexpr int kLinePitch = Tile::kLinePitch;
   static constexpr int kTablePitch = pitch_for<T>(kStrip);
   static constexpr int kTableSize = kModes * kTablePitch;
   static constexpr int kShared = kModes * kLinePitch + 2 * kTableSize;
+  static constexpr int kCopies = kModes * kStrip / kThreads;  // of the table, per thread and step
 
   Pass<T> pass;
   Index mode_tiles;
   Split split;
   Partials<T> out;
 
-  FH_DEVICE void operator()(Index block) const {
-    const Axis& axis = pass.axis;
-    const Index first_row = pop_digit(block, mode_tiles) * kModes;
+  // The functions in a block's rows: `evens` from row 0 on, and `odds` from `odd_row` on.
+  struct Functions {
+    Index first_even, first_odd;
+    int evens, odd_row, odds;
+
+    FH_DEVICE Functions(const Axis& axis, Index first_row)
+        : first_even(first_row),
+          first_odd(axis.even + larger(0, first_row - first_odd_row(axis))),
+          evens(clip(axis.even - first_row, kModes)),
+          odd_row(clip(first_odd_row(axis) - first_row, kModes)),
+          odds(clip(axis.modes - first_odd, kModes - odd_row)) {}
+
+    // A row of padding repeats a function. Nothing reads its results.
+    [[nodiscard]] FH_DEVICE Index mode(const Axis& axis, int row) const {
+      return smaller(axis.modes - 1, row < odd_row ? first_even + row : first_odd + row - odd_row);
+    }
+  };
+
+  struct Job {
+    Functions functions;
+    Index part, first_line;
+  };
+
+  [[nodiscard]] FH_DEVICE Job locate(Index block) const {
+    const Functions functions(pass.axis, pop_digit(block, mode_tiles) * kModes);
     const Index part = pop_digit(block, split.parts);
-    const int evens = clip(axis.even - first_row, kModes);
-    const int odd_row = clip(larger(0, first_odd_row(axis) - first_row), kModes);
-    const Index first_odd = axis.even + larger(0, first_row - first_odd_row(axis));
-    const int odds = clip(axis.modes - first_odd, kModes - odd_row);
+    return {functions, part, block * kLines};
+  }
+
+  // The first of the table's numbers that this thread copies in each step.
+  static FH_DEVICE Place table_share() {
+    const int first = thread_index() * kCopies;
+    return {first / kStrip, first % kStrip};
+  }
+
+  [[nodiscard]] FH_DEVICE Patch<T> integrate(const Job& job) const {
+    const auto& [functions, part, first_line] = job;
+    const Axis& axis = pass.axis;
+    const Index node = split.begin(part) * kStrip;
+    const int most = static_cast<int>(split.length) * kStrip;
+    const int nodes = clip(pass.half - node, most);
+    const Tile in(pass.in, first_line, pass.lines, axis.nodes, pass.inner);
+    auto front = in.walk(node, nodes);
+    auto back = in.walk(axis.nodes - 1 - node, clip(pass.mirrored - node, most), -1);
 
     T* sums = shared_memory<T>();
     T* differences = sums + kStrip * kLinePitch;
     T* tables = sums + kModes * kLinePitch;
-    const Place corner = place<kLines>();
-    const Tile in(pass.in, block * kLines, pass.lines, axis.nodes, pass.inner);
-    const Index begin = split.begin(part) * kStrip;
-    const int steps = static_cast<int>(split.end(part) - split.begin(part));
-    T left[Tile::kEach];
-    T right[Tile::kEach];
+    const Place source = table_share();
+    const T* table =
+        axis.table.as<T>() + functions.mode(axis, source.row) * axis.pitch + node + source.column;
+    const Place own = place<kLines>();
+    const auto folded =
+        columns_of(own.row < functions.odd_row ? sums : differences, kLinePitch, own.column);
+    const bool busy = own.row < functions.odd_row + functions.odds;
+
     Patch<T> sum{};
-    // Round `step` loads that step and multiplies the one before.
+    // Each round loads one step and multiplies the one before. The table has two buffers for that.
 #pragma unroll 1
-    for (int step = 0; step <= steps; ++step) {
-      if (step < steps) {
-        const Index node = begin + step * kStrip;
-        const auto front = in.share(node, clip(pass.half - node, kStrip));
-        const auto back =
-            in.share(axis.nodes - 1 - node, clip(larger(0, pass.mirrored - node), kStrip), -1);
+    for (int todo = nodes, depth = 0;; todo -= kStrip, table += kStrip) {
+      const int buffer = (todo & kStrip) != 0 ? kTableSize : 0;
+      T left[Tile::kEach];
+      T right[Tile::kEach];
+      in.template read<1>(front, left);
+      in.template read<-1>(back, right);
+      if (todo > 0) {
+        const Place share = table_share();
+        T* to = tables + buffer + share.row * kTablePitch + share.column;
         FH_UNROLL
-        for (int i = 0; i < Tile::kEach; ++i) {
-          left[i] = i < front.count ? front.at[i * front.step] : T(0);
-          right[i] = i < back.count ? back.at[i * back.step] : T(0);
-        }
-        T* table = tables + step % 2 * kTableSize;
-        stage<kStrip>(table, kTablePitch, pass.table(first_row, evens, node, kStrip));
-        stage<kStrip>(table + odd_row * kTablePitch, kTablePitch,
-                      pass.table(first_odd, odds, node, kStrip));
+        for (int i = 0; i < kCopies; ++i) __pipeline_memcpy_async(to + i, table + i, sizeof(T));
       }
-      if (step > 0 && corner.row < odd_row + odds) {
-        multiply(sum, rows_of(tables + (step - 1) % 2 * kTableSize, kTablePitch, corner.row),
-                 columns_of(corner.row < odd_row ? sums : differences, kLinePitch, corner.column),
-                 kStrip);
-      }
+      multiply(sum, rows_of(tables + kTableSize - buffer, kTablePitch, place<kLines>().row), folded,
+               depth);
+      depth = busy ? kStrip : 0;
       __syncthreads();
-      if (step == steps) break;
+      if (todo <= 0) return sum;
       FH_UNROLL
       for (int i = 0; i < Tile::kEach; ++i) {
         sums[in.in_tile(i)] = left[i] + right[i];
@@ -110,12 +139,18 @@ struct Project {
       }
       await_tiles();
     }
+  }
 
-    put_patch(sums + corner.row * kLinePitch + corner.column, kLinePitch, sum);
+  FH_DEVICE void operator()(Index block) const {
+    const Patch<T> sum = integrate(locate(block));
+    const auto [functions, part, first_line] = locate(anew(block));
+    T* tile = shared_memory<T>();
+    const Place corner = place<kLines>();
+    put_patch(tile + corner.row * kLinePitch + corner.column, kLinePitch, sum);
     __syncthreads();
-    const Tile result(out[part], block * kLines, pass.lines, axis.modes, pass.inner);
-    result.write(sums, first_row, evens);
-    result.write(sums + odd_row * kLinePitch, first_odd, odds);
+    const Tile result(out[part], first_line, pass.lines, pass.axis.modes, pass.inner);
+    result.write(tile, functions.first_even, functions.evens);
+    result.write(tile + functions.odd_row * kLinePitch, functions.first_odd, functions.odds);
   }
 };
 
@@ -125,42 +160,58 @@ template <class T>
 struct Expand {
   static constexpr int kThreads = kTileThreads<T>;
   static constexpr int kResident = sizeof(T) == 4 ? 4 : 3;
-  static constexpr int kShared = 2 * (kTileSize<T> + kSquareSize<T>);
+  static constexpr int kShared = kCursorSize<T> + 2 * (kTileSize<T> + kSquareSize<T>);
   using Tile = Lines<T, kWidth<T>>;
 
   Pass<T> pass;
   T* out;
   Index node_tiles;
 
+  struct Job {
+    Index node, first_line;
+    int nodes;
+  };
+
   FH_DEVICE void operator()(Index block) const {
     const Axis& axis = pass.axis;
-    const Index node = pop_digit(block, node_tiles) * kHeight;
-    const int nodes = clip(pass.half - node, kHeight);
-    T* tiles = shared_memory<T>();
+    auto& [node, first_line, nodes] = *shared_memory<Job>();  // kept out of the registers
+    if (thread_index() == 0) {
+      node = pop_digit(block, node_tiles) * kHeight;
+      first_line = block * kWidth<T>;
+      nodes = clip(pass.half - node, kHeight);
+    }
+    __syncthreads();
+    T* tiles = shared_memory<T>() + kCursorSize<T>;
     T* tables = tiles + 2 * kTileSize<T>;
-    const Place corner = place<kWidth<T>>();
-    const Tile in(pass.in, block * kWidth<T>, pass.lines, axis.modes, pass.inner);
+
     Patch<T> sums[2] = {};  // over the even functions, and over the odd ones
-    for (Index done = 0; done < larger(axis.even, axis.modes - axis.even); done += kHeight) {
-      const int counts[2] = {clip(axis.even - done, kHeight),
-                             clip(axis.modes - axis.even - done, kHeight)};
-      FH_UNROLL
+    const auto count = [&](int odd, int done) {
+      return clip((odd == 0 ? axis.even : axis.modes - axis.even) - done, kHeight);
+    };
+    for (int done = 0; count(0, done) + count(1, done) > 0; done += kHeight) {
+      const Tile in(pass.in, first_line, pass.lines, axis.modes, pass.inner);
+#pragma unroll 1
       for (int odd = 0; odd < 2; ++odd) {
         const Index mode = odd * axis.even + done;
-        in.stage(tiles + odd * kTileSize<T>, mode, counts[odd]);
+        in.stage(tiles + odd * kTileSize<T>, mode, count(odd, done));
         stage<kHeight>(tables + odd * kSquareSize<T>, kSquarePitch<T>,
-                       pass.table(mode, counts[odd], node, whole_quads(nodes)));
+                       Window<T>{axis.table.as<T>() + mode * axis.pitch + node,
+                                 axis.pitch,
+                                 count(odd, done),
+                                 {whole_quads(nodes)}});
       }
       await_tiles();
+      const Place corner = place<kWidth<T>>();
       FH_UNROLL
       for (int odd = 0; odd < 2; ++odd) {
         multiply(sums[odd], columns_of(tables + odd * kSquareSize<T>, kSquarePitch<T>, corner.row),
                  columns_of(tiles + odd * kTileSize<T>, kPitch<T>, corner.column),
-                 corner.row < nodes ? counts[odd] : 0);
+                 corner.row < nodes ? count(odd, done) : 0);
       }
       __syncthreads();
     }
 
+    const Place corner = place<kWidth<T>>();
     FH_UNROLL
     for (int image = 0; image < 2; ++image) {
       Patch<T> values = sums[0];
@@ -169,10 +220,10 @@ struct Expand {
                 values);
     }
     __syncthreads();
-    const Tile result(out, block * kWidth<T>, pass.lines, axis.nodes, pass.inner);
+    const Tile result(out, first_line, pass.lines, axis.nodes, pass.inner);
     result.write(tiles, node, nodes);
-    result.write(tiles + kTileSize<T>, axis.nodes - 1 - node,
-                 clip(larger(0, pass.mirrored - node), kHeight), -1);
+    result.template write<-1>(tiles + kTileSize<T>, axis.nodes - 1 - node,
+                              clip(pass.mirrored - node, kHeight));
   }
 };
 

@@ -48,6 +48,11 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return static_cast<T>(emulator::exchange(value, mask, distance));
 }
 
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
+
 inline int min(int a, int b) { return a < b ? a : b; }
 inline double cospi(double x) { return std::cos(M_PI * std::remainder(x, 2.0)); }
 inline double sinpi(double x) { return std::sin(M_PI * std::remainder(x, 2.0)); }
