@@ -6,7 +6,10 @@ from pathlib import Path
 
 from .timing import Row
 
-HEADER = f"{'case':<46}{'baseline':<24}{'ours ms':>9}{'its ms':>9}{'ratio (quartiles)':>21}{'target':>12}{'ours MB':>9}{'its MB':>8}{'matmul':>8}{'copy':>6}"
+HEADER = (
+    f"{'case':<46}{'baseline':<24}{'ours ms':>9}{'its ms':>9}{'ratio (quartiles)':>21}"
+    f"{'target':>12}{'ours MB':>9}{'its MB':>8}{'matmul':>8}{'copy':>6}"
+)
 
 
 def line(row: Row) -> str:

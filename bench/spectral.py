@@ -76,7 +76,7 @@ class _Problem:
         )
 
     def case(self, contestants: list[Contestant], counted: bool) -> Case:
-        batch, channels, grid, _ = self.shape
+        batch, _, grid, _ = self.shape
         ours = _both_ways(lambda: self.layer(self.u), [self.u, self.layer.weight], self.grad)
         transform, size = 0.0, float(self.u.numel())
         for nodes, functions in zip(grid, self.layer.basis.shape, strict=True):

@@ -14,7 +14,7 @@ Work = Callable[[], Sequence[Tensor]]
 
 @dataclass
 class Contestant:
-    """`work` returns the tensors that must agree with ours, or nothing if it computes another map."""
+    """`work` returns the tensors that must agree with ours, or none if it computes another map."""
 
     name: str
     work: Work
