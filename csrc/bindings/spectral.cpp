@@ -9,10 +9,10 @@ namespace {
 using AxisFields = std::tuple<Array, Index, Index, Index, Index, bool>;
 using MatrixFields = std::tuple<Array, Index, Index, bool>;
 using WaveletFields = std::tuple<Array, int, int, int>;
-using LayerFields =
-    std::tuple<Array, Array, Array, Array, Array, AxisFields, Index, Index, Index, Index, int, double>;
-using MlpFields =
-    std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index, Index, int, double>;
+using LayerFields = std::tuple<Array, Array, Array, Array, Array, AxisFields, Index, Index, Index,
+                               Index, int, double>;
+using MlpFields = std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index,
+                             Index, int, double>;
 
 template <class Struct, class Fields>
 Struct make(const Fields& fields) {
@@ -25,13 +25,28 @@ int checked_rank(std::size_t rank) {
 }
 
 Layer make_layer(const LayerFields& fields) {
-  const auto& [u, weight, bias, term, out, axis, batch, in, width, rows, activation, slope] = fields;
-  return {u, weight, bias, term, out, make<Axis>(axis), batch, in, width, rows, static_cast<Activation>(activation), slope};
+  const auto& [u, weight, bias, term, out, axis, batch, in, width, rows, activation, slope] =
+      fields;
+  return {u,
+          weight,
+          bias,
+          term,
+          out,
+          make<Axis>(axis),
+          batch,
+          in,
+          width,
+          rows,
+          static_cast<Activation>(activation),
+          slope};
 }
 
 Mlp make_mlp(const MlpFields& fields) {
-  const auto& [u, w1, b1, w2, b2, out, batch, in, hidden, width, points, activation, slope] = fields;
-  return {u, w1, b1, w2, b2, out, batch, in, hidden, width, points, static_cast<Activation>(activation), slope};
+  const auto& [u, w1, b1, w2, b2, out, batch, in, hidden, width, points, activation, slope] =
+      fields;
+  return {u,     w1, b1,     w2,    b2,     out,
+          batch, in, hidden, width, points, static_cast<Activation>(activation),
+          slope};
 }
 
 void transform(const Call& call, Array in, Array out, Index planes, Index inner, bool expand,
@@ -42,31 +57,45 @@ void transform(const Call& call, Array in, Array out, Index planes, Index inner,
 }
 
 void remap(const Call& call, Array in, Array out, Array starts, Array columns, Array values,
-           Index batch, Index channels, Index in_size, Index out_size, bool in_last, bool out_last) {
-  invoke(call, Remap{in, out, starts, columns, values, batch, channels, in_size, out_size, in_last, out_last});
+           Index batch, Index channels, Index in_size, Index out_size, bool in_last,
+           bool out_last) {
+  invoke(call, Remap{in, out, starts, columns, values, batch, channels, in_size, out_size, in_last,
+                     out_last});
 }
 
 void mix(const Call& call, const MatrixFields& a, const MatrixFields& b, Array out, Index rows,
          Index columns, Index depth, Index modes, bool is_complex) {
-  invoke(call, Mix{make<ModeMatrix>(a), make<ModeMatrix>(b), out, rows, columns, depth, modes, is_complex});
+  invoke(call, Mix{make<ModeMatrix>(a), make<ModeMatrix>(b), out, rows, columns, depth, modes,
+                   is_complex});
 }
 
 void layer(const Call& call, const LayerFields& fields) { invoke(call, make_layer(fields)); }
 
-void layer_backward(const Call& call, const LayerFields& fields, Array u, Array weight, Array bias, Array term) {
+void layer_backward(const Call& call, const LayerFields& fields, Array u, Array weight, Array bias,
+                    Array term) {
   invoke(call, LayerBackward{make_layer(fields), u, weight, bias, term});
 }
 
 void mlp(const Call& call, const MlpFields& fields) { invoke(call, make_mlp(fields)); }
 
-void mlp_backward(const Call& call, const MlpFields& fields, Array u, Array w1, Array b1, Array w2, Array b2) {
+void mlp_backward(const Call& call, const MlpFields& fields, Array u, Array w1, Array b1, Array w2,
+                  Array b2) {
   invoke(call, MlpBackward{make_mlp(fields), u, w1, b1, w2, b2});
 }
 
 void scattered(const Call& call, Array in, Array out, Array points, Index meshes, Index rows,
                Index count, bool expand, int family, const WaveletFields& wavelet,
                const std::vector<int>& modes, const std::vector<int>& orders) {
-  Scattered args{in, out, points, meshes, rows, count, expand, static_cast<Family>(family), make<Wavelet>(wavelet), checked_rank(modes.size())};
+  Scattered args{in,
+                 out,
+                 points,
+                 meshes,
+                 rows,
+                 count,
+                 expand,
+                 static_cast<Family>(family),
+                 make<Wavelet>(wavelet),
+                 checked_rank(modes.size())};
   for (int a = 0; a < args.rank; ++a) {
     args.modes[a] = modes[a];
     args.orders[a] = orders.at(a);

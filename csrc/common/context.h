@@ -38,7 +38,8 @@ struct Context {
 
 }  // namespace fredholm
 
-// Defines a back end's entry point for `Args` from its function template `kernel<T>(args, context)`.
+// Defines a back end's entry point for `Args` from its function template `kernel<T>(args,
+// context)`.
 #define FH_ENTRY(Args, kernel)                   \
   void run(const Args& args, Context& context) { \
     if (context.is_double) {                     \

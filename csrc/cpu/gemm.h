@@ -66,7 +66,7 @@ FH_INLINE void for_register_tiles(Index rows, Index columns, const Tile& tile) {
     const Index left = rows - i;
     const Index height = left > 5 * strips ? 6 : (left > 4 * strips ? 5 : smaller(left, 4));
     switch (height) {
-      // clang-format off
+        // clang-format off
       case 1: tile_strip<T, 1>(i, columns, tile); break;
       case 2: tile_strip<T, 2>(i, columns, tile); break;
       case 3: tile_strip<T, 3>(i, columns, tile); break;

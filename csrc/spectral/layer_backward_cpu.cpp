@@ -45,7 +45,8 @@ struct Backward {
     });
   }
 
-  // Adds one row of a tile to its coefficients' gradient. It folds `dz`, (length, padded), in place.
+  // Adds one row of a tile to its coefficients' gradient. It folds `dz`, (length, padded), in
+  // place.
   void term_gradient(T* out, T* dz, T* differences, const LayerTile& tile, bool add) const {
     const Index half = half_length(layer.axis, tile.length);
     if (layer.axis.mirrored) {
@@ -88,13 +89,14 @@ struct Backward {
         sums.tile_done(worker, end - 1 - index);
         if (args.grad_u) input_gradient(dz, tile, next);
         if (!layer.axis.table) {
-          tiles.for_vectors(tile, layer.out_channels, [=](Index at, Index to, Index lanes) FH_LAMBDA {
-            store(grad_term + to, load(dz + at), lanes);
-          });
+          tiles.for_vectors(tile, layer.out_channels,
+                            [=](Index at, Index to, Index lanes)
+                                FH_LAMBDA { store(grad_term + to, load(dz + at), lanes); });
           continue;
         }
         for (Index r = 0; r < tile.rows; ++r) {
-          T* out = index < shared_end ? shared_rows[worker] : grad_term + tiles.term_offset(tile, r);
+          T* out =
+              index < shared_end ? shared_rows[worker] : grad_term + tiles.term_offset(tile, r);
           term_gradient(out, transposed + r * tile.length * padded,
                         transposed + tiles.width * padded, tile, tile.first > 0 && index > begin);
         }
@@ -102,7 +104,8 @@ struct Backward {
     });
     for (int worker = 0; worker < workers; ++worker) {
       if (shared_offsets[worker] < 0) continue;
-      for (Index i = 0; i < term_row; ++i) grad_term[shared_offsets[worker] + i] += shared_rows[worker][i];
+      for (Index i = 0; i < term_row; ++i)
+        grad_term[shared_offsets[worker] + i] += shared_rows[worker][i];
     }
     sums.read(args.grad_weight.as<T>(), 0, layer.out_channels, 1, layer.in_channels, padded);
     sums.read(args.grad_bias.as<T>(), layer.in_channels * padded, layer.out_channels, 1, 1, 0);

@@ -72,7 +72,8 @@ struct LayerTiling {
     const Index total = tile.points();
     for (Index c = 0; c < channels; ++c) {
       const Index base = (tile.sample * channels + c) * stride;
-      for (Index j = 0; j < total; j += kLanes<T>) body(c * step + j, base + tile.offset(j), total - j);
+      for (Index j = 0; j < total; j += kLanes<T>)
+        body(c * step + j, base + tile.offset(j), total - j);
     }
   }
 
@@ -109,7 +110,8 @@ struct LayerTiling {
     const Index stride = points;
     const T* ahead = layer.u.as<T>() + next.sample * layer.in_channels * stride;
     const T* out = layer.out.as<T>() + tile.sample * channels * stride;
-    const Factors<T> product{layer.in_channels, layer.weight.as<T>(), layer.in_channels, 1, u, step};
+    const Factors<T> product{
+        layer.in_channels, layer.weight.as<T>(), layer.in_channels, 1, u, step};
     gemm(channels, total, product, [=](Index c, Index j, Vec<T> v) FH_LAMBDA {
       store(z + c * step + j, v + load(z + c * step + j) + bias[c]);
       if (j % (64 / sizeof(T)) == 0) {

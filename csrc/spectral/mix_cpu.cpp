@@ -59,7 +59,9 @@ struct Mixer {
     }
   }
 
-  static Index panel_size(Index lines, Index depth) { return tile_pitch<T>(lines * depth * kEntry); }
+  static Index panel_size(Index lines, Index depth) {
+    return tile_pitch<T>(lines * depth * kEntry);
+  }
 
   template <int R, int C>
   static FH_INLINE void tile(const T* a, const T* b, Index depth, T* out, Index row_stride,

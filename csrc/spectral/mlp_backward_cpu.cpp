@@ -47,7 +47,8 @@ void backward(const MlpBackward& args, Context& context) {
   T* bias2_lanes = context.take<T>(m.out_channels * L);
   if (!context.ready()) return;
 
-  transpose(first_transposed, wide, m.weight1.as<T>(), m.in_channels, m.hidden, m.in_channels, true);
+  transpose(first_transposed, wide, m.weight1.as<T>(), m.in_channels, m.hidden, m.in_channels,
+            true);
   pack(first_transposed + m.in_channels * wide, wide, m.bias1.as<T>(), 0, 1, m.hidden);
   pack(first, narrow, m.weight1.as<T>(), m.in_channels, m.hidden, m.in_channels);
   pack(second, wide, m.weight2.as<T>(), m.hidden, m.out_channels, m.hidden);

@@ -36,19 +36,20 @@ void forward(const Mlp& m, Context& context) {
       T* out = m.out.as<T>() + tile / per_sample * m.out_channels * stride + first;
       pack(u, kPoints, in, stride, m.in_channels, count);
       gemm<T>(m.hidden, count, {m.in_channels, m.weight1.as<T>(), m.in_channels, 1, u, kPoints},
-              [=](Index h, Index j, Vec<T> v) FH_LAMBDA { store(hidden + h * kPoints + j, v + bias1[h]); });
+              [=](Index h, Index j, Vec<T> v)
+                  FH_LAMBDA { store(hidden + h * kPoints + j, v + bias1[h]); });
       VectorActivations<T>::choose(m.activation, m.slope, [&](auto activate) {
         for (Index h = 0; h < m.hidden; ++h) {
           if (h < m.in_channels) prefetch_row(in + h * stride + kPoints, kPoints);
           if (h < m.out_channels) prefetch_row(out + h * stride, kPoints);
           T* row = hidden + h * kPoints;
-          for (Index j = 0; j < count; j += kLanes<T>) store(row + j, activate(load(row + j)).value);
+          for (Index j = 0; j < count; j += kLanes<T>)
+            store(row + j, activate(load(row + j)).value);
         }
       });
       gemm<T>(m.out_channels, count, {m.hidden, m.weight2.as<T>(), m.hidden, 1, hidden, kPoints},
-              [=](Index o, Index j, Vec<T> v) FH_LAMBDA {
-                store(out + o * stride + j, v + bias2[o], count - j);
-              });
+              [=](Index o, Index j, Vec<T> v)
+                  FH_LAMBDA { store(out + o * stride + j, v + bias2[o], count - j); });
     }
   });
 }

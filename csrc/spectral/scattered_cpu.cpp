@@ -79,7 +79,8 @@ struct BasisTile {
         fill_legendre(out, s.modes[a], s.orders[a], x);
       } else if (s.family == Family::kWavelet) {
         for (Index i = 0; i < s.modes[a] * kPoints; ++i) {
-          out[i] = wavelet_value<T>(s.wavelet, static_cast<int>(i / kPoints), s.orders[a], x[i % kPoints]);
+          out[i] = wavelet_value<T>(s.wavelet, static_cast<int>(i / kPoints), s.orders[a],
+                                    x[i % kPoints]);
         }
       } else {
         fill_waves(out, s.family, s.modes[a], s.orders[a], x);
@@ -103,7 +104,8 @@ struct BasisTile {
       }
       for (Index i = k % s.modes[last]; i < s.modes[last] && k < first + count; ++i, ++k) {
         for (Index p = 0; p < kPoints; p += kLanes<T>) {
-          store(products + (k - first) * kPoints + p, load(leading + p) * load(axes[last] + i * kPoints + p));
+          store(products + (k - first) * kPoints + p,
+                load(leading + p) * load(axes[last] + i * kPoints + p));
         }
       }
     }
@@ -149,7 +151,8 @@ struct Scatter {
         const Index count = smaller(kPoints, s.count - start);
         const T* in = s.in.as<T>() + mesh * s.rows * functions;
         for_functions(scratch[worker], mesh, start, count, [&](Index k, Index size, const T* phi) {
-          gemm_into<T>(result, kPoints, s.rows, count, {size, in + k, functions, 1, phi, kPoints}, k > 0);
+          gemm_into<T>(result, kPoints, s.rows, count, {size, in + k, functions, 1, phi, kPoints},
+                       k > 0);
         });
         for (Index r = 0; r < s.rows; ++r) {
           std::memcpy(s.out.as<T>() + (mesh * s.rows + r) * s.count + start, result + r * kPoints,
@@ -175,9 +178,11 @@ struct Scatter {
       for (Index tile = begin; tile < end; ++tile) {
         const Index start = tile * kPoints;
         const Index count = smaller(kPoints, s.count - start);
-        transpose(in, padded, s.in.as<T>() + mesh * s.rows * s.count + start, s.count, s.rows, count, true);
+        transpose(in, padded, s.in.as<T>() + mesh * s.rows * s.count + start, s.count, s.rows,
+                  count, true);
         for_functions(scratch[worker], mesh, start, count, [&](Index k, Index size, const T* phi) {
-          gemm_into<T>(totals + k * padded, padded, size, padded, {count, phi, kPoints, 1, in, padded}, true);
+          gemm_into<T>(totals + k * padded, padded, size, padded,
+                       {count, phi, kPoints, 1, in, padded}, true);
         });
         sums.tile_done(worker, end - 1 - tile);
       }
@@ -194,8 +199,9 @@ struct Scatter {
       });
     }
     for (Index mesh = 0; mesh < s.meshes; ++mesh) {
-      parallel_for(context, workers, per_mesh,
-                   [&](int worker, Index begin, Index end) { add_tiles(worker, mesh, begin, end); });
+      parallel_for(context, workers, per_mesh, [&](int worker, Index begin, Index end) {
+        add_tiles(worker, mesh, begin, end);
+      });
       write(sums, mesh);
     }
   }

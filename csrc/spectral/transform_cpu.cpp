@@ -13,11 +13,11 @@
 namespace fredholm::FH_ISA {
 namespace {
 
-constexpr Index kDepth = 64;       // folded nodes per tile; also bounds the length of a plain sum
-constexpr Index kColumns = 128;    // columns per tile on a leading axis
-constexpr Index kRows = 32;        // rows per tile on the last axis
-constexpr Index kSegment = 1024;   // nodes per tile when expanding the last axis
-constexpr Index kCached = 32768;   // numbers in a worker's intermediate
+constexpr Index kDepth = 64;      // folded nodes per tile; also bounds the length of a plain sum
+constexpr Index kColumns = 128;   // columns per tile on a leading axis
+constexpr Index kRows = 32;       // rows per tile on the last axis
+constexpr Index kSegment = 1024;  // nodes per tile when expanding the last axis
+constexpr Index kCached = 32768;  // numbers in a worker's intermediate
 
 template <class T>
 Index scratch_size(const Step& step) {
@@ -25,7 +25,8 @@ Index scratch_size(const Step& step) {
 }
 
 template <class T>
-void project_columns(const Axis& axis, const T* in, T* out, Index inner, Index columns, T* scratch) {
+void project_columns(const Axis& axis, const T* in, T* out, Index inner, Index columns,
+                     T* scratch) {
   const Index pitch = tile_pitch<T>(columns);
   T* sums = scratch;
   T* differences = scratch + kDepth * pitch;

@@ -1,0 +1,93 @@
+"""The two commands and the examples, run as a user runs them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fredholm import _check
+from fredholm.ops import backend
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(*arguments, cwd=None):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+
+
+@pytest.fixture
+def darcy_files(tmp_path):
+    for name, count, n in (("train_16", 40, 16), ("test_16", 4, 16), ("test_32", 4, 32)):
+        a = torch.rand(count, n, n) > 0.5
+        torch.save({"x": a, "y": 1 + a.float()}, tmp_path / f"darcy_{name}.pt")
+    return tmp_path
+
+
+def test_check_passes_on_every_instruction_set():
+    result = run("-m", "fredholm", "check")
+    assert result.returncode == 0, result.stderr
+    for name in backend.module.instruction_sets():
+        assert f"cpu {name}: ok" in result.stdout
+
+
+def test_check_reaches_every_kernel_and_fails_on_a_wrong_one(monkeypatch, capsys):
+    call, called = backend.call, set()
+
+    def faulty(kernel, like, *args):
+        called.add(kernel)
+        call(kernel, like, *args)
+        if kernel == "mix":
+            args[2].mul_(1.01)
+
+    monkeypatch.setattr(backend, "call", faulty)
+    assert _check.main() == 1
+    assert "MISMATCH" in capsys.readouterr().out
+    kernels = {name for name in dir(backend.module) if not name.startswith(("_", "cuda_"))}
+    assert called == kernels - {"instruction_sets"}
+
+
+def test_bench_writes_a_table_json_and_a_plot(darcy_files):
+    table, plot = darcy_files / "rows.json", darcy_files / "ratios.png"
+    options = ["--rounds", 2, "--data", darcy_files, "--json", table, "--plot", plot]
+    result = run("-m", "fredholm", "bench", "--quick", *options)
+    assert result.returncode == 0, result.stderr
+    rows = json.loads(table.read_text())["rows"]
+    assert {"finite_rank", "modes", "training", "scattered", "darcy"} <= {r["group"] for r in rows}
+    for row in rows:
+        assert row["spread"][0] <= row["ratio"] <= row["spread"][1]
+        assert f"{row['ratio']:.2f}" in result.stdout
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--json", "missing/rows.json"], "--json is missing"), (["--data", "."], "darcy_train_16")],
+)
+def test_bench_refuses_bad_paths_before_it_starts(options, message, tmp_path):
+    result = run("-m", "fredholm", "bench", *options, cwd=tmp_path)
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert not result.stdout
+
+
+def errors_in(output):
+    return [float(value) for value in re.findall(r"test error.*: ([\d.]+)", output)]
+
+
+def test_darcy_example_learns_from_generated_data(tmp_path):
+    result = run(EXAMPLES / "darcy.py", "--samples", 64, "--epochs", 25, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    coarse, fine = errors_in(result.stdout)
+    assert coarse < 0.25 and fine < 0.25  # the best constant has 0.6
+    assert (tmp_path / "darcy.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_darcy_example_reads_files(darcy_files):
+    result = run(EXAMPLES / "darcy.py", "--data", ".", "--epochs", 1, cwd=darcy_files)
+    assert result.returncode == 0, result.stderr
+    assert "at 16x16" in result.stdout and "at 32x32" in result.stdout

@@ -1,0 +1,38 @@
+"""Every example in a docstring, the README and the manual runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import fredholm as fh
+
+ROOT = Path(__file__).parents[1]
+DOCSTRINGS = [
+    test
+    for module in pkgutil.walk_packages(fh.__path__, "fredholm.")
+    for test in doctest.DocTestFinder().find(
+        importlib.import_module(module.name), globs={"fh": fh, "torch": torch}
+    )
+    if test.examples
+]
+SNIPPETS = {
+    page.name: snippets
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (snippets := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("test", DOCSTRINGS, ids=lambda test: test.name)
+def test_docstring(test):
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.parametrize("page", SNIPPETS)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(SNIPPETS[page]), {"fh": fh, "torch": torch})
