@@ -21,6 +21,7 @@ from .timing import Row, compare, measure_machine
 
 # Page faults on large temporaries would otherwise move the baselines' CPU times threefold.
 _STEADY_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+_QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +61,8 @@ def _check(args: argparse.Namespace) -> None:
 def main(args: argparse.Namespace) -> int:
     _check(args)
     if sys.platform == "linux" and not _STEADY_ALLOCATOR.keys() <= os.environ.keys():
-        os.execve(sys.executable, sys.orig_argv, _STEADY_ALLOCATOR | os.environ)  # read at start-up
+        # Both are read at start-up.
+        os.execve(sys.executable, sys.orig_argv, _STEADY_ALLOCATOR | _QUIET_PROFILER | os.environ)
     warnings.filterwarnings("ignore", module="torch")
     if args.threads:
         torch.set_num_threads(args.threads)
@@ -92,7 +94,8 @@ def main(args: argparse.Namespace) -> int:
         for case in group(options):
             rows += (new := compare(name, case, machine, args.rounds))
             print(*map(report.line, new), sep="\n", flush=True)
-        print(*report.geometric_means([row for row in rows if row.group == name]), sep="\n")
+        for line in report.geometric_means([row for row in rows if row.group == name]):
+            print(line)
     if args.data and options.has_neuralop and "darcy" in (args.only or ["darcy"]):
         print(f"\nTraining on Darcy flow, three seeds\n{report.HEADER}", flush=True)
         rows.append(darcy.compare(args.data, device, 1 if args.quick else 30))

@@ -18,6 +18,41 @@ struct Factors {
   Index b_step;
 };
 
+// A region that the next tile reads or writes. Products fetch it line by line between their
+// multiplications, where a burst of requests would stall them.
+struct Lookahead {
+  const char* row = nullptr;
+  Index rows = 0;
+  Index width = 0;  // in bytes, like the next two
+  Index pitch = 0;
+  Index done = 0;
+
+  Lookahead() = default;
+  template <class T>
+  Lookahead(const T* first, Index count, Index columns, Index step)
+      : row(reinterpret_cast<const char*>(first)),
+        rows(count),
+        width(columns * Index{sizeof(T)}),
+        pitch(step * Index{sizeof(T)}) {}
+
+  FH_INLINE void advance() {
+    constexpr int kLines = FH_VECTOR_BYTES == 64 ? 2 : 1;
+    if (rows == 0) return;
+    FH_UNROLL
+    for (Index line = 0; line < kLines; ++line) prefetch(row + done + 64 * line);
+    done += Index{64} * kLines;
+    if (done < width) return;
+    done = 0;
+    row += pitch;
+    --rows;
+  }
+};
+
+template <class T>
+struct FetchingFactors : Factors<T> {
+  Lookahead* ahead;
+};
+
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 
@@ -26,9 +61,21 @@ struct RegisterTile {
   Vec<T> sums[R][C] = {};
 
   FH_INLINE RegisterTile(const Factors<T>& f, Index i, Index j) {
+    multiply(f, i, j, []() FH_LAMBDA {});
+  }
+
+  FH_INLINE RegisterTile(const FetchingFactors<T>& f, Index i, Index j) {
+    Lookahead ahead = *f.ahead;
+    multiply(f, i, j, [&]() FH_LAMBDA { ahead.advance(); });
+    *f.ahead = ahead;
+  }
+
+  template <class Between>
+  FH_INLINE void multiply(const Factors<T>& f, Index i, Index j, const Between& between) {
     const T* a = f.a + i * f.a_row;
     const T* b = f.b + j;
     for (Index k = f.depth; k > 0; --k, a += f.a_step, b += f.b_step) {
+      between();
       Vec<T> right[C];
       FH_UNROLL
       for (int c = 0; c < C; ++c) right[c] = load(b + c * kLanes<T>);
@@ -80,8 +127,8 @@ FH_INLINE void for_register_tiles(Index rows, Index columns, const Tile& tile) {
 }
 
 // Calls emit(i, j, v) with the vector v of the product that starts at row i and column j.
-template <class T, class Emit>
-FH_INLINE void gemm(Index rows, Index columns, const Factors<T>& f, const Emit& emit) {
+template <class T, template <class> class F = Factors, class Emit>
+FH_INLINE void gemm(Index rows, Index columns, const F<T>& f, const Emit& emit) {
   for_register_tiles<T>(rows, columns, [f, emit](auto r, auto c, Index i, Index j) FH_LAMBDA {
     constexpr int R = decltype(r)::value;
     constexpr int C = decltype(c)::value;
@@ -121,8 +168,8 @@ FH_INLINE void gemm_pair(Index rows, Index columns, const Factors<T>& f, const F
 }
 
 // Writes exactly rows x columns of the product to `out`, or adds them to it.
-template <class T>
-void gemm_into(T* out, Index pitch, Index rows, Index columns, const Factors<T>& f, bool add) {
+template <class T, template <class> class F = Factors>
+void gemm_into(T* out, Index pitch, Index rows, Index columns, const F<T>& f, bool add) {
   gemm(rows, columns, f, [=](Index i, Index j, Vec<T> v) FH_LAMBDA {
     T* to = out + i * pitch + j;
     store(to, add ? v + load(to, columns - j) : v, columns - j);

@@ -40,11 +40,14 @@ FH_INLINE void fold(T* sums, T* differences, Index pitch, const T* left, const T
 template <class T>
 FH_INLINE void project_folded(const Axis& axis, Index first, Index count, const T* sums,
                               const T* differences, Index pitch, Index columns, T* out,
-                              Index out_pitch, bool add) {
+                              Index out_pitch, bool add, Lookahead& even_ahead,
+                              Lookahead& odd_ahead) {
   const T* table = axis.table.as<T>() + first;
-  gemm_into<T>(out, out_pitch, axis.even, columns, {count, table, axis.pitch, 1, sums, pitch}, add);
-  gemm_into<T>(out + axis.even * out_pitch, out_pitch, axis.modes - axis.even, columns,
-               {count, table + axis.even * axis.pitch, axis.pitch, 1, differences, pitch}, add);
+  const FetchingFactors<T> even{{count, table, axis.pitch, 1, sums, pitch}, &even_ahead};
+  gemm_into(out, out_pitch, axis.even, columns, even, add);
+  const FetchingFactors<T> odd{
+      {count, table + axis.even * axis.pitch, axis.pitch, 1, differences, pitch}, &odd_ahead};
+  gemm_into(out + axis.even * out_pitch, out_pitch, axis.modes - axis.even, columns, odd, add);
 }
 
 // Expands along contiguous rows: out[r, j] = sum_k in[r * in_row + k * in_step] table[k, first + j]

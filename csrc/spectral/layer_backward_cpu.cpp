@@ -52,8 +52,9 @@ struct Backward {
     if (layer.axis.mirrored) {
       fold(dz, differences, padded, dz, dz + (tile.length - 1) * padded, padded, half, padded);
     }
+    Lookahead none;
     project_folded(layer.axis, tile.first, half, dz, differences, padded, layer.out_channels, out,
-                   layer.out_channels, add);
+                   layer.out_channels, add, none, none);
   }
 
   void run(Context& context) const {

@@ -24,9 +24,25 @@ Index scratch_size(const Step& step) {
   return 2 * kDepth * tile_pitch<T>(kColumns) + step.axis.modes * tile_pitch<T>(kColumns);
 }
 
+// The nodes that a projection reads after it has `done` of them: more of its tile, or the start of
+// the `next`. Without a next tile the input is in cache, and the count is 0.
+template <class T>
+struct Upcoming {
+  const T* tile;
+  Index left, right, count;
+
+  Upcoming(const Axis& axis, const T* in, const T* next, Index done) {
+    const Index half = half_length(axis, axis.nodes);
+    tile = done < half || next == nullptr ? in : next;
+    left = done < half ? done : 0;
+    count = next == nullptr ? 0 : smaller(kDepth, half - left);
+    right = axis.mirrored ? axis.nodes - left - count : left;
+  }
+};
+
 template <class T>
 void project_columns(const Axis& axis, const T* in, T* out, Index inner, Index columns,
-                     T* scratch) {
+                     const T* next, T* scratch) {
   const Index pitch = tile_pitch<T>(columns);
   T* sums = scratch;
   T* differences = scratch + kDepth * pitch;
@@ -39,12 +55,16 @@ void project_columns(const Axis& axis, const T* in, T* out, Index inner, Index c
     } else {
       pack(sums, pitch, in + j * inner, inner, count, columns);
     }
-    project_folded(axis, j, count, sums, differences, pitch, columns, out, inner, j > 0);
+    const Upcoming<T> u(axis, in, next, j + count);
+    Lookahead left(u.tile + u.left * inner, u.count, columns, inner);
+    Lookahead right(u.tile + u.right * inner, u.count, columns, inner);
+    project_folded(axis, j, count, sums, differences, pitch, columns, out, inner, j > 0, left,
+                   right);
   }
 }
 
 template <class T>
-void project_rows(const Axis& axis, const T* in, T* out, Index rows, T* scratch) {
+void project_rows(const Axis& axis, const T* in, T* out, Index rows, const T* next, T* scratch) {
   constexpr Index kPitch = kRows;
   const Index columns = round_up(rows, kLanes<T>);
   T* sums = scratch;
@@ -66,7 +86,11 @@ void project_rows(const Axis& axis, const T* in, T* out, Index rows, T* scratch)
       transpose(right, kPitch, in + axis.nodes - j - span, axis.nodes, rows, span, true);
       fold(sums, differences, kPitch, left, right + (span - 1) * kPitch, kPitch, count, columns);
     }
-    project_folded(axis, j, count, sums, differences, kPitch, columns, result, kPitch, j > 0);
+    const Upcoming<T> u(axis, in, next, j + count);
+    Lookahead left(u.tile + u.left, u.count > 0 ? rows : 0, u.count, axis.nodes);
+    Lookahead right(u.tile + u.right, left.rows, u.count, axis.nodes);
+    project_folded(axis, j, count, sums, differences, kPitch, columns, result, kPitch, j > 0, left,
+                   right);
   }
   transpose(out, axis.modes, result, kPitch, axis.modes, rows, false);
 }
@@ -97,20 +121,27 @@ Index count_tiles(const Step& step, Index planes) {
 
 template <class T>
 void run_tiles(const Step& step, bool expand, Index planes, const T* in, T* out, Index begin,
-               Index end, T* scratch) {
+               Index end, bool cold, T* scratch) {
   const Axis& axis = step.axis;
   const Index in_size = (expand ? axis.modes : axis.nodes) * step.inner;
   const Index out_size = (expand ? axis.nodes : axis.modes) * step.inner;
   const Index across = ceil_div(step.inner, kColumns);
+  const auto first_row = [&](Index tile) { return step.inner == 1 ? tile * kRows : tile / across; };
+  const auto source = [&](Index tile) {
+    return in + first_row(tile) * in_size + tile % across * kColumns;
+  };
   for (Index tile = begin; tile < end; ++tile) {
-    const Index outer = step.inner == 1 ? tile * kRows : tile / across;
+    const Index outer = first_row(tile);
     const Index column = tile % across * kColumns;
-    const T* from = in + outer * in_size + column;
+    const T* from = source(tile);
+    const T* next = cold ? source(tile + 1) : nullptr;
     T* to = out + outer * out_size + column;
     const Index rows = smaller(kRows, planes * step.outer - outer);
-    if (step.inner > 1) {
-      const auto apply = expand ? expand_columns<T> : project_columns<T>;
-      apply(axis, from, to, step.inner, smaller(kColumns, step.inner - column), scratch);
+    const Index columns = smaller(kColumns, step.inner - column);
+    if (step.inner > 1 && expand) {
+      expand_columns(axis, from, to, step.inner, columns, scratch);
+    } else if (step.inner > 1) {
+      project_columns(axis, from, to, step.inner, columns, next, scratch);
     } else if (expand) {
       const Index half = half_length(axis, axis.nodes);
       for (Index j = 0; j < half; j += kSegment) {
@@ -118,7 +149,7 @@ void run_tiles(const Step& step, bool expand, Index planes, const T* in, T* out,
                     axis.modes, 1, to + j, axis.nodes);
       }
     } else {
-      project_rows(axis, from, to, rows, scratch);
+      project_rows(axis, from, to, rows, next, scratch);
     }
   }
 }
@@ -159,16 +190,17 @@ void transform(const Transform& t, Context& context) {
       for (Index first = begin; first < end; first += group) {
         const Index planes = smaller(group, end - first);
         through_axes(first, buffers[worker], [&](const Step& step, const T* in, T* out) {
-          run_tiles(step, t.expand, planes, in, out, 0, count_tiles(step, planes), scratch[worker]);
+          run_tiles(step, t.expand, planes, in, out, 0, count_tiles(step, planes), &step == steps,
+                    scratch[worker]);
         });
       }
     });
   } else {
     through_axes(0, buffers[0], [&](const Step& step, const T* in, T* out) {
-      parallel_for(context, workers, count_tiles(step, t.planes),
-                   [&](int worker, Index begin, Index end) {
-                     run_tiles(step, t.expand, t.planes, in, out, begin, end, scratch[worker]);
-                   });
+      parallel_for(
+          context, workers, count_tiles(step, t.planes), [&](int worker, Index begin, Index end) {
+            run_tiles(step, t.expand, t.planes, in, out, begin, end, true, scratch[worker]);
+          });
     });
   }
 }

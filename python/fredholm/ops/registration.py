@@ -19,6 +19,7 @@ from torch.autograd.function import _SingleLevelFunction
 from . import backend, paths
 
 Shape = tuple[int, ...]
+Op = Callable[..., Any]
 
 _library = torch.library.Library("fredholm", "FRAGMENT")
 
@@ -39,7 +40,7 @@ def define(
     jvp: Callable[..., Tensor] | None = None,
     batched: Sequence[int] = (),
     linear: bool = False,
-) -> Callable[..., Any]:
+) -> Op:
     """Registers fredholm::`schema`, whose tensor arguments come first, and returns its caller.
 
     Args:

@@ -29,7 +29,8 @@ class Sparse(NamedTuple):
         values = np.zeros(len(places), self.values.dtype)
         np.add.at(values, owner, self.values)
         kept = np.abs(values) > 1e-15 * np.abs(self.values).max(initial=0)
-        return Sparse(*np.divmod(places[kept], self.shape[1]), values[kept], self.shape)
+        rows, columns = np.divmod(places[kept], self.shape[1])
+        return Sparse(rows, columns, values[kept], self.shape)
 
 
 def kronecker(factors: Sequence[Sparse]) -> Sparse:

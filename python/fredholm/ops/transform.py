@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .plan import plan_for
-from .registration import Shape, define, expect
+from .registration import Op, Shape, define, expect
 from .sampling import expand_reference, parse, project_reference
 
 
@@ -40,7 +40,7 @@ def _expand_native(
     return plan.expand(coefficients), plan.path
 
 
-project = define(
+project: Op = define(
     "project(Tensor u, str spec) -> Tensor",
     shapes=_project_shape,
     native=_project_native,
@@ -50,7 +50,7 @@ project = define(
     batched=(0,),
     linear=True,
 )
-expand = define(
+expand: Op = define(
     "expand(Tensor coefficients, str spec, SymInt[] nodes) -> Tensor",
     shapes=_expand_shape,
     native=_expand_native,
