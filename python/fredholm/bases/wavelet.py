@@ -73,42 +73,48 @@ def is_dyadic(rule: str | None, nodes: int) -> bool:
 
 
 @cached_constants
-def _filters(name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """(taps, 2): the low-pass and the high-pass filter. Tap m reads node 2 i + m + 1 - taps / 2."""
+def _band(name: str, block: int, inverse: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One level of the transform as a matrix, from a block and its margins to that block.
+
+    Coarse and detail coefficients alternate. Tap m of pair i reads node 2 i + m + 1 - taps / 2.
+    """
     wavelet = pywt.Wavelet(name)
-    return torch.tensor([wavelet.rec_lo, wavelet.rec_hi], dtype=dtype, device=device).T.contiguous()
+    filters = np.array([wavelet.rec_lo, wavelet.rec_hi])
+    taps = wavelet.rec_len
+    inputs, outputs = np.ogrid[-taps // 2 : block + taps // 2, :block]
+    coefficient, node = (inputs, outputs) if inverse else (outputs, inputs)
+    tap = node - coefficient // 2 * 2 - 1 + taps // 2
+    band = np.where((tap >= 0) & (tap < taps), filters[coefficient % 2, tap % taps], 0)
+    return torch.from_numpy(band).to(device, dtype)
 
 
-def _windows(x: Tensor, start: int, width: int, step: int) -> Tensor:
+def _level(x: Tensor, name: str, inverse: bool) -> Tensor:
+    """Blocks of nodes make the short filter a product wide enough to run at full speed."""
     count = x.shape[-1]
-    index = torch.arange(start, start + count + width - step, device=x.device).remainder(count)
-    return x.gather(-1, index.expand(*x.shape[:-1], -1)).unfold(-1, width, step)
+    band = _band(name, min(count, 32), inverse, x.dtype, x.device)
+    width, block = band.shape
+    margin = torch.arange((width - block) // 2, device=x.device)
+    padded = torch.cat([x[..., (margin - len(margin)) % count], x, x[..., margin % count]], -1)
+    return (padded.unfold(-1, width, block).contiguous() @ band).flatten(-2)
 
 
 def decompose(x: Tensor, name: str, modes: int) -> Tensor:
     """The first `modes` coefficients of the orthogonal transform along the last axis."""
-    filters = _filters(name, x.dtype, x.device)
-    taps = len(filters)
     levels = [x.new_zeros(*x.shape[:-1], max(0, modes - x.shape[-1]))]
     while x.shape[-1] > 1:
-        x, detail = (_windows(x, 1 - taps // 2, taps, 2) @ filters).unbind(-1)
+        x, detail = _level(x, name, False).unflatten(-1, (-1, 2)).unbind(-1)
         levels.append(detail[..., : max(0, modes - x.shape[-1])])
     return torch.cat([x, *reversed(levels)], -1)
 
 
 def reconstruct(coefficients: Tensor, name: str, nodes: int) -> Tensor:
     """The transpose of `decompose`."""
-    filters = _filters(name, coefficients.dtype, coefficients.device)
-    half = len(filters) // 2
-    low, high = filters.view(half, 2, 2).flip(0).unbind(-1)
     x = coefficients[..., :1]
     while (count := x.shape[-1]) < nodes:
         detail = coefficients[..., count : 2 * count]
-        x = _windows(x, 1 - half, half, 1) @ low
-        if detail.shape[-1] > 0:
-            detail = torch.nn.functional.pad(detail, (0, count - detail.shape[-1]))
-            x += _windows(detail, 1 - half, half, 1) @ high
-        x = x.flatten(-2).roll(1 - half, -1)
+        pairs = x.new_zeros(*x.shape, 2)
+        pairs[..., 0], pairs[..., : detail.shape[-1], 1] = x, detail
+        x = _level(pairs.flatten(-2), name, True)
     return x
 
 

@@ -61,6 +61,8 @@ class NeuralOperator(nn.Module):
         depth = check_count("n_layers", n_layers)
         self.dimension = _dimension(basis, dimension)
         self.lifting = PointwiseNetwork(in_channels + self.dimension, 2 * width, width)
+        for linear in (self.lifting.first, self.lifting.second):
+            nn.init.kaiming_uniform_(linear.weight)
         self.layers = nn.ModuleList(
             OperatorLayer(
                 FiniteRank(width, width, basis, coupling, rank=rank),

@@ -82,9 +82,11 @@ class OperatorLayer(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        limit = self.in_channels**-0.5
-        for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -limit, limit)
+        """W carries the signal through the depth at first, so it gets He's variance."""
+        if isinstance(self.weight, Tensor):
+            nn.init.kaiming_uniform_(self.weight)
+        if isinstance(self.bias, Tensor):
+            nn.init.uniform_(self.bias, -(self.in_channels**-0.5), self.in_channels**-0.5)
 
     def forward(
         self, u: Tensor, domain: Domain | None = None, query: Domain | None = None

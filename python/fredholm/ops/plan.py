@@ -15,8 +15,9 @@ from .sampling import MAX_TABLE, Sampling, parse
 
 # What the other paths cost, in multiply-adds of the truncated transform: per node and halving of an
 # FFT, and per node and axis of the filter bank. docs/benchmarks.md has the measurement.
-_FFT_COST = 8.0
-_FILTER_BANK_COST = 400.0
+_FFT_COST = 9.0
+_ROUGH_FFT_COST = 50.0  # for a length with a prime factor above 13
+_FILTER_BANK_COST = 450.0
 
 
 class FilterBankPlan:
@@ -44,6 +45,14 @@ class FilterBankPlan:
 Plan = DirectPlan | FftPlan | FilterBankPlan
 
 
+def _fft_cost(lengths: Sequence[int]) -> float:
+    def per_node(n: int) -> float:
+        smooth = pow(2 * 3 * 5 * 7 * 11 * 13, n.bit_length(), n) == 0
+        return (_FFT_COST if smooth else _ROUGH_FFT_COST) * math.log2(n)
+
+    return math.prod(lengths) * (_FFT_COST + sum(map(per_node, lengths)))
+
+
 def plan_for(spec: str, nodes: Sequence[int], like: Tensor) -> Plan:
     return _plan(spec, tuple(nodes), paths.forced, like.dtype, like.device)
 
@@ -64,9 +73,7 @@ def _plan(
         return forced == path or (forced != "native" and cost < direct)
 
     lengths = fft_lengths(sampling, nodes)
-    if lengths and chosen(
-        "fft", _FFT_COST * math.prod(lengths) * math.log2(2 * math.prod(lengths))
-    ):
+    if lengths and chosen("fft", _fft_cost(lengths)):
         return FftPlan(sampling, nodes, lengths, dtype, device)
     if (
         isinstance(basis, Wavelet)
