@@ -142,8 +142,8 @@ FH_INLINE void gemm(Index rows, Index columns, const F<T>& f, const Emit& emit) 
 }
 
 // The same for two products of one shape: emit(i, j, first, second).
-template <class T, class Emit>
-FH_INLINE void gemm_pair(Index rows, Index columns, const Factors<T>& f, const Factors<T>& g,
+template <class T, template <class> class F = Factors, class Emit>
+FH_INLINE void gemm_pair(Index rows, Index columns, const F<T>& f, const F<T>& g,
                          const Emit& emit) {
   for_register_tiles<T>(rows, columns, [f, g, emit](auto r, auto c, Index i, Index j) FH_LAMBDA {
     constexpr int R = decltype(r)::value;

@@ -1,8 +1,8 @@
 // out[p, q, k] = sum_r a[p, r, k] b[r, q, k], real or complex: a small matrix product per mode.
 //
-// Vectors run along the modes, so no size of the matrices needs padding. A worker packs both
-// factors for a few vectors of modes, which turns their long strides into consecutive memory and
-// splits complex numbers into a real and an imaginary vector.
+// Vectors run along the modes, so no size of the matrices needs padding. A worker packs b, and a
+// strip of a at a time, for a few vectors of modes. That turns their long strides into consecutive
+// memory and splits complex numbers into a real and an imaginary vector.
 #include "cpu/parallel.h"
 #include "cpu/tile.h"
 #include "spectral/args.h"
@@ -10,7 +10,7 @@
 namespace fredholm::FH_ISA {
 namespace {
 
-constexpr Index kPackedBytes = Index{256} * 1024;
+constexpr Index kPackedBytes = Index{448} * 1024;
 
 // kParts is 1 for real numbers and 2 for complex ones.
 template <class T, int kParts>
@@ -104,7 +104,7 @@ struct Mixer {
   template <int R>
   static void strip(const Mix& m, const T* a, const T* b, T* out, Index count) {
     const Index length = m.modes * kParts;
-    const Index a_panel = panel_size(m.rows, m.depth);
+    const Index a_panel = panel_size(R, m.depth);
     const Index b_panel = panel_size(m.columns, m.depth);
     const auto columns = [&](auto c, Index q) FH_LAMBDA {
       for (Index j = 0, v = 0; j < count; j += kEntry, ++v) {
@@ -115,13 +115,14 @@ struct Mixer {
     };
     Index q = 0;
     for (; q + kColumns <= m.columns; q += kColumns) columns(Int<kColumns>{}, q);
-    for (; q < m.columns; ++q) columns(Int<1>{}, q);
+    if (m.columns - q == 2) columns(Int<2>{}, q);
+    if (m.columns - q == 1) columns(Int<1>{}, q);
   }
 
   static void run(const Mix& m, Context& context) {
     const Index length = m.modes * kParts;
     const Index vectors = ceil_div(length, kEntry);
-    const Index a_panel = panel_size(m.rows, m.depth);
+    const Index a_panel = panel_size(kRows, m.depth);
     const Index b_panel = panel_size(m.columns, m.depth);
     const Index bytes = (a_panel + b_panel) * Index{sizeof(T)};
     const Index block = smaller(larger(1, kPackedBytes / bytes), 16);
@@ -136,14 +137,14 @@ struct Mixer {
       for (Index v = begin; v < end; v += block) {
         const Index first = v * kEntry;
         const Index count = smaller(smaller(v + block, end) * kEntry, length) - first;
-        pack_factor(a, m.a.data.as<T>() + first, m.rows, m.a.row_stride, m.depth, m.a.column_stride,
-                    count, m.a.conjugate);
         pack_factor(b, m.b.data.as<T>() + first, m.columns, m.b.column_stride, m.depth,
                     m.b.row_stride, count, m.b.conjugate);
         for (Index p = 0; p < m.rows;) {
           const bool whole = p + kRows <= m.rows;
-          (whole ? strip<kRows> : strip<1>)(m, a + p * m.depth * kEntry, b,
-                                            m.out.as<T>() + p * m.columns * length + first, count);
+          pack_factor(a, m.a.data.as<T>() + p * m.a.row_stride + first, whole ? kRows : 1,
+                      m.a.row_stride, m.depth, m.a.column_stride, count, m.a.conjugate);
+          (whole ? strip<kRows> : strip<1>)(m, a, b, m.out.as<T>() + p * m.columns * length + first,
+                                            count);
           p += whole ? kRows : 1;
         }
       }

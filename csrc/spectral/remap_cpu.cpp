@@ -38,15 +38,21 @@ void remap_lanes(const Remap& r, const T* in, T* out, Index lanes, T* scratch) {
     transpose(scratch, L, in, r.in_size, lanes, r.in_size, true);
   }
   const auto fetch = [=](Index i) { return load(scratch + i * L); };
+  const T* ahead = r.in_channels_last ? in : in + lanes * r.in_size;  // the next channels
   if (r.out_channels_last) {
     const Index pitch = r.channels;
-    return apply_rows<T>(r, 0, r.out_size, fetch,
-                         [=](Index j, Vec<T> sum) { store(out + j * pitch, sum, lanes); });
+    return apply_rows<T>(r, 0, r.out_size, fetch, [=](Index j, Vec<T> sum) {
+      prefetch(ahead + j * L);
+      store(out + j * pitch, sum, lanes);
+    });
   }
   for (Index first = 0; first < r.out_size; first += kChunk) {
     const Index count = smaller(kChunk, r.out_size - first);
-    apply_rows<T>(r, first, first + count, fetch,
-                  [=](Index j, Vec<T> sum) { store(chunk + (j - first) * L, sum); });
+    apply_rows<T>(r, first, first + count, fetch, [=](Index j, Vec<T> sum) {
+      prefetch(ahead + j * L);
+      prefetch(out + j * L);
+      store(chunk + (j - first) * L, sum);
+    });
     transpose(out + first, r.out_size, chunk, L, count, lanes, false);
   }
 }

@@ -96,13 +96,15 @@ void project_rows(const Axis& axis, const T* in, T* out, Index rows, const T* ne
 }
 
 template <class T>
-void expand_columns(const Axis& axis, const T* in, T* out, Index inner, Index columns, T* scratch) {
+void expand_columns(const Axis& axis, const T* in, T* out, Index inner, Index columns,
+                    const T* next, T* scratch) {
   const Index pitch = tile_pitch<T>(columns);
   pack(scratch, pitch, in, inner, axis.modes, columns);
   const T* table = axis.table.as<T>();
-  const Factors<T> even{axis.even, table, 1, axis.pitch, scratch, pitch};
+  Lookahead ahead(next, next == nullptr ? 0 : axis.nodes, columns, inner);
+  const FetchingFactors<T> even{{axis.even, table, 1, axis.pitch, scratch, pitch}, &ahead};
   if (!axis.mirrored) return gemm_into(out, inner, axis.nodes, columns, even, false);
-  Factors<T> odd = even;
+  FetchingFactors<T> odd = even;
   odd.depth = axis.modes - axis.even;
   odd.a += axis.even * axis.pitch;
   odd.b += axis.even * pitch;
@@ -127,19 +129,20 @@ void run_tiles(const Step& step, bool expand, Index planes, const T* in, T* out,
   const Index out_size = (expand ? axis.nodes : axis.modes) * step.inner;
   const Index across = ceil_div(step.inner, kColumns);
   const auto first_row = [&](Index tile) { return step.inner == 1 ? tile * kRows : tile / across; };
-  const auto source = [&](Index tile) {
-    return in + first_row(tile) * in_size + tile % across * kColumns;
+  const auto grid_tile = [&](Index tile) {
+    return (expand ? out : in) + first_row(tile) * axis.nodes * step.inner +
+           tile % across * kColumns;
   };
   for (Index tile = begin; tile < end; ++tile) {
     const Index outer = first_row(tile);
     const Index column = tile % across * kColumns;
-    const T* from = source(tile);
-    const T* next = cold ? source(tile + 1) : nullptr;
+    const T* from = in + outer * in_size + column;
     T* to = out + outer * out_size + column;
+    const T* next = cold ? grid_tile(tile + 1) : nullptr;
     const Index rows = smaller(kRows, planes * step.outer - outer);
     const Index columns = smaller(kColumns, step.inner - column);
     if (step.inner > 1 && expand) {
-      expand_columns(axis, from, to, step.inner, columns, scratch);
+      expand_columns(axis, from, to, step.inner, columns, next, scratch);
     } else if (step.inner > 1) {
       project_columns(axis, from, to, step.inner, columns, next, scratch);
     } else if (expand) {
@@ -175,6 +178,7 @@ void transform(const Transform& t, Context& context) {
   const PerWorker<T> buffers(context, by_planes ? workers : 1, (t.rank > 2 ? 2 : 1) * buffer_size);
   if (!context.ready()) return;
 
+  const Step* on_grid = &steps[t.expand ? t.rank - 1 : 0];
   // Takes `planes` planes through every axis; each(step, in, out) runs one axis.
   const auto through_axes = [&](Index first, T* buffer, const auto& each) {
     const T* in = t.in.as<T>() + first * steps[0].in_size;
@@ -190,17 +194,18 @@ void transform(const Transform& t, Context& context) {
       for (Index first = begin; first < end; first += group) {
         const Index planes = smaller(group, end - first);
         through_axes(first, buffers[worker], [&](const Step& step, const T* in, T* out) {
-          run_tiles(step, t.expand, planes, in, out, 0, count_tiles(step, planes), &step == steps,
+          run_tiles(step, t.expand, planes, in, out, 0, count_tiles(step, planes), &step == on_grid,
                     scratch[worker]);
         });
       }
     });
   } else {
     through_axes(0, buffers[0], [&](const Step& step, const T* in, T* out) {
-      parallel_for(
-          context, workers, count_tiles(step, t.planes), [&](int worker, Index begin, Index end) {
-            run_tiles(step, t.expand, t.planes, in, out, begin, end, true, scratch[worker]);
-          });
+      parallel_for(context, workers, count_tiles(step, t.planes),
+                   [&](int worker, Index begin, Index end) {
+                     run_tiles(step, t.expand, t.planes, in, out, begin, end, &step == on_grid,
+                               scratch[worker]);
+                   });
     });
   }
 }
