@@ -90,7 +90,8 @@ def assert_close(actual, expected, tolerance=None):
         tolerance = 2e-12 if actual.dtype == torch.float64 else 2e-5
     assert actual.shape == expected.shape
     if expected.numel() > 0:
-        scale = max(expected.abs().max().item(), 1e-2)
+        # A handful of sums can all cancel, and then say nothing about the size of their terms.
+        scale = max(expected.abs().max().item(), 1e-2 if expected.numel() > 8 else 0.5)
         torch.testing.assert_close(
             actual.cpu().to(expected.dtype), expected.cpu(), rtol=0, atol=tolerance * scale
         )

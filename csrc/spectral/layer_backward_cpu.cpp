@@ -47,14 +47,14 @@ struct Backward {
 
   // Adds one row of a tile to its coefficients' gradient. It folds `dz`, (length, padded), in
   // place.
-  void term_gradient(T* out, T* dz, T* differences, const LayerTile& tile, bool add) const {
+  void term_gradient(T* out, T* dz, T* differences, const LayerTile& tile, bool add,
+                     Lookahead& ahead) const {
     const Index half = half_length(layer.axis, tile.length);
     if (layer.axis.mirrored) {
       fold(dz, differences, padded, dz, dz + (tile.length - 1) * padded, padded, half, padded);
     }
-    Lookahead none;
     project_folded(layer.axis, tile.first, half, dz, differences, padded, layer.out_channels, out,
-                   layer.out_channels, add, none, none);
+                   layer.out_channels, add, ahead, ahead);
   }
 
   void run(Context& context) const {
@@ -85,8 +85,16 @@ struct Backward {
         tiles.pack(u, layer.u.as<T>(), tile, layer.in_channels);
         differentiate(dz, u, tile, next);
         transpose(transposed, padded, dz, tiles.pitch, layer.out_channels, tile.points(), true);
-        gemm_into<T>(grad_weight, padded, inputs, padded,
-                     {tile.points(), u, tiles.pitch, 1, transposed, padded}, true);
+        Lookahead ahead =
+            args.grad_u ? tiles.region(args.grad_u.as<T>(), tile, layer.in_channels) : Lookahead{};
+        gemm_into(
+            grad_weight, padded, inputs, padded,
+            FetchingFactors<T>{{tile.points(), u, tiles.pitch, 1, transposed, padded}, &ahead},
+            true);
+        // Without an activation, nothing has asked for the next tile of u yet.
+        ahead = layer.activation == Activation::kIdentity
+                    ? tiles.region(layer.u.as<T>(), next, layer.in_channels)
+                    : Lookahead{};
         sums.tile_done(worker, end - 1 - index);
         if (args.grad_u) input_gradient(dz, tile, next);
         if (!layer.axis.table) {
@@ -99,7 +107,8 @@ struct Backward {
           T* out =
               index < shared_end ? shared_rows[worker] : grad_term + tiles.term_offset(tile, r);
           term_gradient(out, transposed + r * tile.length * padded,
-                        transposed + tiles.width * padded, tile, tile.first > 0 && index > begin);
+                        transposed + tiles.width * padded, tile, tile.first > 0 && index > begin,
+                        ahead);
         }
       }
     });

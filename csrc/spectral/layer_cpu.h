@@ -83,6 +83,12 @@ struct LayerTiling {
     });
   }
 
+  // A tile of an array, without its image.
+  [[nodiscard]] Lookahead region(const T* array, const LayerTile& tile, Index channels) const {
+    return {array + tile.sample * channels * points + tile.start, channels,
+            tile.gap == 0 ? tile.points() : tile.split, points};
+  }
+
   // Where the expansion's coefficients for row r of a tile start.
   [[nodiscard]] Index term_offset(const LayerTile& tile, Index r) const {
     return (tile.sample * layer.rows + tile.row + r) * layer.axis.modes * layer.out_channels;

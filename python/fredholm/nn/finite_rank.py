@@ -98,16 +98,16 @@ class FiniteRank(nn.Module):
     right: Tensor
 
     def reset_parameters(self) -> None:
-        """Normal entries that shrink a coefficient tenfold.
+        """Normal entries that shrink a coefficient fiftyfold.
 
         Modes that the data hardly excite keep their first values, as noise in the trained model.
         """
         if self.coupling == "low_rank":
             nn.init.normal_(self.left, std=math.prod(self.left.shape[:2]) ** -0.5)
-            nn.init.normal_(self.right, std=0.1 * len(self.right) ** -0.5)
+            nn.init.normal_(self.right, std=0.02 * len(self.right) ** -0.5)
         else:
             terms = {"dense": self.weight.shape[1], "diagonal": 1, "convolution": 2}[self.coupling]
-            nn.init.normal_(self.weight, std=0.1 * (terms * self.in_channels) ** -0.5)
+            nn.init.normal_(self.weight, std=0.02 * (terms * self.in_channels) ** -0.5)
 
     def forward(
         self, u: Tensor, domain: Domain | None = None, query: Domain | None = None
