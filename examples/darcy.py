@@ -77,7 +77,7 @@ def draw(path: Path, results: list[tuple[Tensor, Tensor, Tensor]]) -> None:
         for axes, (title, image) in zip(row, panels.items(), strict=True):
             figure.colorbar(axes.imshow(image), ax=axes)
             axes.set(title=f"{title}, {len(a)}×{len(a)}", xticks=[], yticks=[])
-    figure.savefig(path)
+    figure.savefig(path, bbox_inches="tight")
 
 
 def main() -> None:

@@ -40,6 +40,7 @@ struct Context {
 
 // Defines a back end's entry point for `Args` from its function template `kernel<T>(args,
 // context)`.
+// NOLINTBEGIN(bugprone-macro-parentheses): a template name takes none
 #define FH_ENTRY(Args, kernel)                   \
   void run(const Args& args, Context& context) { \
     if (context.is_double) {                     \
@@ -48,3 +49,4 @@ struct Context {
       kernel<float>(args, context);              \
     }                                            \
   }
+// NOLINTEND(bugprone-macro-parentheses)

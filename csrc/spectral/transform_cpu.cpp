@@ -160,7 +160,7 @@ void run_tiles(const Step& step, bool expand, Index planes, const T* in, T* out,
 template <class T>
 void transform(const Transform& t, Context& context) {
   Step steps[kMaxAxes];
-  Index between = 0;  // the largest intermediate of one plane
+  Index between = 1;  // the largest intermediate of one plane
   Index scratch_count = 0;
   Index operations = 0;
   for (int s = 0; s < t.rank; ++s) {
@@ -178,14 +178,14 @@ void transform(const Transform& t, Context& context) {
   const PerWorker<T> buffers(context, by_planes ? workers : 1, (t.rank > 2 ? 2 : 1) * buffer_size);
   if (!context.ready()) return;
 
-  const Step* on_grid = &steps[t.expand ? t.rank - 1 : 0];
-  // Takes `planes` planes through every axis; each(step, in, out) runs one axis.
+  const int on_grid = t.expand ? t.rank - 1 : 0;  // the step whose data is not in cache
+  // Takes `planes` planes through every axis; each(step, cold, in, out) runs one axis.
   const auto through_axes = [&](Index first, T* buffer, const auto& each) {
     const T* in = t.in.as<T>() + first * steps[0].in_size;
     for (int s = 0; s < t.rank; ++s) {
       T* out = s + 1 == t.rank ? t.out.as<T>() + first * steps[s].out_size
                                : buffer + s % 2 * buffer_size;
-      each(steps[s], in, out);
+      each(steps[s], s == on_grid, in, out);
       in = out;
     }
   };
@@ -193,19 +193,18 @@ void transform(const Transform& t, Context& context) {
     parallel_for(context, workers, t.planes, [&](int worker, Index begin, Index end) {
       for (Index first = begin; first < end; first += group) {
         const Index planes = smaller(group, end - first);
-        through_axes(first, buffers[worker], [&](const Step& step, const T* in, T* out) {
-          run_tiles(step, t.expand, planes, in, out, 0, count_tiles(step, planes), &step == on_grid,
+        through_axes(first, buffers[worker], [&](const Step& step, bool cold, const T* in, T* out) {
+          run_tiles(step, t.expand, planes, in, out, 0, count_tiles(step, planes), cold,
                     scratch[worker]);
         });
       }
     });
   } else {
-    through_axes(0, buffers[0], [&](const Step& step, const T* in, T* out) {
-      parallel_for(context, workers, count_tiles(step, t.planes),
-                   [&](int worker, Index begin, Index end) {
-                     run_tiles(step, t.expand, t.planes, in, out, begin, end, &step == on_grid,
-                               scratch[worker]);
-                   });
+    through_axes(0, buffers[0], [&](const Step& step, bool cold, const T* in, T* out) {
+      parallel_for(
+          context, workers, count_tiles(step, t.planes), [&](int worker, Index begin, Index end) {
+            run_tiles(step, t.expand, t.planes, in, out, begin, end, cold, scratch[worker]);
+          });
     });
   }
 }
