@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 import fredholm as fh
 
 from . import baselines
-from .timing import Case, Contestant, Work
+from .timing import Case, Contestant, Options, Work, both_ways
 
 # (batch, channels, grid, modes)
 Shape = tuple[int, int, tuple[int, ...], tuple[int, ...]]
@@ -24,28 +23,9 @@ SHAPES: list[Shape] = [
 QUICK_SHAPE: Shape = (2, 4, (32, 32), (8, 8))
 
 
-@dataclass
-class Options:
-    device: torch.device
-    has_neuralop: bool
-    compiled: bool
-    quick: bool
-
-
 def _label(shape: Shape) -> str:
     batch, channels, grid, modes = shape
     return f"{batch}, {channels}, {'x'.join(map(str, grid))}; {'x'.join(map(str, modes))}"
-
-
-def _both_ways(
-    forward: Callable[[], Tensor], inputs: Sequence[Tensor], grad: Tensor, same_map: bool = True
-) -> Work:
-    def work() -> Sequence[Tensor]:
-        out = forward()
-        gradients = torch.autograd.grad(out, inputs, grad)
-        return (out, *gradients) if same_map else ()
-
-    return work
 
 
 class _Problem:
@@ -64,20 +44,20 @@ class _Problem:
         if compiled:
             torch.compiler.reset()
             convolve = torch.compile(convolve, dynamic=False)
-        return _both_ways(lambda: convolve(self.u, weight), [self.u, weight], self.grad)
+        return both_ways(lambda: convolve(self.u, weight), [self.u, weight], self.grad)
 
     def peer(self) -> Work:
         from neuralop.layers.spectral_convolution import SpectralConv
 
         # It keeps one frequency fewer on the leading axes, so its values differ; the tests compare.
         conv = SpectralConv(self.shape[1], self.shape[1], self.shape[3], bias=False).to(self.device)
-        return _both_ways(
+        return both_ways(
             lambda: conv(self.u), [self.u, *conv.parameters()], self.grad, same_map=False
         )
 
     def case(self, contestants: list[Contestant], counted: bool) -> Case:
         batch, _, grid, _ = self.shape
-        ours = _both_ways(lambda: self.layer(self.u), [self.u, self.layer.weight], self.grad)
+        ours = both_ways(lambda: self.layer(self.u), [self.u, self.layer.weight], self.grad)
         transform, size = 0.0, float(self.u.numel())
         for nodes, functions in zip(grid, self.layer.basis.shape, strict=True):
             transform += size * functions / 2
@@ -182,7 +162,7 @@ def scattered(options: Options) -> Iterator[Case]:
         points = torch.rand(*meshes, count, 2, device=options.device)
         domain = fh.Points(points, torch.full_like(points[..., 0], 1 / count), (0, 1))
         works = [
-            _both_ways(functools.partial(f, domain), [u], u.detach()) for f in (ours, stored_matrix)
+            both_ways(functools.partial(f, domain), [u], u.detach()) for f in (ours, stored_matrix)
         ]
         label = f"{_label((batch, channels, (count,), basis.shape))}, {name}"
         yield Case(

@@ -13,6 +13,14 @@ Work = Callable[[], Sequence[Tensor]]
 
 
 @dataclass
+class Options:
+    device: torch.device
+    has_neuralop: bool
+    compiled: bool
+    quick: bool
+
+
+@dataclass
 class Contestant:
     """`work` returns the tensors that must agree with ours, or none if it computes another map."""
 
@@ -54,6 +62,17 @@ class Machine:
     device: torch.device
     matmul_rate: float  # multiply-adds per second
     copy_rate: float  # bytes read plus written per second
+
+
+def both_ways(
+    forward: Callable[[], Tensor], inputs: Sequence[Tensor], grad: Tensor, same_map: bool = True
+) -> Work:
+    def work() -> Sequence[Tensor]:
+        out = forward()
+        gradients = torch.autograd.grad(out, inputs, grad)
+        return (out, *gradients) if same_map else ()
+
+    return work
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -101,7 +120,17 @@ def summary(
     return 1e3 * statistics.median(ours), 1e3 * statistics.median(theirs), middle, (low, high)
 
 
+def _alone(group: str, case: Case, machine: Machine) -> Row:
+    """One run of a case that is too large for any baseline, for its memory."""
+    start = time.perf_counter()
+    memory = peak_megabytes(case.ours, machine.device)
+    elapsed = 1e3 * (time.perf_counter() - start)
+    return Row(group, case.name, "itself", elapsed, elapsed, 1, (1, 1), None, memory)
+
+
 def compare(group: str, case: Case, machine: Machine, rounds: int) -> list[Row]:
+    if not case.baselines:
+        return [_alone(group, case, machine)]
     values = case.ours()
     for baseline in case.baselines:
         for ours, theirs in zip(values, baseline.work(), strict=False):

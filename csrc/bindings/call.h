@@ -8,6 +8,7 @@
 #include <string>
 #include <tuple>
 
+#include "integral/args.h"
 #include "spectral/args.h"
 
 // An Array is None, or anything with a data_ptr() method.
@@ -56,6 +57,12 @@ void invoke(const Call& call, const Args& args) {
   run_on(backend, args, context);
 }
 
+template <class Struct, class Fields>
+Struct make(const Fields& fields) {
+  return std::apply([](auto... field) { return Struct{field...}; }, fields);
+}
+
+void bind_integral(pybind11::module_& module);
 void bind_spectral(pybind11::module_& module);
 
 }  // namespace fredholm

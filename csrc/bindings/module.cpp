@@ -12,5 +12,6 @@ PYBIND11_MODULE(FH_MODULE, module) {
 #else
   module.attr("cuda_architectures") = "";
 #endif
+  fredholm::bind_integral(module);
   fredholm::bind_spectral(module);
 }

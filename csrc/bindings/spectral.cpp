@@ -14,11 +14,6 @@ using LayerFields = std::tuple<Array, Array, Array, Array, Array, AxisFields, In
 using MlpFields = std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index,
                              Index, int, double>;
 
-template <class Struct, class Fields>
-Struct make(const Fields& fields) {
-  return std::apply([](auto... field) { return Struct{field...}; }, fields);
-}
-
 int checked_rank(std::size_t rank) {
   if (rank < 1 || rank > kMaxAxes) throw std::invalid_argument("kernels take one to four axes");
   return static_cast<int>(rank);

@@ -19,6 +19,20 @@ struct Math {
                                    std::numeric_limits<Bits<T>>::max());
   }
 
+  static FH_INLINE Value sqrt(Value x) {
+#if defined(__AVX512F__)
+    // With a mask, since g++ 12 takes the plain form's unused operand for an uninitialised one.
+    if constexpr (sizeof(T) == 4) return _mm512_maskz_sqrt_ps(0xffff, x);
+    if constexpr (sizeof(T) == 8) return _mm512_maskz_sqrt_pd(0xff, x);
+#elif defined(__AVX2__) && FH_VECTOR_BYTES == 32
+    if constexpr (sizeof(T) == 4) return _mm256_sqrt_ps(x);
+    if constexpr (sizeof(T) == 8) return _mm256_sqrt_pd(x);
+#else
+    for (int l = 0; l < kLanes<T>; ++l) x[l] = static_cast<T>(__builtin_sqrt(x[l]));
+    return x;
+#endif
+  }
+
   static FH_INLINE Value exp2(Value x) {
     const Split s = split(x);
     return x < kFlush ? Value{} : s.power * s.rest + s.power;

@@ -47,15 +47,17 @@ class LongSums {
         recent_(context, workers, count),
         totals_(context, workers, count) {}
 
-  [[nodiscard]] T* start(int worker) const {
+  T* start(int worker) const {
     std::memset(totals_[worker], 0, count_ * sizeof(double));
     std::memset(recent_[worker], 0, count_ * sizeof(T));
     return recent_[worker];
   }
 
-  // To be called after each tile, with the number of tiles still to come.
-  void tile_done(int worker, Index remaining) const {
-    if (remaining % 32 != 0) return;
+  [[nodiscard]] T* recent(int worker) const { return recent_[worker]; }
+
+  // To be called after each tile with a running count, and last with 0.
+  void tile_done(int worker, Index count) const {
+    if (count % 32 != 0) return;
     T* recent = recent_[worker];
     double* totals = totals_[worker];
     for (Index i = 0; i < count_; ++i) {

@@ -68,6 +68,15 @@ FH_INLINE Vec<T> reversed(Vec<T> v) {
   return shuffle<T>(v, v, [](int l) { return kLanes<T> - 1 - l; });
 }
 
+template <class T, int kHalf = kLanes<T> / 2>
+FH_INLINE T sum_lanes(Vec<T> v) {
+  if constexpr (kHalf == 0) {
+    return v[0];
+  } else {
+    return sum_lanes<T, kHalf / 2>(v + shuffle<T>(v, v, [](int l) { return l ^ kHalf; }));
+  }
+}
+
 // All ones in the first `count` lanes.
 template <class T>
 FH_INLINE auto first_lanes(Index count) {

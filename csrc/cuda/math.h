@@ -8,8 +8,8 @@
 
 namespace fredholm::cuda {
 
-// The hardware's own float reciprocal and power of two, good to 1 and 2 ulp. Exact division would
-// add a branch to each activation, for denominators that they never have: theirs lie in [1, 13].
+// The hardware's own float reciprocal, power of two and root, good to 2 ulp. Exact division would
+// add a branch to each activation and profile, for subnormal numbers that they can do without.
 template <class T>
 FH_INLINE T quick_reciprocal(T x) {
 #ifdef __CUDA_ARCH__
@@ -33,6 +33,17 @@ FH_INLINE T quick_exp2(T x) {
 }
 
 template <class T>
+FH_INLINE T quick_sqrt(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+#endif
+  return std::sqrt(x);
+}
+
+template <class T>
 struct Math {
   using Scalar = T;
 
@@ -51,6 +62,7 @@ struct Math {
   };
 
   static FH_INLINE Value abs(Value a) { return std::fabs(a.x); }
+  static FH_INLINE Value sqrt(Value a) { return quick_sqrt(a.x); }
   static FH_INLINE Value exp2(Value a) { return quick_exp2(a.x); }
   static FH_INLINE Value exp2m1(Value a) { return std::expm1(a.x * T(0.6931471805599453)); }
 };

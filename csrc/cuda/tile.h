@@ -60,6 +60,14 @@ FH_DEVICE void store_quad(T* to, const Quad<T>& quad) {
 }
 
 template <class T>
+FH_DEVICE void add_quad(T* to, Quad<T> quad) {
+  const Quad<T> before = load_quad(to);
+  FH_UNROLL
+  for (int i = 0; i < 4; ++i) quad.at[i] += before.at[i];
+  store_quad(to, quad);
+}
+
+template <class T>
 struct Patch {
   Quad<T> rows[4];
 };

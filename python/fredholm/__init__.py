@@ -1,8 +1,19 @@
 """Fused PyTorch ops for learning maps between functions."""
 
-from . import bases, interop, nn
+from . import bases, interop, kernels, nn
 from .domains import Domain, Grid, Points, integrate, quadrature_nodes, resample
-from .ops import Holder, Sobolev, analyze, force_path, norm, record_paths, synthesize
+from .ops import (
+    Holder,
+    Neighbors,
+    Sobolev,
+    analyze,
+    find_neighbors,
+    force_path,
+    kernel_integral,
+    norm,
+    record_paths,
+    synthesize,
+)
 
 __version__ = "0.1.0"
 
@@ -10,13 +21,17 @@ __all__ = [
     "Domain",
     "Grid",
     "Holder",
+    "Neighbors",
     "Points",
     "Sobolev",
     "analyze",
     "bases",
+    "find_neighbors",
     "force_path",
     "integrate",
     "interop",
+    "kernel_integral",
+    "kernels",
     "nn",
     "norm",
     "quadrature_nodes",

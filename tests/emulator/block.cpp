@@ -177,13 +177,13 @@ void run_block(unsigned threads, std::size_t shared_bytes, Order& order,
 
 void barrier(const char* file, int line) { pause(State::kAtBarrier, file, line); }
 
-double exchange(double value, unsigned mask, int distance) {
-  require(mask == 0xffffffffU && distance > 0 && distance < static_cast<int>(kWarp),
+double exchange(double value, unsigned mask, int lane) {
+  require(mask == 0xffffffffU && lane >= 0 && lane < static_cast<int>(kWarp),
           "the emulator shuffles only whole warps");
   const unsigned slot = current->shuffles++ % 2;
   current->published[slot] = value;
   pause(State::kAtShuffle);
-  return fibers[threadIdx.x ^ distance].published[slot];
+  return fibers[threadIdx.x / kWarp * kWarp + lane].published[slot];
 }
 
 }  // namespace emulator

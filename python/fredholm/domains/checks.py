@@ -1,6 +1,7 @@
 """Checks of arguments that every part of the package shares."""
 
 import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -42,6 +43,30 @@ def check_real(name: str, value: Any) -> None:
         raise TypeError(
             f"{name} is a {value.layout} tensor of {value.dtype}, but it must be dense and of "
             f"float32, float64, float16 or bfloat16; {remedy}."
+        )
+
+
+def check_positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(
+        value, int | float | numbers.Real | torch.SymFloat
+    ):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} is {value}, but it must be finite and above 0.")
+    return float(value)
+
+
+def check_parameter(u: Tensor, parameter: Tensor, owner: str, name: str = "u") -> None:
+    """A complex parameter suits every precision: `Module.double()` does not convert it."""
+    if u.device != parameter.device:
+        raise ValueError(
+            f"{name} is on {u.device} but {owner} is on {parameter.device}. Move one of them "
+            "with .to()."
+        )
+    if not parameter.is_complex() and working_dtype(u.dtype) != working_dtype(parameter.dtype):
+        raise TypeError(
+            f"{name} is {u.dtype} but {owner}'s parameters are {parameter.dtype}. "
+            f"Use {name}.to({parameter.dtype}), or convert {owner}."
         )
 
 

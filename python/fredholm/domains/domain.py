@@ -82,13 +82,17 @@ def check_function(u: Tensor, domain: Domain, name: str = "u") -> None:
     domain._check_serves(u, name, "domain")
 
 
-def check_query(u: Tensor, domain: Domain, query: Domain) -> None:
+def check_same_space(domain: Domain, query: Domain) -> None:
     check_domain("query", query)
     if query._dimension != domain._dimension:
         raise ValueError(
             f"query has {query._dimension} dimensions but the domain has {domain._dimension}. "
             "Both must lie in the same space."
         )
+
+
+def check_query(u: Tensor, domain: Domain, query: Domain) -> None:
+    check_same_space(domain, query)
     query._check_serves(u, "u", "query")
 
 

@@ -33,7 +33,11 @@ class Points(Domain):
         if (
             weights.dim() not in (1, 2)
             or weights.shape[-1] != points.shape[-2]
-            or (points.dim() == 3 and weights.dim() == 2 and weights.shape[0] != points.shape[0])
+            or (
+                points.dim() == 3
+                and weights.dim() == 2
+                and points.shape[0] not in (1, weights.shape[0])
+            )
         ):
             raise ValueError(
                 f"weights has shape {tuple(weights.shape)} but points has {tuple(points.shape)}. "

@@ -9,11 +9,13 @@ from torch.utils.checkpoint import checkpoint
 _TILE_ENTRIES = 1 << 22
 
 
-def tiles(count: int, entries_each: int) -> list[slice]:
-    """Cuts `count` items into pieces whose temporaries hold a few million numbers."""
+def tiles(count: int, entries_each: int, least: int = 1) -> list[slice]:
+    """Cuts `count` items into pieces whose temporaries hold a few million numbers, if `least`
+    items do not take more.
+    """
     if count * entries_each <= _TILE_ENTRIES:
         return [slice(None)]
-    size = max(1, _TILE_ENTRIES // entries_each)
+    size = max(1, least, _TILE_ENTRIES // entries_each)
     return [slice(start, start + size) for start in range(0, count, size)]
 
 

@@ -1,5 +1,6 @@
 """Speeding up a neuraloperator model in place."""
 
+import itertools
 import sys
 import warnings
 from typing import TypeVar
@@ -10,7 +11,9 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model) -> Model:
-    """Moves the model's neuraloperator `SpectralConv` layers onto the fused ops, and returns it.
+    """Moves the model's neuraloperator layers onto the fused ops, and returns it.
+
+    These are `SpectralConv`, `IntegralTransform`, and `GNOBlock` with its neighbour search.
 
     Outputs stay the same up to rounding, also where the installed neuraloperator departs from the
     spectral formula. Parameters, hooks and `state_dict` keys are untouched, so optimisers and
@@ -25,18 +28,26 @@ def accelerate(model: Model) -> Model:
     if "neuralop" in sys.modules:  # else the model cannot hold its layers
         from neuralop.layers.base_spectral_conv import BaseSpectralConv
 
-        from .accelerated_conv import AcceleratedSpectralConv, obstacle
+        from . import accelerated_conv as conv
+        from . import accelerated_gno as gno
 
-        for name, layer in model.named_modules():
-            if not isinstance(layer, BaseSpectralConv):
+        swaps = (
+            (BaseSpectralConv, conv.AcceleratedSpectralConv, conv.obstacle),
+            (gno.IntegralTransform, gno.AcceleratedIntegralTransform, gno.obstacle),
+            (gno.NeighborSearch, gno.AcceleratedNeighborSearch, gno.obstacle),
+        )
+        for (name, layer), (kind, faster, obstacle) in itertools.product(
+            model.named_modules(), swaps
+        ):
+            if not isinstance(layer, kind):
                 continue
             found += 1
-            if type(layer) is AcceleratedSpectralConv:
+            if type(layer) is faster:
                 continue
             if reason := obstacle(layer):
                 left.append(f"{name or 'the model'}: {reason}")
             else:
-                layer.__class__ = AcceleratedSpectralConv
+                layer.__class__ = faster
     if left:
         warnings.warn("accelerate left these layers alone:\n  " + "\n  ".join(left), stacklevel=2)
     elif not found:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 # In the order of the enum in csrc/common/activation.h.
@@ -15,6 +15,24 @@ def activation_code(name: str) -> int:
     if name not in ACTIVATIONS:
         raise ValueError(f"activation is {name!r}, but it must be one of {', '.join(ACTIVATIONS)}.")
     return ACTIVATIONS.index(name)
+
+
+def recognized(activation: object) -> tuple[str, float] | None:
+    """The name and the slope of one of torch's activation modules or functions."""
+    if type(activation) is nn.LeakyReLU:
+        return "leaky_relu", activation.negative_slope
+    if type(activation) is nn.GELU:
+        return "gelu_tanh" if activation.approximate == "tanh" else "gelu", 0.0
+    for module, name, functions in (
+        (nn.ReLU, "relu", (functional.relu, torch.relu)),
+        (nn.GELU, "gelu", (functional.gelu,)),
+        (nn.SiLU, "silu", (functional.silu,)),
+        (nn.Tanh, "tanh", (functional.tanh, torch.tanh)),
+        (nn.Sigmoid, "sigmoid", (functional.sigmoid, torch.sigmoid)),
+    ):
+        if type(activation) is module or any(activation is function for function in functions):
+            return name, 0.0
+    return ("leaky_relu", 0.01) if activation is functional.leaky_relu else None
 
 
 def activate(z: Tensor, name: str, slope: float) -> Tensor:

@@ -1,10 +1,11 @@
 """Makes a native kernel a torch op that is right under every transform.
 
 `custom_op` and `autograd.Function` each give silently wrong results under some mix of `jvp`, `vmap`
-and `compile`, so every op gets a kernel of its own at the Autograd key. That takes four private
+and `compile`, so every op gets a kernel of its own at the Autograd key. That takes a few private
 names of torch, which appear in this file only.
 """
 
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ _library = torch.library.Library("fredholm", "FRAGMENT")
 # Every op takes this as an unused last argument. torch.compile's disk cache knows an op by its name
 # and arguments alone, and would otherwise serve the backward graph of an older version.
 REVISION = (
-    f"{zlib.crc32(b''.join(p.read_bytes() for p in sorted(Path(__file__).parent.glob('*.py')))):x}"
+    f"{zlib.crc32(b''.join(p.read_bytes() for p in sorted(Path(__file__).parent.rglob('*.py')))):x}"
 )
 
 
@@ -36,19 +37,22 @@ def define(
     shapes: Callable[..., Shape | list[Shape]],
     native: Callable[..., tuple[Any, str] | None],
     reference: Callable[..., Any],
-    vjp: Callable[..., Sequence[Tensor | None]] | None = None,
-    jvp: Callable[..., Tensor] | None = None,
+    vjp: Callable[..., Sequence[Tensor | None] | None] | None = None,
+    jvp: Callable[..., Tensor | None] | None = None,
     batched: Sequence[int] = (),
     linear: bool = False,
 ) -> Op:
     """Registers fredholm::`schema`, whose tensor arguments come first, and returns its caller.
 
+    Tensors named offsets or indices are int64, and all others share one floating dtype.
+
     Args:
         shapes: (*args) checks the arguments and gives the shape of the output, or a list of them.
-            Outputs are contiguous, and zero if any input is empty.
+            Outputs are contiguous, and zero if any input that is not optional is empty.
         native: (shapes, *args) gives the output and its path's name, or None to decline.
         reference: (*args), the twin. It serves other devices and the derivatives not given here.
-        vjp: (needs, *grads, *args), made of ops, so that it can be differentiated again.
+        vjp: (needs, *grads, *args), made of ops, so that it can be differentiated again. It
+            may return None to leave a case to the twin.
         jvp: (tangents, *args), likewise. A tangent may be None.
         batched: the arguments whose first axis is the output's and holds independent samples.
             `vmap` over these is one call; over any other it is a loop.
@@ -59,24 +63,27 @@ def define(
         f"{arguments}, str revision) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,)
     )
     op = getattr(torch.ops.fredholm, name).default
-    count = arguments.count("Tensor")
+    declared = re.findall(r"Tensor(\??) (\w+)", arguments)
+    count = len(declared)
+    required = [i for i, (optional, _) in enumerate(declared) if not optional]
+    integers = [name in ("offsets", "indices") for _, name in declared]
 
     def apply(*args: Any) -> Any:
         return op(*args, REVISION)
 
     def checked_shapes(args: Sequence[Any]) -> Any:
         dtype, device = args[0].dtype, args[0].device
-        if dtype not in (torch.float32, torch.float64) or any(
-            t.dtype != dtype for t in args[1:count]
-        ):
-            raise TypeError(
-                f"fredholm::{name} needs all float32 or all float64, not "
-                f"{[t.dtype for t in args[:count]]}."
-            )
-        if any(t.device != device for t in args[1:count]):
-            raise ValueError(
-                f"fredholm::{name} needs one device, not {[t.device for t in args[:count]]}."
-            )
+        usable = dtype in (torch.float32, torch.float64)
+        for t, is_integer in zip(args, integers, strict=False):
+            if t is None:
+                continue
+            if not usable or t.dtype != (torch.int64 if is_integer else dtype):
+                raise TypeError(
+                    f"fredholm::{name} needs all float32 or all float64, with int64 indices, not "
+                    f"{dtype} and {t.dtype}."
+                )
+            if t.device != device:
+                raise ValueError(f"fredholm::{name} needs one device, not {device} and {t.device}.")
         return shapes(*args)
 
     def fake(*args: Any) -> Any:
@@ -85,7 +92,7 @@ def define(
     def kernel(*args: Any) -> Any:
         args = args[:-1]
         sizes = checked_shapes(args)
-        if any(t.numel() == 0 for t in args[:count]):
+        if any(args[i].numel() == 0 for i in required):
             return _each(args[0].new_zeros, sizes)
         result = None
         if paths.forced != "reference" and backend.serves(args[0].device):
@@ -139,8 +146,8 @@ def _autograd_kernel(
     op: Callable[..., Any],
     count: int,
     reference: Callable[..., Any],
-    vjp: Callable[..., Sequence[Tensor | None]] | None,
-    jvp: Callable[..., Tensor] | None,
+    vjp: Callable[..., Sequence[Tensor | None] | None] | None,
+    jvp: Callable[..., Tensor | None] | None,
     linear: bool,
 ) -> Callable[..., Any]:
     def below(*args: Any) -> Any:
@@ -159,30 +166,41 @@ def _autograd_kernel(
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tensors, options = ctx.shapes if linear else ctx.saved_tensors, ctx.options
-        if vjp is not None:
-            out = vjp(ctx.needs_input_grad, *grads, *tensors, *options)
-        else:
-            pull = torch.func.vjp(lambda *t: reference(*t, *options), *tensors)[1]
-            out = pull(grads if len(grads) > 1 else grads[0])
+        out = None if vjp is None else vjp(ctx.needs_input_grad, *grads, *tensors, *options)
+        if out is None:
+            wanted = {i: t for i, t in enumerate(tensors) if ctx.needs_input_grad[i]}
+
+            def twin(moved: dict[int, Tensor]) -> Any:
+                return reference(*[moved.get(i, t) for i, t in enumerate(tensors)], *options)
+
+            (pulled,) = torch.func.vjp(twin, wanted)[1](grads if len(grads) > 1 else grads[0])
+            out = [pulled.get(i) for i in range(count)]
         return (*out, *[None] * (len(options) + 1))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"fredholm_{name}", (_SingleLevelFunction,), methods)
 
     def autograd(*args: Any) -> Any:
-        duals = [forward_ad.unpack_dual(t, level=0) for t in args[:count]]
-        if any(dual.tangent is not None for dual in duals):
-            if jvp is None:
-                return reference(*args[:-1])
+        duals = [(t, None) if t is None else torch._unpack_dual(t, 0) for t in args[:count]]
+        if any(tangent is not None for _, tangent in duals):
             primals, tangents = zip(*duals, strict=True)
-            tangent = jvp(tangents, *primals, *args[count:-1])
-            return forward_ad.make_dual(op(*primals, *args[count:]), tangent, level=0)
-        if not (torch.is_grad_enabled() and any(t.requires_grad for t in args[:count])):
+            pushed = None if jvp is None else jvp(tangents, *primals, *args[count:-1])
+            if pushed is None:
+                return reference(*args[:-1])
+            return forward_ad.make_dual(op(*primals, *args[count:]), pushed, level=0)
+        if not (
+            torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in args[:count])
+        ):
             return below(*args)
         with enable_single_level_autograd_function():
             return function.apply(*args)
 
     return autograd
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward mode is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def expect(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

@@ -32,7 +32,7 @@ namespace emulator {
 inline void* shared = nullptr;  // the running block's shared memory
 
 void barrier(const char* file, int line);
-double exchange(double value, unsigned mask, int distance);
+double exchange(double value, unsigned mask, int lane);
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t launch(const void* kernel, dim3 grid, dim3 block, std::size_t shared_bytes,
                    const std::function<void()>& body);
@@ -44,9 +44,17 @@ inline void __syncthreads(const char* file = __builtin_FILE(), int line = __buil
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int distance) {
-  return static_cast<T>(emulator::exchange(value, mask, distance));
+T __shfl_sync(unsigned mask, T value, int lane) {
+  return static_cast<T>(emulator::exchange(static_cast<double>(value), mask, lane));
 }
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, static_cast<int>(threadIdx.x % 32) ^ distance);
+}
+
+// Fibers switch only at barriers and shuffles.
+inline void atomicAdd(double* to, double value) { *to += value; }
 
 template <class T>
 T __ldg(const T* from) {

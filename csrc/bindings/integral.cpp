@@ -1,0 +1,74 @@
+// The integral kernels' Python signatures. Tuples hold the fields of integral/args.h in order.
+#include <vector>
+
+#include "bindings/call.h"
+
+namespace fredholm {
+namespace {
+
+using PairsFields = std::tuple<Index, Index, Array, Array, Index, int, Array, Array, Array, Index>;
+using StageFields = std::tuple<Index, Index, int, double, Array, Array>;
+using NetworkFields = std::tuple<PairsFields, Array, Array, Array, Array, Index, Index, bool, bool,
+                                 std::vector<StageFields>>;
+
+Network make_network(const NetworkFields& fields) {
+  const auto& [pairs, queries, sources, values, out, samples, groups, per_feature, tf32, stages] =
+      fields;
+  if (stages.empty() || stages.size() > kMaxStages)
+    throw std::invalid_argument("networks have one to five stages");
+  Network net{make<Pairs>(pairs), queries, sources, values, out, samples, groups,
+              per_feature,        tf32,    0,       {}};
+  for (const auto& [width, padded, activation, slope, weight, transposed] : stages) {
+    net.stages[net.count++] = {width, padded, static_cast<Activation>(activation),
+                               slope, weight, transposed};
+  }
+  return net;
+}
+
+void radial(const Call& call, const PairsFields& pairs, Array x, Array y, Array scale, Array values,
+            Array grad, Array out, Array query_boxes, Array source_boxes, Index meshes, Index rows,
+            int dimension, int profile) {
+  const Radial args{make<Pairs>(pairs),
+                    x,
+                    y,
+                    scale,
+                    values,
+                    grad,
+                    out,
+                    query_boxes,
+                    source_boxes,
+                    meshes,
+                    rows,
+                    dimension,
+                    static_cast<Profile>(profile)};
+  args.pairs.offsets ? invoke(call, RadialGraph{args}) : invoke(call, args);
+}
+
+void network(const Call& call, const NetworkFields& fields) { invoke(call, make_network(fields)); }
+
+void network_backward(const Call& call, const NetworkFields& fields, Array query_part,
+                      Array source_part, Array values, Array weights) {
+  invoke(call, NetworkBackward{make_network(fields), query_part, source_part, values, weights});
+}
+
+void search(const Call& call, Array x, Array y, Array query_cells, Array source_cells,
+            Array query_order, Array source_order, Array offsets, Array indices, Array radius,
+            Index queries, Index sources, int dimension, const std::vector<Index>& shifts) {
+  Search args{x,       y,       query_cells, source_cells, query_order, source_order,
+              offsets, indices, radius,      queries,      sources,     dimension};
+  if (shifts.size() > std::size(args.shifts))
+    throw std::invalid_argument("cells have three axes at most");
+  for (const Index shift : shifts) args.shifts[args.runs++] = shift;
+  invoke(call, args);
+}
+
+}  // namespace
+
+void bind_integral(pybind11::module_& module) {
+  module.def("radial", &radial);
+  module.def("network", &network);
+  module.def("network_backward", &network_backward);
+  module.def("search", &search);
+}
+
+}  // namespace fredholm

@@ -1,0 +1,24 @@
+"""Kernels for `kernel_integral`. x is the query point, and y the point integrated over."""
+
+from .attention import Attention
+from .callables import Linear, Nonlinear, Urysohn
+from .hammerstein import Hammerstein
+from .kernel import Kernel
+from .mlp import MLP
+from .radial import Cauchy, Gaussian, Matern, Wendland
+from .ridge import Ridge
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "Cauchy",
+    "Gaussian",
+    "Hammerstein",
+    "Kernel",
+    "Linear",
+    "Matern",
+    "Nonlinear",
+    "Ridge",
+    "Urysohn",
+    "Wendland",
+]

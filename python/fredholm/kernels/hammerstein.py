@@ -1,0 +1,39 @@
+"""A pointwise nonlinearity in front of a linear kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .kernel import Kernel, check_callable, check_kernel
+
+
+class Hammerstein(Kernel):
+    """k(x, y) g(u(y)). g runs once per point, and the linear `kernel` keeps its own fast path.
+
+    g maps (..., channels) to (..., any number), so it may be a network over the channels.
+
+    >>> kernel = fh.kernels.Hammerstein(fh.kernels.Gaussian(0.1), torch.tanh)
+    >>> fh.kernel_integral(kernel, torch.randn(4, 2, 50), fh.Grid(50, rule="midpoint")).shape
+    torch.Size([4, 2, 50])
+    """
+
+    _inputs = ("x", "y", "u_y")
+    _multiplies = False
+
+    def __init__(self, kernel: Kernel, g: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        check_kernel(kernel)
+        check_callable("g", g, "g(u)")
+        if not kernel._is_linear:
+            raise ValueError(
+                f"kernel is this {type(kernel).__name__}, which is not linear in u. Use a radial "
+                "kernel, Linear, or an MLP of x and y with a diagonal or matrix output."
+            )
+        self.kernel = kernel
+        self.g = g
+
+    def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
+        values = self.g(u_y)
+        k = self.kernel(x, y, None, values)
+        return (k @ values[..., None])[..., 0] if k.dim() > x.dim() else k * values

@@ -1,0 +1,58 @@
+"""What all kernels have in common."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+INPUTS = ("x", "y", "u_x", "u_y")
+
+
+class Kernel(nn.Module):
+    """The base of `fh.kernels`. For a formula of your own, use `Linear`, `Urysohn` or `Nonlinear`."""
+
+    _inputs: tuple[str, ...] = ("x", "y")  # what `forward` reads
+    _multiplies = True  # whether it gives a factor of u(y), or the whole integrand
+
+    def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Any:
+        """The kernel on pairs: arguments broadcast, with features last."""
+        raise NotImplementedError
+
+    @property
+    def _is_linear(self) -> bool:
+        return self._multiplies and "u_x" not in self._inputs and "u_y" not in self._inputs
+
+    def _keep(self, name: str, value: Any) -> None:
+        """A plain tensor becomes a buffer, so that it moves and is saved with the module."""
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            self.register_buffer(name, value)
+        else:
+            setattr(self, name, value)
+
+
+def check_kernel(kernel: Any) -> None:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(
+            f"kernel is a {type(kernel).__name__}, but it must be one of fh.kernels. Wrap a "
+            "network in fh.kernels.MLP, and a function in Linear, Urysohn or Nonlinear."
+        )
+
+
+def check_callable(name: str, value: Any, form: str) -> None:
+    if not callable(value) or isinstance(value, type):
+        raise TypeError(f"{name} is {value!r}, but it must be a function or a module: {form}.")
+
+
+def with_features(value: Any, x: Tensor) -> Tensor:
+    """A callable's result as a tensor with a feature axis, which it may leave out."""
+    if isinstance(value, int | float):
+        return x.new_full((1,), value)
+    if not isinstance(value, Tensor) or value.is_complex():
+        kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"the kernel's function returned {kind}, but it must give a real tensor.")
+    return (value[..., None] if value.dim() in (0, x.dim() - 1) else value).to(x.dtype)
+
+
+def concatenated(parts: list[Tensor]) -> Tensor:
+    shape = torch.broadcast_shapes(*[part.shape[:-1] for part in parts])
+    return torch.cat([part.expand(*shape, part.shape[-1]) for part in parts], -1)

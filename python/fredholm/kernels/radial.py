@@ -1,0 +1,131 @@
+"""Kernels that depend on the distance alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..domains.checks import check_positive, check_real, holds
+from .kernel import Kernel
+from .profiles import profile
+
+Lengthscale = float | Sequence[float] | Tensor
+
+
+class Radial(Kernel):
+    """A profile of r = |(x - y) / lengthscale|, times u(y)."""
+
+    _profile: str
+    _gain = 1.0  # of r, before the profile
+    lengthscale: float | tuple[float, ...] | Tensor
+
+    def __init__(self, lengthscale: Lengthscale) -> None:
+        super().__init__()
+        if isinstance(lengthscale, Tensor):
+            check_real("lengthscale", lengthscale)
+            if lengthscale.dim() > 1:
+                raise ValueError(
+                    f"lengthscale has shape {tuple(lengthscale.shape)}. Give one, or one per axis."
+                )
+            self._keep("lengthscale", lengthscale)
+            _checked(lengthscale)
+        elif isinstance(lengthscale, tuple | list):
+            self.lengthscale = tuple(check_positive("lengthscale", one) for one in lengthscale)
+        else:
+            self.lengthscale = check_positive("lengthscale", lengthscale)
+
+    def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
+        return profile(self._profile, ((x - y) * self._scale(x)).square().sum(-1, keepdim=True))
+
+    def extra_repr(self) -> str:
+        value = self.lengthscale
+        return f"lengthscale={value.tolist() if isinstance(value, Tensor) else value}"
+
+    def _scale(self, x: Tensor) -> Tensor:
+        """What multiplies each axis's difference."""
+        given = self.lengthscale
+        if isinstance(given, Tensor):
+            lengths = _checked(given).to(x.device, x.dtype)
+        elif isinstance(given, tuple):  # no copy from the host, which a CUDA graph cannot hold
+            lengths = torch.cat([x.new_zeros(0), *[x.new_ones(1) * one for one in given]])
+        else:
+            lengths = x.new_ones(1) * given
+        if lengths.numel() not in (1, x.shape[-1]):
+            raise ValueError(
+                f"lengthscale has {lengths.numel()} entries but the points have {x.shape[-1]} "
+                "coordinates. Give one, or one per axis."
+            )
+        return (self._gain / lengths).expand(x.shape[-1])
+
+
+def _checked(lengths: Tensor) -> Tensor:
+    usable = (lengths > 0) & lengths.isfinite()
+    verdict = holds(usable)
+    if verdict is None:
+        return torch.where(usable, lengths, torch.nan)
+    if not verdict:
+        raise ValueError(
+            f"lengthscale is {lengths.tolist()}, but it must be finite and above 0. To train it "
+            "safely, give it a positive map with torch.nn.utils.parametrize."
+        )
+    return lengths
+
+
+class Gaussian(Radial):
+    """exp(-r² / 2) u(y), where r = |(x - y) / lengthscale|.
+
+    `lengthscale` is one number or one per axis. It may be a tensor, and trains as an `nn.Parameter`.
+
+    >>> fh.kernels.Gaussian(0.5)(torch.tensor([1.0]), torch.tensor([0.0]))
+    tensor([0.1353])
+    """
+
+    _profile = "gaussian"
+
+
+class Matern(Radial):
+    """The Matérn kernel of smoothness `nu`, 0.5, 1.5 or 2.5, times u(y).
+
+    With t = sqrt(2 nu) |(x - y) / lengthscale|, it is exp(-t) times 1, 1 + t or 1 + t + t² / 3. For
+    nu = 0.5, the gradient at x = y is taken as 0.
+
+    >>> fh.kernels.Matern(1.0, 0.5)(torch.tensor([1.0]), torch.tensor([0.0]))
+    tensor([0.3679])
+    """
+
+    def __init__(self, lengthscale: Lengthscale, nu: float) -> None:
+        super().__init__(lengthscale)
+        if nu not in (0.5, 1.5, 2.5):
+            raise ValueError(
+                f"nu is {nu!r}, but it must be 0.5, 1.5 or 2.5. Gaussian is the smooth limit."
+            )
+        self.nu = float(nu)
+        self._profile = f"matern{int(2 * nu)}2"
+        self._gain = math.sqrt(2 * nu)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, nu={self.nu}"
+
+
+class Cauchy(Radial):
+    """u(y) / (1 + r²), where r = |(x - y) / lengthscale|.
+
+    >>> fh.kernels.Cauchy(0.5)(torch.tensor([1.0]), torch.tensor([0.0]))
+    tensor([0.2000])
+    """
+
+    _profile = "cauchy"
+
+
+class Wendland(Radial):
+    """(1 - r)⁴ (4 r + 1) u(y) for r = |(x - y) / lengthscale| < 1, and 0 beyond.
+
+    It is twice differentiable. The integral skips points outside the support by itself.
+
+    >>> fh.kernels.Wendland(2.0)(torch.tensor([1.0]), torch.tensor([0.0]))
+    tensor([0.1875])
+    """
+
+    _profile = "wendland"

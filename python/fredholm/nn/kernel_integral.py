@@ -1,0 +1,97 @@
+"""A kernel integral as a layer."""
+
+from torch import Tensor, nn
+
+from ..domains import Domain, resample
+from ..domains.checks import check_count, check_positive
+from ..kernels.kernel import Kernel, check_kernel
+from ..ops.integral import Neighbors, kernel_integral
+from ..ops.integral.dispatch import check_causal
+from .inputs import check_input
+
+
+class KernelIntegral(nn.Module):
+    """`fh.kernel_integral` with its kernel and options, for use inside `OperatorLayer`.
+
+    Args:
+        in_channels, out_channels: `OperatorLayer` reads them, and calls check them. Without
+            `out_channels` it is `in_channels`. An `Attention` kernel knows both.
+        radius, causal: as in `fh.kernel_integral`.
+
+    A call may also pass `neighbors`, which replaces the search for `radius`, and `u_query`. If the
+    kernel reads u(x) on a separate query and there is no `u_query`, u is resampled onto the query.
+
+    >>> integral = fh.nn.KernelIntegral(fh.kernels.Gaussian(0.1), 3, radius=0.4)
+    >>> fh.nn.OperatorLayer(integral)(torch.randn(2, 3, 40), fh.Grid(40, rule="gauss")).shape
+    torch.Size([2, 3, 40])
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        in_channels: int | None = None,
+        out_channels: int | None = None,
+        *,
+        radius: float | None = None,
+        causal: bool | str = False,
+    ) -> None:
+        super().__init__()
+        check_kernel(kernel)
+        check_causal(causal)
+        if in_channels is None:
+            in_channels = getattr(kernel, "in_channels", None)
+        if out_channels is None:
+            out_channels = getattr(kernel, "out_channels", in_channels)
+        self.kernel = kernel
+        self.in_channels = None if in_channels is None else check_count("in_channels", in_channels)
+        self.out_channels = (
+            None if out_channels is None else check_count("out_channels", out_channels)
+        )
+        self.radius = None if radius is None else check_positive("radius", radius)
+        self.causal = causal
+
+    def forward(
+        self,
+        u: Tensor,
+        domain: Domain | None = None,
+        query: Domain | None = None,
+        *,
+        u_query: Tensor | None = None,
+        neighbors: Neighbors | None = None,
+    ) -> Tensor:
+        if domain is None:
+            raise ValueError(
+                "domain is None, but a kernel has no grid of its own. Pass the domain of u, such "
+                "as fh.Grid(u.shape[2:], rule='midpoint')."
+            )
+        if self.in_channels is not None:
+            check_input(u, self.in_channels, u)
+        if (
+            u_query is None
+            and query is not None
+            and query is not domain
+            and "u_x" in self.kernel._inputs
+        ):
+            u_query = resample(u, domain, query)
+        radius = self.radius if neighbors is None else None
+        out = kernel_integral(
+            self.kernel,
+            u,
+            domain,
+            query=query,
+            u_query=u_query,
+            radius=radius,
+            causal=self.causal,
+            neighbors=neighbors,
+        )
+        if self.out_channels not in (None, out.shape[1]):
+            raise ValueError(
+                f"the kernel gives {out.shape[1]} channels but the layer has "
+                f"out_channels={self.out_channels}. Build it with out_channels={out.shape[1]}."
+            )
+        return out
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, radius={self.radius}, causal={self.causal!r}"
+        )

@@ -1,0 +1,6 @@
+"""Kernel integrals. Below `kernel_integral`, tensors are (1 or batch, points, features)."""
+
+from .dispatch import kernel_integral
+from .neighbors import Neighbors, find_neighbors
+
+__all__ = ["Neighbors", "find_neighbors", "kernel_integral"]

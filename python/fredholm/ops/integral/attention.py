@@ -1,0 +1,96 @@
+"""The integral softmax, on torch's fused attention."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...kernels import Attention
+from .. import paths
+from ..registration import is_transformed
+from .pairs import Pairs, Tile
+from .sides import Side
+from .tiled import pinned, recomputed, tiled_sum
+
+
+def attention_sum(kernel: Attention, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+    q, k, v = (
+        pinned(layer)(u).unflatten(2, (kernel.heads, layer.out_features // kernel.heads))
+        for layer, u in (
+            (kernel.query, queries.u),
+            (kernel.key, sources.u),
+            (kernel.value, sources.u),
+        )
+    )
+    q = q * q.shape[3] ** -0.5
+    if q.numel() == 0 or k.numel() == 0:
+        return (
+            (q.sum(3, keepdim=True) + k.sum(1, keepdim=True).sum(3, keepdim=True))
+            .mul(v.sum(1, keepdim=True))
+            .flatten(2)
+        )
+    # The fused attention has no forward mode, and does not take a graph.
+    if pairs.offsets is not None or paths.forced == "reference" or is_transformed():
+        return _in_tiles(q, k, v, queries, sources, pairs)
+    paths.record("kernel_integral", "attention")
+    return _fused(q, k, v, sources.weights, pairs)
+
+
+def _log(weights: Tensor) -> Tensor:
+    """So low at 0 that no score makes up for it, yet finite, since gradients multiply it by 0."""
+    absent = weights == 0
+    return torch.where(absent, -1e30, torch.where(absent, 1, weights).log())
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, pairs: Pairs) -> Tensor:
+    # log w is one more feature of the keys. As a mask, its gradient would store every pair.
+    channels = v.shape[3]
+    logs = _log(weights)[..., None].expand(*k.shape[:3], 1)
+    parts = (functional.pad(q, (0, 1), value=1), torch.cat([k, logs], 3), v)
+    width = -(-max(k.shape[3] + 1, channels) // 8) * 8  # the fused kernels want one width
+    q, k, v = (functional.pad(t, (0, width - t.shape[3])).transpose(1, 2) for t in parts)
+
+    def masked(piece: slice) -> Tensor:
+        factor = pairs.tile(piece, q.shape[2], q.device).factor
+        assert factor is not None
+        out = functional.scaled_dot_product_attention(
+            q[:, :, piece], k, v, _log(factor)[:, None], scale=1
+        )
+        reached = ((factor != 0) & (weights.mT != 0)).any(2)
+        return torch.where(reached[:, None, :, None], out, 0)
+
+    if pairs.query_keys is None:
+        out = functional.scaled_dot_product_attention(q, k, v, scale=1)
+    else:
+        pieces = pairs.pieces(q.shape[2], k.shape[2], 4 * pairs.query_keys.shape[0], least=8)
+        out = torch.cat([recomputed(masked, piece) for piece in pieces], 2)
+    return out[..., :channels].transpose(1, 2).flatten(2)
+
+
+def _in_tiles(
+    q: Tensor, k: Tensor, v: Tensor, queries: Side, sources: Side, pairs: Pairs
+) -> Tensor:
+    """One pass finds each query's highest score, and another sums the exponentials below it."""
+    heads, width = q.shape[2:]
+
+    def scores(tile: Tile, q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
+        logs = _log(tile.weighted(tile.at_sources(weights)))
+        return torch.einsum("sijhc,sijhc->sijh", tile.at_queries(q), tile.at_sources(k)) + logs
+
+    top = torch.full_like(q[..., 0], -1e30).detach()
+    for tile in pairs.tiles(q, k, heads * width):
+        highest = scores(tile, q, k, sources.weights).detach().amax(2)
+        top = top.scatter_reduce(1, tile.rows[None, :, None].expand_as(highest), highest, "amax")
+
+    def tile_sum(tile: Tile, own: Side, other: Side) -> Tensor:
+        assert own.u is not None and other.u is not None
+        exponents = scores(tile, own.u[..., 1:], other.u[..., :width], other.weights)
+        terms = torch.exp(exponents - tile.at_queries(own.u[..., 0]))
+        return torch.einsum(
+            "sijh,sijhc->sihc", terms, tile.at_sources(other.u[..., width:])
+        ).flatten(2)
+
+    own = Side(*queries[:3], torch.cat([top[..., None], q], 3))
+    other = Side(*sources[:3], torch.cat([k, v, torch.ones_like(v[..., :1])], 3))
+    sums = tiled_sum(tile_sum, own, other, pairs, 4 * heads * width).unflatten(2, (heads, -1))
+    total = sums[..., -1:]
+    return (sums[..., :-1] / torch.where(total == 0, 1, total)).flatten(2)

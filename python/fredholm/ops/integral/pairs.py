@@ -1,0 +1,124 @@
+"""Which pairs of a query and a source a sum runs over, and tiles of them for plain torch."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...domains.tiles import tiles
+from ..registration import expect
+
+SCHEMA = "Tensor? query_keys, Tensor? source_keys, Tensor? offsets, Tensor? indices"
+
+
+class Pairs(NamedTuple):
+    """All pairs, or with `offsets` the edges of one graph that every sample shares.
+
+    Keys make the sum causal. They are (1 or samples, points, 2 * rank): each axis's key, and then
+    its share. An axis contributes the factor 1 if the source's key is below the query's, 0 if it is
+    above, and the product of both shares on a tie. `factors` holds one more for each edge.
+    """
+
+    query_keys: Tensor | None = None
+    source_keys: Tensor | None = None
+    offsets: Tensor | None = None
+    indices: Tensor | None = None
+    factors: Tensor | None = None
+
+    def check(self, samples: int, queries: int, sources: int) -> None:
+        if (self.query_keys is None) != (self.source_keys is None) or (self.offsets is None) != (
+            self.indices is None
+        ):
+            raise ValueError("keys, and offsets with indices, must come in pairs.")
+        if self.query_keys is not None and self.source_keys is not None:
+            meshes = 1 if self.query_keys.shape[0] == 1 else samples
+            width = self.query_keys.shape[-1] // 2 * 2
+            expect("query_keys", self.query_keys, (meshes, queries, width))
+            expect("source_keys", self.source_keys, (meshes, sources, width))
+        if self.offsets is not None and self.indices is not None:
+            expect("offsets", self.offsets, (queries + 1,))
+            if self.indices.dim() != 1:
+                raise ValueError(f"indices has shape {tuple(self.indices.shape)}, not (edges,).")
+        if self.factors is not None:
+            expect("factors", self.factors, (-1,) if self.indices is None else self.indices.shape)
+
+    @property
+    def is_differentiable(self) -> bool:
+        """Whether its factors need gradients, which the kernels do not give."""
+        floats = (self.query_keys, self.source_keys, self.factors)
+        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in floats)
+
+    def fields(self, queries: int, sources: int) -> tuple[Any, ...]:
+        """The fields of Pairs in csrc/integral/args.h."""
+        keys = [None if t is None else t.mT.contiguous() for t in self[:2]]
+        graph = [None if t is None else t.contiguous() for t in self[2:]]
+        meshes, width = (0, 0) if keys[0] is None else keys[0].shape[:2]
+        edges = 0 if self.indices is None else len(self.indices)
+        return (queries, sources, *keys, meshes, width // 2, *graph, edges)
+
+    def pieces(self, queries: int, sources: int, entries_each: int, least: int = 1) -> list[slice]:
+        """Ranges of queries or of edges, of at least `least` pairs per source."""
+        if self.indices is None:
+            return tiles(queries, sources * entries_each, least)
+        return tiles(self.indices.shape[0], entries_each, least * max(queries, sources) // 8)
+
+    def tile(self, piece: slice, queries: int, device: torch.device) -> "Tile":
+        if self.offsets is None or self.indices is None:
+            rows = (
+                torch.arange(*piece.indices(queries), device=device)
+                if piece.stop
+                else torch.arange(queries, device=device)
+            )
+            return self._with_factor(Tile(rows, None, None))
+        columns = self.indices[piece]
+        edges = torch.arange(columns.shape[0], device=device) + (piece.start or 0)
+        rows = torch.searchsorted(self.offsets, edges, right=True) - 1
+        factor = None if self.factors is None else self.factors[None, piece, None]
+        return self._with_factor(Tile(rows, columns, factor))
+
+    def tiles(self, queries: Tensor, sources: Tensor, entries_each: int) -> Iterator["Tile"]:
+        """Tiles whose temporaries hold `entries_each` numbers per pair and sample."""
+        samples, count = queries.shape[:2]
+        for piece in self.pieces(count, sources.shape[1], samples * entries_each):
+            yield self.tile(piece, count, queries.device)
+
+    def _with_factor(self, tile: "Tile") -> "Tile":
+        if self.query_keys is None or self.source_keys is None:
+            return tile
+        own, own_shares = tile.at_queries(self.query_keys).chunk(2, -1)
+        other, other_shares = tile.at_sources(self.source_keys).chunk(2, -1)
+        per_axis = torch.where(
+            other < own, 1, torch.where(other > own, 0, own_shares * other_shares)
+        )
+        factor = tile.factor
+        for one in per_axis.unbind(-1):
+            factor = one if factor is None else factor * one
+        return Tile(tile.rows, tile.columns, factor)
+
+
+class Tile(NamedTuple):
+    """Some queries with all sources, as (samples, rows, sources), or some edges: (samples, edges, 1)."""
+
+    rows: Tensor
+    columns: Tensor | None
+    factor: Tensor | None
+
+    def at_queries(self, t: Tensor) -> Tensor:
+        return t.index_select(1, self.rows)[:, :, None]
+
+    def at_sources(self, t: Tensor) -> Tensor:
+        return t[:, None] if self.columns is None else t.index_select(1, self.columns)[:, :, None]
+
+    def weighted(self, t: Tensor) -> Tensor:
+        """Applies the factor to (samples, rows, sources, features)."""
+        return t if self.factor is None else t * self.factor[..., None]
+
+    def add_to_queries(self, total: Tensor, sums: Tensor) -> Tensor:
+        """`sums` has lost the sources' axis."""
+        return total.index_add(1, self.rows, sums)
+
+    def add_to_sources(self, total: Tensor, terms: Tensor) -> Tensor:
+        if self.columns is None:
+            return total + terms.sum(1)
+        return total.index_add(1, self.columns, terms[:, :, 0])

@@ -1,0 +1,133 @@
+"""out[i, r] = sum_j factor_ij profile(|scale (x_i - y_j)|²) values[j, r], on each mesh.
+
+The kernel is symmetric, so the gradient of the values is this op with both sides exchanged. Those of
+the points and the scale are multiples of `radial_moments`, which csrc/integral/args.h defines.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.profiles import PROFILES, profile, profile_slope
+from ..registration import Op, Shape, define, expect
+from .pairs import SCHEMA, Pairs
+from .radial_native import run_radial
+from .search import reverse_graph
+
+
+def _shape(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> Shape:
+    pairs, name = Pairs(*rest[:4]), rest[4]
+    if (
+        x.dim() != 3
+        or values.dim() != 3
+        or name not in PROFILES
+        or (pairs.offsets is not None and x.shape[0] != 1)
+    ):
+        raise ValueError(
+            f"x has shape {tuple(x.shape)} and values {tuple(values.shape)}, which do not suit a sum of {name!r}."
+        )
+    expect("y", y, (x.shape[0], values.shape[1], x.shape[2]))
+    expect("scale", scale, x.shape[2:])
+    expect("values", values, (*y.shape[:2], values.shape[2]))
+    pairs.check(*x.shape[:2], y.shape[1])
+    return (*x.shape[:2], values.shape[2])
+
+
+def _moments_shape(grad: Tensor, x: Tensor, *rest: Any) -> Shape:
+    expect("grad", grad, _shape(x, *rest))
+    return (*x.shape[:2], 2 * x.shape[2])
+
+
+def _reference(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> Tensor:
+    pairs, name = Pairs(*rest[:4]), rest[4]
+    out = x.new_zeros(*x.shape[:2], values.shape[2])
+    for tile in pairs.tiles(
+        x, y, 4 * x.shape[2] + (0 if pairs.offsets is None else values.shape[2])
+    ):
+        s = ((tile.at_queries(x) - tile.at_sources(y)) * scale).square().sum(-1, keepdim=True)
+        k = tile.weighted(profile(name, s))
+        out = tile.add_to_queries(out, torch.einsum("sijr,sijr->sir", k, tile.at_sources(values)))
+    return out
+
+
+def _moments_reference(
+    grad: Tensor, x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any
+) -> Tensor:
+    pairs, name = Pairs(*rest[:4]), rest[4]
+    out = x.new_zeros(*x.shape[:2], 2 * x.shape[2])
+    for tile in pairs.tiles(
+        x, y, 4 * x.shape[2] + (0 if pairs.offsets is None else values.shape[2])
+    ):
+        d = tile.at_queries(x) - tile.at_sources(y)
+        k = tile.weighted(profile_slope(name, (d * scale).square().sum(-1, keepdim=True)))
+        dots = torch.einsum("sijr,sijr->sij", tile.at_queries(grad), tile.at_sources(values))
+        first = k * dots[..., None] * d
+        out = tile.add_to_queries(out, torch.cat([first.sum(2), (first * d).sum(2)], -1))
+    return out
+
+
+def _exchanged(pairs: Pairs, sources: int, symmetric: bool) -> Sequence[Tensor | None]:
+    def backwards(keys: Tensor | None) -> Tensor | None:
+        if keys is None:
+            return None
+        order, shares = keys.chunk(2, -1)
+        return torch.cat([-order, shares], -1)
+
+    graph = pairs[2:4]
+    if pairs.offsets is not None and not symmetric:
+        graph = reverse_graph(*graph, sources)
+    return (backwards(pairs.source_keys), backwards(pairs.query_keys), *graph)
+
+
+def _vjp(
+    needs: Sequence[bool],
+    grad: Tensor,
+    x: Tensor,
+    y: Tensor,
+    scale: Tensor,
+    values: Tensor,
+    *rest: Any,
+) -> tuple[Tensor | None, ...] | None:
+    if needs[4] or needs[5]:
+        return None
+    pairs, (name, symmetric) = Pairs(*rest[:4]), rest[4:]
+    grad_x = grad_y = grad_scale = grad_values = None
+    if needs[0] or (needs[2] and not needs[1]):
+        first, second = radial_moments(grad, x, y, scale, values, *pairs[:4], name).chunk(2, -1)
+        grad_x = 2 * scale * scale * first if needs[0] else None
+    if needs[1] or needs[3]:
+        exchanged = _exchanged(pairs, y.shape[1], symmetric)
+    if needs[1]:
+        first, second = radial_moments(values, y, x, scale, grad, *exchanged, name).chunk(2, -1)
+        grad_y = 2 * scale * scale * first
+    if needs[2]:
+        grad_scale = 2 * scale * second.sum((0, 1))
+    if needs[3]:
+        grad_values = radial(y, x, scale, grad, *exchanged, name, symmetric)
+    return grad_x, grad_y, grad_scale, grad_values, None, None, None, None
+
+
+def _jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor | None:
+    if any(tangent is not None for i, tangent in enumerate(tangents) if i != 3):
+        return None
+    return radial(*args[:3], tangents[3], *args[4:])
+
+
+_ARGUMENTS = f"Tensor x, Tensor y, Tensor scale, Tensor values, {SCHEMA}, str profile"
+
+radial: Op = define(
+    f"radial({_ARGUMENTS}, bool symmetric) -> Tensor",  # whether the graph is its own reverse
+    shapes=_shape,
+    native=lambda _, *args: (run_radial(None, *args[:4], Pairs(*args[4:8]), args[8]), "native"),
+    reference=_reference,
+    vjp=_vjp,
+    jvp=_jvp,
+)
+radial_moments: Op = define(
+    f"radial_moments(Tensor grad, {_ARGUMENTS}) -> Tensor",
+    shapes=_moments_shape,
+    native=lambda _, *args: (run_radial(*args[:5], Pairs(*args[5:9]), args[9]), "native"),
+    reference=_moments_reference,
+)

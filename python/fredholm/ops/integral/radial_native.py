@@ -1,0 +1,102 @@
+"""Lays out a radial sum for the kernels.
+
+Over all pairs they work in tiles of 64 points, and skip two tiles whose bounding boxes rule out
+every pair. For a compact profile, sorting the points along a space-filling curve makes those boxes
+small. That uses the support without a neighbour list, whatever share of the pairs it covers.
+"""
+
+import torch
+from torch import Tensor
+
+from ...kernels.profiles import PROFILES
+from .. import backend
+from .pairs import Pairs
+
+_TILE = 64  # Radial::kTile
+
+
+def run_radial(
+    grad: Tensor | None,
+    x: Tensor,
+    y: Tensor,
+    scale: Tensor,
+    values: Tensor,
+    pairs: Pairs,
+    name: str,
+) -> Tensor:
+    """The sum, or with `grad` its moments."""
+    (meshes, m, dimension), (n, rows) = x.shape, values.shape[1:]
+    results = rows if grad is None else 2 * dimension
+    code = PROFILES.index(name)
+    if pairs.offsets is not None:
+        out = x.new_empty(1, m, results)
+        arrays = (None if t is None else t.contiguous() for t in (x, y, scale, values, grad))
+        backend.call(
+            "radial", x, pairs.fields(m, n), *arrays, out, None, None, 1, rows, dimension, code
+        )
+        return out
+
+    compact = name == "wendland"
+    x_order, y_order = (
+        _curve_order(p * scale) if compact and p.shape[1] > _TILE else None for p in (x, y)
+    )
+    if grad is None and rows > 4 and backend.name_for(x) == "cuda":  # it takes rows in fours
+        values = torch.nn.functional.pad(values, (0, -rows % 4))
+    x, y = _tiled(x, x_order, "replicate"), _tiled(y, y_order, "replicate")
+    values = _tiled(values, y_order, "constant")
+    grad = None if grad is None else _tiled(grad, x_order, "constant")
+    x_boxed, y_boxed = ([x], [y]) if compact else ([], [])
+    if pairs.query_keys is not None and pairs.source_keys is not None:
+        own = _tiled(pairs.query_keys.expand(meshes, -1, -1), x_order, "replicate")
+        other = _tiled(pairs.source_keys.expand(meshes, -1, -1), y_order, "replicate")
+        x_boxed.append(own.chunk(2, 1)[0])
+        y_boxed.append(other.chunk(2, 1)[0])
+        pairs = Pairs(own.mT, other.mT)
+    out = x.new_empty(meshes, values.shape[1] if grad is None else results, x.shape[2])
+    arrays = (x, y, scale.contiguous(), values, grad, out, _boxes(x_boxed), _boxes(y_boxed))
+    backend.call(
+        "radial",
+        x,
+        pairs.fields(x.shape[2], y.shape[2]),
+        *arrays,
+        meshes,
+        values.shape[1],
+        dimension,
+        code,
+    )
+    out = out[:, :results, :m].mT
+    if x_order is None:
+        return out.clone(memory_format=torch.contiguous_format)
+    return out.new_empty(out.shape).scatter_(1, x_order.expand_as(out), out)
+
+
+def _tiled(t: Tensor, order: Tensor | None, padding: str) -> Tensor:
+    """A new (meshes, features, points) in whole tiles."""
+    t = t if order is None else t.gather(1, order.expand_as(t))
+    count = t.shape[1]
+    out = t.new_empty(len(t), t.shape[2], count + -count % _TILE)
+    out[..., :count] = t.mT
+    out[..., count:] = t.mT[..., -1:] if padding == "replicate" else 0
+    return out
+
+
+def _boxes(parts: list[Tensor]) -> Tensor | None:
+    if not parts:
+        return None
+    ends = torch.cat(parts, 1).unflatten(2, (-1, _TILE)).aminmax(dim=3)
+    return torch.stack([end.mT for end in ends], 2).contiguous()
+
+
+def _curve_order(points: Tensor) -> Tensor:
+    """(meshes, points, 1): the Morton order of the first three coordinates."""
+    low, high = points[..., :3].aminmax(dim=1, keepdim=True)
+    extent = (high - low).amax(2, keepdim=True)
+    bits = ((points[..., :3] - low) / extent * (2**20 - 1)).nan_to_num(0).long()
+    for group in (16, 8, 4, 2, 1):  # until each bit has two zeros above it
+        mask = sum(1 << (bit // group * 3 * group + bit % group) for bit in range(20))
+        bits = (bits | bits << 2 * group) & mask
+    return (
+        (bits << torch.arange(bits.shape[2], device=bits.device))
+        .sum(2, keepdim=True)
+        .argsort(dim=1, stable=True)
+    )

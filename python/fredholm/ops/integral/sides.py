@@ -1,0 +1,70 @@
+"""The queries and the sources of an integral, taken from their domains."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...domains import Domain, Grid, Points
+from ...domains.checks import widened
+
+
+class Side(NamedTuple):
+    points: Tensor  # at the domain's own precision
+    weights: Tensor  # (1 or batch, points, 1)
+    present: Tensor | None  # like the weights; None if all are
+    u: Tensor | None
+
+    @property
+    def anywhere(self) -> Tensor | None:
+        """`present` for each mesh: a shared point stays if any sample has it."""
+        if self.present is None or self.points.shape[0] != 1:
+            return self.present
+        return self.present.any(0, keepdim=True)
+
+
+def side_of(domain: Domain, u: Tensor | None, like: Tensor) -> Side:
+    """Absent points take the place and the values of a present one, and have no gradient.
+
+    A kernel that is finite on the present pairs is then finite on all, and the weight 0 is enough.
+    """
+    values = None if u is None else widened(u).flatten(2).mT
+    weights = domain._measure(like).flatten(1)[..., None]
+    if isinstance(domain, Grid):
+        dtype = torch.float32 if like.device.type == "mps" else torch.float64
+        return Side(domain._table("points", dtype, like.device)[None], weights, None, values)
+    assert isinstance(domain, Points)
+    present = domain._present()[..., None]
+    points = domain.points if domain.points.dim() == 3 else domain.points[None]
+    side = Side(points, torch.where(present, weights, 0), present, None)
+    return Side(
+        filled(points, side.anywhere),
+        side.weights,
+        present,
+        None if values is None else filled(values, present),
+    )
+
+
+def filled(t: Tensor, present: Tensor | None) -> Tensor:
+    if present is None or t.shape[1] == 0:
+        return t
+    samples = count_samples(t, present)
+    first = present.to(torch.uint8).argmax(1, keepdim=True).expand(samples, 1, t.shape[2])
+    stand_in = t.detach().expand(samples, -1, -1).gather(1, first)
+    return torch.where(present, t, stand_in.nan_to_num(0, 0, 0))
+
+
+def count_samples(*tensors: Tensor | None) -> int:
+    """The leading size to which the tensors broadcast."""
+    for t in tensors:
+        if t is not None and t.shape[0] != 1:
+            return t.shape[0]
+    return 1
+
+
+def centred(x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Both in `dtype`. If that rounds them, they first move together to the origin."""
+    if dtype == torch.float32 and torch.float64 in (x.dtype, y.dtype) and y.shape[1] > 0:
+        origin = y.detach()[:, :1].double()
+        x, y = x - origin, y - origin
+    return x.to(dtype), y.to(dtype)

@@ -1,0 +1,156 @@
+"""Sums over pairs of any formula, in tiles that backward computes again.
+
+A sum that is causal or on a graph lists its pairs, so the formula never sees one that is left out.
+There it may well be infinite, and 0 times that would reach the gradients.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ...domains.checks import widened
+from .. import paths
+from ..registration import is_transformed
+from .pairs import Pairs, Tile
+from .sides import Side, count_samples, filled
+
+# From a tile and both sides to its sums over the sources' axis, (1 or samples, rows, features).
+TileSum = Callable[[Tile, Side, Side], Tensor]
+
+
+def recomputed(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """function(*args), which stores nothing for backward. torch.func does not allow that."""
+    if torch.is_grad_enabled() and not is_transformed():
+        return checkpoint(function, *args, use_reentrant=False)
+    return function(*args)
+
+
+def pinned(module: nn.Module) -> Callable[..., Any]:
+    """The module with the tensors that it has now, at float32 or above.
+
+    By the time backward calls it again, `torch.func.functional_call` has put the old ones back.
+    """
+
+    def tensors() -> dict[str, Tensor]:
+        named = [
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        ]
+        return dict(named)
+
+    state = {name: widened(t) if t.is_floating_point() else t for name, t in tensors().items()}
+
+    def call(*args: Any) -> Any:
+        if all(state.get(name) is t for name, t in tensors().items()):
+            return module(*args)
+        return torch.func.functional_call(module, state, args, tie_weights=False)
+
+    return call
+
+
+def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, width: int) -> Tensor:
+    """(1 or batch, queries, features). `width` is about the numbers that one pair takes."""
+    paths.record("kernel_integral", "tiled")
+    is_dense = pairs.offsets is None and pairs.query_keys is None
+    own = count_samples(queries.present, sources.present, pairs.query_keys)
+    if is_dense:
+        queries, sources = (
+            Side(filled(side.points, side.present), *side[1:]) for side in (queries, sources)
+        )
+    elif own > 1:  # each sample lists its own pairs
+        results = []
+        for sample in range(own):
+            sides = [Side(*_pick(side, sample)) for side in (queries, sources)]
+            results.append(
+                tiled_sum(tile_sum, *sides, Pairs(*_pick(pairs[:2], sample), *pairs[2:]), width)
+            )
+        return torch.cat(results)
+
+    m, n, device = queries.points.shape[1], sources.points.shape[1], queries.points.device
+    samples = count_samples(*queries, *sources)
+
+    def run(piece: slice) -> Tensor:
+        tile = pairs.tile(piece, m, device)
+        if is_dense:
+            sums = tile_sum(tile, queries, sources)
+            return sums.expand(-1, tile.rows.shape[0], -1)
+        listed = _listed(tile, queries, sources)
+        sums = tile_sum(listed, queries, sources).expand(-1, listed.rows.shape[0], -1)
+        first, count = (
+            (0, m) if tile.columns is not None else (piece.start or 0, tile.rows.shape[0])
+        )
+        total = sums.new_zeros(sums.shape[0], count, sums.shape[2], dtype=_widest(sums))
+        return total.index_add(1, listed.rows - first, sums.to(total.dtype)).to(sums.dtype)
+
+    # Each tile leaves a few kilobytes of graph, so their number must stay linear in the points.
+    pieces = pairs.pieces(m, n, samples * width // (8 if device.type == "cuda" else 1), least=8)
+    if pairs.offsets is None:
+        return torch.cat([recomputed(run, piece) for piece in pieces], 1)
+    total = recomputed(run, pieces[0])
+    for piece in pieces[1:]:
+        total = total + recomputed(run, piece)
+    return total
+
+
+def _widest(t: Tensor) -> torch.dtype:
+    """index_add sums one term after another, which float32 is too short for."""
+    return t.dtype if t.device.type == "mps" else torch.float64
+
+
+def _pick(tensors: Any, sample: int) -> list[Any]:
+    return [t if t is None or t.shape[0] == 1 else t[sample : sample + 1] for t in tensors]
+
+
+def _listed(tile: Tile, queries: Side, sources: Side) -> Tile:
+    """The tile's pairs of present points whose factor is not 0."""
+    columns = sources.points.shape[1] if tile.columns is None else 1
+    kept = tile.rows.new_ones(1, tile.rows.shape[0], columns, dtype=torch.bool)
+    if tile.factor is not None:
+        kept = kept & (tile.factor != 0)
+    if queries.present is not None:
+        kept = kept & tile.at_queries(queries.present)[..., 0]
+    if sources.present is not None:
+        kept = kept & tile.at_sources(sources.present)[..., 0]
+    row, column = kept.any(0).nonzero().unbind(1)
+    factor = None if tile.factor is None else tile.factor[:, row, column, None]
+    return Tile(tile.rows[row], column if tile.columns is None else tile.columns[row], factor)
+
+
+def integrand_sum(function: Callable[..., Tensor], multiplies: bool) -> TileSum:
+    """For function(x, y, u_x, u_y): the integrand, or with `multiplies` a factor of u(y)."""
+
+    def tile_sum(tile: Tile, queries: Side, sources: Side) -> Tensor:
+        x, y = tile.at_queries(queries.points), tile.at_sources(sources.points)
+        u_x = None if queries.u is None else tile.at_queries(queries.u)
+        u_y = None if sources.u is None else tile.at_sources(sources.u)
+        k = function(x, y, u_x, u_y)
+        k = k[(None,) * (4 - k.dim())] if k.dim() < 3 else k
+        values = tile.weighted(tile.at_sources(sources.weights))
+        if multiplies and u_y is not None:
+            values = values * u_y
+        pairs = (count_samples(x, values, u_x, u_y), x.shape[1], y.shape[2])
+        channels = values.shape[3]
+        if (
+            k.dim() not in ((4, 5) if multiplies else (4,))
+            or any(size not in (1, wanted) for size, wanted in zip(k.shape, pairs, strict=False))
+            or (k.shape[-1] != channels and (k.dim() == 5 or 1 not in (k.shape[-1], channels)))
+        ):
+            forms = (
+                f"1 or {channels} features, or an (out, {channels}) matrix"
+                if multiplies
+                else "the output's channels"
+            )
+            raise ValueError(
+                f"the kernel gave shape {tuple(k.shape)} for x of shape {tuple(x.shape)} and y of "
+                f"shape {tuple(y.shape)}. It must broadcast to {pairs}, followed by {forms}."
+            )
+        if (
+            tile.columns is not None and k.dim() == 4
+        ):  # a product of single terms is no matrix product
+            return (k * values)[:, :, 0]
+        return torch.einsum("sijc,sijc->sic" if k.dim() == 4 else "sijoc,sijc->sio", k, values)
+
+    return tile_sum
