@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fredholm as fh
+from fredholm import kernels
 from fredholm.bases import Cosine, Custom, Fourier, Legendre, Wavelet
 from fredholm.nn import FiniteRank, NeuralOperator, OperatorLayer
 
@@ -14,7 +15,50 @@ U = torch.zeros(2, 3, 4, 5)
 X, W = torch.rand(6, 2), torch.ones(6)
 BASIS = Fourier((2, 2))
 
+GAUSSIAN, LINEAR = kernels.Gaussian(0.1), torch.nn.Linear(10, 2)
+NEIGHBORS = fh.find_neighbors(fh.Grid(3, rule="left"), 0.5)
+
 VALUE_ERRORS = {
+    "lengthscale is 0": lambda: kernels.Gaussian(0),
+    "lengthscale is nan": lambda: kernels.Cauchy((1, math.nan)),
+    r"lengthscale is \[1.0, -1.0\]": lambda: kernels.Wendland(torch.tensor([1.0, -1.0])),
+    "lengthscale has 3 entries.*2 coordinates": lambda: fh.kernel_integral(
+        kernels.Gaussian((1, 2, 3)), U, GRID
+    ),
+    "nu is 2": lambda: kernels.Matern(1, 2),
+    "radius is -1": lambda: fh.kernel_integral(GAUSSIAN, U, GRID, radius=-1),
+    "radius is nan": lambda: fh.find_neighbors(GRID, math.nan),
+    "radius is 1.0, and neighbors": lambda: fh.kernel_integral(
+        GAUSSIAN, U, GRID, radius=1, neighbors=NEIGHBORS
+    ),
+    "neighbors joins 3 queries to 3 points.*20": lambda: fh.kernel_integral(
+        GAUSSIAN, U, GRID, neighbors=NEIGHBORS
+    ),
+    "causal is 'yes'": lambda: fh.kernel_integral(GAUSSIAN, U, GRID, causal="yes"),
+    "u_query is None.*MLP.*resample": lambda: fh.kernel_integral(
+        kernels.MLP(LINEAR), U, GRID, query=fh.Points(X, W)
+    ),
+    r"u_query is \(1, 3, 4, 5\)": lambda: fh.kernel_integral(GAUSSIAN, U, GRID, u_query=U[:1]),
+    "inputs is 'xy'": lambda: kernels.MLP(LINEAR, "xy"),
+    r"inputs is \('x', 'x'\)": lambda: kernels.MLP(LINEAR, ("x", "x")),
+    "output is 'vector'": lambda: kernels.MLP(LINEAR, output="vector"),
+    "net takes 10 features.*first layer 4": lambda: fh.kernel_integral(
+        kernels.MLP(LINEAR, ("x", "y")), U, GRID
+    ),
+    "net gives 2 features.*'diagonal'": lambda: fh.kernel_integral(
+        kernels.MLP(LINEAR, output="diagonal"), U, GRID
+    ),
+    "net gives 2 features.*'matrix'": lambda: fh.kernel_integral(
+        kernels.MLP(LINEAR, output="matrix"), U, GRID
+    ),
+    "MLP, which is not linear": lambda: kernels.Hammerstein(kernels.MLP(LINEAR), torch.tanh),
+    r"g gave torch.Size\(\[\]\)": lambda: fh.kernel_integral(
+        kernels.Hammerstein(GAUSSIAN, torch.sum), U, GRID
+    ),
+    "activation is 'relu'.*wire": lambda: kernels.Ridge(1, 1, 1, activation="relu"),
+    "out_channels is 3.*heads=2": lambda: kernels.Attention(3, heads=2),
+    "u has 3 channels.*in_channels=4": lambda: fh.kernel_integral(kernels.Attention(4), U, GRID),
+    "domain is None, but a kernel": lambda: fh.nn.KernelIntegral(GAUSSIAN)(U),
     "rule is 'simpsons'.*simpson": lambda: fh.Grid(5, rule="simpsons"),
     "4 nodes.*'simpson'.*Use 5": lambda: fh.Grid((5, 4), rule="simpson"),
     "7 nodes.*'boole'.*Use 9": lambda: fh.Grid(7, rule="boole"),
@@ -73,6 +117,13 @@ VALUE_ERRORS = {
     "path is 'fast'": lambda: fh.force_path("fast").__enter__(),
 }
 TYPE_ERRORS = {
+    "kernel is a Linear.*fh.kernels.MLP": lambda: fh.kernel_integral(LINEAR, U, GRID),
+    "k is 1.*function": lambda: kernels.Linear(1),
+    "radius must be a number, not '1'": lambda: fh.kernel_integral(GAUSSIAN, U, GRID, radius="1"),
+    "neighbors is a dict": lambda: fh.kernel_integral(GAUSSIAN, U, GRID, neighbors={}),
+    "float64 but the kernel's parameters": lambda: fh.kernel_integral(
+        kernels.MLP(LINEAR), U.double(), GRID
+    ),
     "must be an integer, not 2.5": lambda: fh.Grid(2.5, rule="left"),
     "u must be a torch.Tensor, not ndarray": lambda: fh.analyze(U.numpy(), BASIS),
     r"torch.bool.*\.float\(\)": lambda: fh.analyze(U.bool(), BASIS),
@@ -96,3 +147,25 @@ def test_bad_input(message):
     with fh.record_paths() as taken, pytest.raises(kind, match=message):
         call()
     assert not taken
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (kernels.Linear(lambda x, y: x - y), r"gave shape \(1, 20, 20, 2\).*1 or 3 features"),
+        (kernels.Urysohn(lambda x, y, u_y: u_y.transpose(0, 2)), r"gave shape \(20, 1, 2, 3\)"),
+        (kernels.Linear(lambda x, y: (x - y).sum(-1)[0]), r"gave shape.*20, 20"),
+        (kernels.Ridge(torch.ones(2), torch.ones(4), 0), "one number of terms"),
+    ],
+)
+def test_a_kernel_that_gives_the_wrong_shape(kernel, message):
+    with pytest.raises(ValueError, match=message):
+        fh.kernel_integral(kernel, U, GRID)
+
+
+def test_points_that_have_become_nan_since_their_domain_was_built():
+    domain = fh.Points(X.clone(), W)
+    domain.points[2] = math.nan
+    with pytest.raises(ValueError, match="not finite"):
+        fh.find_neighbors(domain, 0.1)
+    assert fh.kernel_integral(GAUSSIAN, torch.ones(1, 1, 6), domain).isnan().all()

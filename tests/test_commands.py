@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from fredholm import _check
+from fredholm.bench.run import GROUPS
 from fredholm.ops import backend
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -57,7 +58,7 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     result = run("-m", "fredholm", "bench", "--quick", *options)
     assert result.returncode == 0, result.stderr
     rows = json.loads(table.read_text())["rows"]
-    assert {"finite_rank", "modes", "training", "scattered", "darcy"} <= {r["group"] for r in rows}
+    assert {row["group"] for row in rows} == {*GROUPS, "darcy"}
     for row in rows:
         assert row["spread"][0] <= row["ratio"] <= row["spread"][1]
         assert f"{row['ratio']:.2f}" in result.stdout
@@ -91,3 +92,28 @@ def test_darcy_example_reads_files(darcy_files):
     result = run(EXAMPLES / "darcy.py", "--data", ".", "--epochs", 1, cwd=darcy_files)
     assert result.returncode == 0, result.stderr
     assert "at 16x16" in result.stdout and "at 32x32" in result.stdout
+
+
+def test_urysohn_example_keeps_its_error_on_other_nodes():
+    result = run(EXAMPLES / "urysohn.py", "--steps", 300)
+    assert result.returncode == 0, result.stderr
+    trained, clustered, unweighted = errors_in(result.stdout)
+    assert clustered < 1.5 * trained < 0.2 < unweighted
+
+
+def test_car_example_trains_on_surfaces(tmp_path):
+    def sphere(count):
+        normals = torch.nn.functional.normalize(torch.randn(3 * count, 3))
+        return {
+            "vertices": normals[:count],
+            "press": 50 * normals[None, :count, 2] ** 2,
+            "centroids": normals[count:],
+            "triangle_normals": normals[count:],
+            "triangle_areas": torch.full((2 * count,), 6.3 / count),
+        }
+
+    torch.save([sphere(count) for count in (200, 210, 220)], tmp_path / "mini_car.pt")
+    result = run(EXAMPLES / "cars.py", "--data", ".", "--steps", 40, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert errors_in(result.stdout)[0] < 0.3
+    assert (tmp_path / "cars.png").read_bytes().startswith(b"\x89PNG")

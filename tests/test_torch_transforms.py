@@ -12,6 +12,14 @@ from fredholm.ops.mix import mix
 from fredholm.ops.mlp import mlp
 from fredholm.ops.registration import REVISION
 from fredholm.ops.sampling import grid_spec
+from integral_oracles import (
+    RADIAL,
+    dense,
+    mlp_integrand,
+    radial_integrand,
+    sequential,
+    with_parameters,
+)
 from oracles import as_function, assert_close, random_points
 from test_fused_ops import linear
 
@@ -28,6 +36,52 @@ def on_points(op):
 def complex_product(a, b):
     (p, q), (r, s) = a[:, :, None].unbind(-1), b.unbind(-1)
     return torch.stack([p * r + q * s, p * s - q * r], -1).sum(1)
+
+
+NET = sequential([6, 3, 2, 1]).double()
+GRAPH = fh.find_neighbors(fh.Grid(3, rule="left"), 0.3, query=fh.Grid(2, rule="left"))
+NEAR = torch.tensor([[1.0, 0, 0], [0, 1, 1]], dtype=torch.float64)
+
+
+def integral(kernel_of, integrand_of, *shapes, causal=False, on_graph=False):
+    def ours(u, u_query, x, y, w, *values):
+        options = {"u_query": u_query, "causal": causal, "neighbors": GRAPH if on_graph else None}
+        query = fh.Points(x, torch.ones(2, dtype=x.dtype))
+        return (
+            fh.kernel_integral(kernel_of(*values), u, fh.Points(y, w.exp()), query=query, **options)
+            + u_query
+        )
+
+    def formula(u, u_query, x, y, w, *values):
+        def integrand(*args):
+            return integrand_of(*values)(*args) * (NEAR[..., None] if on_graph else 1)
+
+        return dense(integrand, u, u_query, x, y, w.exp(), causal=causal) + u_query
+
+    return ours, formula, [(2, 1, 3), (2, 1, 2), (2, 2), (3, 2), (3,), *shapes]
+
+
+def radial(name, **options):
+    return integral(
+        lambda s: RADIAL[name][0](s.exp()),
+        lambda s: radial_integrand(name, s.exp()),
+        (2,),
+        **options,
+    )
+
+
+def network(output, **options):
+    inputs, others = ("x", "y", "u_x", "u_y"), [p.detach() for p in NET.parameters()]
+
+    def net(weight):
+        return with_parameters(NET, [*others[:2], weight, *others[3:]])
+
+    return integral(
+        lambda w: fh.kernels.MLP(net(w), inputs, output),
+        lambda w: mlp_integrand(net(w), inputs, output),
+        (2, 3),
+        **options,
+    )
 
 
 # The op, its formula, and the shapes of its inputs.
@@ -47,6 +101,17 @@ CASES = {
         on_points(fh.synthesize),
         on_points(oracles.synthesize),
         [(2, 1, 3, 3), (2, 4, 2)],
+    ),
+    "radial": radial("matern52"),
+    "radial_causal": radial("gaussian", causal=True),
+    "radial_graph": radial("cauchy", on_graph=True),
+    "network": network("diagonal"),
+    "network_causal": network("matrix", causal=True),
+    "network_graph": network("integrand", on_graph=True),
+    "callable": integral(
+        lambda a: fh.kernels.Urysohn(lambda x, y, u: (a * x * y * u).sum(-1).sin()),
+        lambda a: lambda x, y, _, u: (a * x * y * u).sum(-1, True).sin(),
+        (2,),
     ),
     "mix": (
         lambda a, b: mix(a, b, True, True, False),
@@ -135,7 +200,7 @@ def test_transform_in_each_argument_and_in_all(name, transform):
 
 
 @pytest.mark.parametrize("transform", ["jvp_of_jvp", "vmap_of_grad", "jacfwd"])
-@pytest.mark.parametrize("name", ["analyze", "mix", "layer"])
+@pytest.mark.parametrize("name", ["analyze", "mix", "layer", "radial"])
 def test_compiled_transform(name, transform):
     torch.compiler.reset()
     x, *rest = inputs_of(name)
@@ -143,7 +208,15 @@ def test_compiled_transform(name, transform):
     assert_close(torch.compile(ours, backend="aot_eager", fullgraph=True)(x), formula(x), 1e-9)
 
 
+RADIAL_SHAPES = [(1, 2, 2), (1, 3, 2), (2,), (1, 3, 4)]
+NETWORK_SHAPES = [(2, 2, 4), (2, 3, 4), (2, 3, 5, 2), (10,)]
+STAGES = [None, [4, 2], "gelu identity", [0.0, 0.0]]
+ON_GRAPH = [None, None, GRAPH.offsets, GRAPH.indices]
 OPS = {
+    "radial": (RADIAL_SHAPES, [*ON_GRAPH, "gaussian", False]),
+    "radial_moments": ([(1, 2, 4), *RADIAL_SHAPES], [*[None] * 4, "cauchy"]),
+    "network": (NETWORK_SHAPES, [*[None] * 4, *STAGES]),
+    "network_backward": ([(2, 2, 5, 2), *NETWORK_SHAPES], [*ON_GRAPH, *STAGES, True]),
     "project": ([(2, 3, 5, 4)], [SPEC]),
     "expand": ([(2, 3, 3, 3)], [SPEC, [5, 4]]),
     "project_points": ([(2, 3, 7), (2, 7, 2)], [BASIS._key, [0, 1]]),
@@ -176,6 +249,12 @@ def test_raw_ops_refuse_mismatched_tensors(name):
             op(*tensors[:i], tensors[i][None, None], *tensors[i + 1 :], *options, REVISION)
         with pytest.raises(TypeError, match="float32"):
             op(*tensors[:i], tensors[i].half(), *tensors[i + 1 :], *options, REVISION)
+
+
+def test_opcheck_of_the_graph_ops():
+    x, present = torch.rand(2, 5, 2), torch.ones(2, 5, dtype=torch.bool)
+    torch.library.opcheck(torch.ops.fredholm.search, (x, x, present, present, 0.4))
+    torch.library.opcheck(torch.ops.fredholm.reverse_graph, (GRAPH.offsets, GRAPH.indices, 3))
 
 
 def assert_same_gradients(model, compiled, *args):
@@ -289,3 +368,63 @@ def test_cuda_graph_capture_on_a_side_stream():
     results = [graphed(u), model(u)]
     assert_close(*results)
     assert_close(*(torch.autograd.grad(y.sum(), u)[0] for y in results))
+
+
+INTEGRALS = {
+    "gaussian": lambda: fh.kernels.Gaussian(torch.nn.Parameter(torch.tensor(0.4))),
+    "diagonal": lambda: fh.kernels.MLP(sequential([10, 5, 3]), output="diagonal"),
+    "shared": lambda: fh.kernels.MLP(sequential([4, 5, 9]), ("x", "y"), "matrix"),
+    "attention": lambda: fh.kernels.Attention(3),
+}
+INTEGRAL_OPTIONS = [
+    *[
+        (name, options)
+        for name in ("gaussian", "diagonal", "shared")
+        for options in ({}, {"causal": True}, {"radius": 0.5})
+    ],
+    ("attention", {}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), INTEGRAL_OPTIONS, ids=str)
+def test_one_compiled_integral_serves_every_mesh(name, options):
+    torch.compiler.reset()
+    layer = fh.nn.KernelIntegral(INTEGRALS[name](), **options)
+    backend = "inductor" if name == "diagonal" and "radius" in options else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+
+    def compare(batch, m, n):
+        query, domain = (random_points(count, 2, dtype=torch.float32) for count in (m, n))
+        assert_same_gradients(
+            layer, compiled, torch.randn(batch, 3, n), domain, query if name == "gaussian" else None
+        )
+
+    compare(7, 13, 11)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compare(6, 17, 90)
+    assert_same_gradients(layer, compiled, torch.randn(2, 3, 4, 5), fh.Grid((4, 5), rule="gauss"))
+
+
+@pytest.mark.parametrize(("name", "options"), INTEGRAL_OPTIONS, ids=str)
+def test_export_of_an_integral_with_dynamic_shapes(name, options):
+    layer = fh.nn.KernelIntegral(INTEGRALS[name](), **options)
+    batch, n = torch.export.Dim("batch"), torch.export.Dim("n")
+    first, second = (
+        (torch.randn(b, 3, count), random_points(count, 2, dtype=torch.float32))
+        for b, count in ((7, 11), (4, 30))
+    )
+    program = torch.export.export(layer, first, dynamic_shapes=({0: batch, 2: n}, [{0: n}, {0: n}]))
+    assert_close(program.module()(*second), layer(*second))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("name", ["gaussian", "diagonal"])
+def test_cuda_graph_capture_of_an_integral(name):
+    layer = fh.nn.KernelIntegral(INTEGRALS[name](), causal=True).cuda()
+    u, grid = torch.randn(2, 3, 9, 9, device="cuda"), fh.Grid((9, 9), rule="gauss")
+    expected = layer(2 * u, grid)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = layer(u, grid)
+    u.mul_(2)
+    graph.replay()
+    assert_close(out, expected)

@@ -110,10 +110,8 @@ struct Backward {
   }
 
   void add(Scratch& s, const PairTile<T>& tile) const {
-    for (Index p = 0; net.pairs.offsets && p < tile.count; ++p) {
-      prefetch_row(s.sources + tile.sources[p] * per_source, per_source);
-    }
-    s.stages.evaluate(tile);
+    s.stages.evaluate(tile,
+                      {s.sources, per_source, tile.sources, net.pairs.offsets ? tile.count : 0});
     net.per_feature ? pull_per_feature(s, tile) : pull_moments(s, tile);
     const T* delta = pull_stages(s, tile.count);
     const Index pitch = s.stages.pitches[0];

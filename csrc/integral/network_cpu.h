@@ -18,6 +18,7 @@ template <class T>
 struct PairTile {
   Index sample = 0;
   Index count = 0;
+  Index next_edge = 0;
   Index queries[kPairs];
   Index sources[kPairs];
   T factors[kPairs];
@@ -42,6 +43,7 @@ struct PairTile {
       sources[count] = j;
       factors[count] = factor;
       count += factor != 0 ? 1 : 0;
+      next_edge = edge + 1;
       if (count == kPairs) finish(full);
     }
   }
@@ -96,6 +98,19 @@ class QuerySum {
   int runs_ = 0;
 };
 
+// Rows that a graph scatters over memory. The activations ask for one per pair while they compute.
+template <class T>
+struct FarRows {
+  const T* data = nullptr;
+  Index width = 0;
+  const Index* rows = nullptr;
+  Index count = 0;
+
+  FH_INLINE void fetch(Index p) const {
+    if (p < count) prefetch_row(data + rows[p] * width, width);
+  }
+};
+
 // Each stage's activations on a tile. A column of ones after them stands for the next stage's bias.
 template <class T>
 struct StageTiles {
@@ -137,9 +152,17 @@ struct StageTiles {
     }
   }
 
-  void evaluate(const PairTile<T>& tile) const {
+  // `later` is fetched on the way, and so is the next tile's input.
+  void evaluate(const PairTile<T>& tile, const FarRows<T>& later = {}) const {
+    const Pairs& pairs = net.pairs;
+    FarRows<T> next;
+    if (pairs.offsets) {
+      const Index width = net.stages[0].width;
+      next = {net.source_part.as<T>() + tile.sample * pairs.sources * width, width,
+              pairs.indices.as<Index>() + tile.next_edge, pairs.edges - tile.next_edge};
+    }
     gather(tile);
-    activate(0, tile.count);
+    activate(0, tile.count, next);
     for (int l = 1; l < net.count; ++l) {
       const Index width = net.stages[l].padded;
       const Factors<T> product{net.stages[l - 1].padded + 1, values[l - 1], pitches[l - 1], 1,
@@ -147,7 +170,7 @@ struct StageTiles {
       gemm(tile.count, width, product,
            [z = values[l], pitch = pitches[l]](Index p, Index c, Vec<T> v)
                FH_LAMBDA { store(z + p * pitch + c, v); });
-      activate(l, tile.count);
+      activate(l, tile.count, l == 1 ? later : FarRows<T>{});
     }
   }
 
@@ -171,15 +194,20 @@ struct StageTiles {
     }
   }
 
-  void activate(int l, Index count) const {
+  void activate(int l, Index count, FarRows<T> far) const {
     const Stage& stage = net.stages[l];
-    if (stage.activation == Activation::kIdentity) return;
+    if (stage.activation == Activation::kIdentity) {
+      for (Index p = 0; p < count; ++p) far.fetch(p);
+      return;
+    }
     VectorActivations<T>::choose(stage.activation, stage.slope, [&](auto function) {
-      const auto each = [count, pitch = pitches[l], width = stage.padded](auto body) FH_LAMBDA {
-        for (Index row = 0; row < count * pitch; row += pitch) {
-          for (Index at = row; at < row + width; at += L) body(at);
-        }
-      };
+      const auto each = [count, far, pitch = pitches[l], width = stage.padded](auto body)
+                            FH_LAMBDA {
+                              for (Index p = 0, row = 0; p < count; ++p, row += pitch) {
+                                far.fetch(p);
+                                for (Index at = row; at < row + width; at += L) body(at);
+                              }
+                            };
       T* z = values[l];
       T* slope = slopes[l];
       if (slope == nullptr) {

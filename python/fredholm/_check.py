@@ -1,12 +1,13 @@
 """The `check` command: every native op against its float64 twin, on every back end present."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from . import Domain, Grid, Points, __version__, bases, force_path, nn, record_paths
+from . import Domain, Grid, Points, __version__, bases, force_path, kernels, nn, record_paths
 from .ops import backend
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
@@ -14,7 +15,7 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
 
 def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
     """Between them, forward and backward, these models run every kernel."""
-    cloud = Points(torch.rand(2, 150, 2), torch.rand(2, 150) / 75, (0, 1))
+    cloud = Points(torch.rand(3, 150, 2), torch.rand(3, 150) / 75, (0, 1))
     for basis, domain, path in (
         (bases.Fourier((6, 8)), Grid((21, 34), rule="left"), "native"),
         (bases.Fourier((12, 9)), Grid((12, 9), rule="left"), "fft"),
@@ -27,6 +28,23 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
     ):
         name = f"{type(basis).__name__} on {type(domain).__name__}{list(domain.shape)}, {path}"
         yield name, nn.NeuralOperator(2, 3, 7, basis, n_layers=2), domain, path
+    few = Points(torch.rand(70, 2), torch.rand(70) / 35)
+    for kernel, (radius, causal) in itertools.product(
+        _kernels(), ((None, False), (None, True), (0.3, False))
+    ):
+        name = f"{type(kernel).__name__} with radius={radius}, causal={causal}"
+        yield name, nn.KernelIntegral(kernel, radius=radius, causal=causal), few, "native"
+
+
+def _kernels() -> Iterator[kernels.Kernel]:
+    lengths = torch.nn.Parameter(torch.tensor([0.2, 0.4]))
+    yield from (kernels.Gaussian(lengths), kernels.Matern(lengths, 1.5), kernels.Wendland(lengths))
+    for output, count in (("diagonal", 2), ("matrix", 6)):
+        sizes = (torch.nn.Linear(*pair) for pair in ((8, 20), (20, 40), (40, count)))
+        net = torch.nn.Sequential(
+            next(sizes), torch.nn.GELU(), next(sizes), torch.nn.Tanh(), next(sizes)
+        )
+        yield kernels.MLP(net, output=output)
 
 
 def _results(
@@ -45,7 +63,7 @@ def _check_device(label: str, device: torch.device) -> bool:
     torch.manual_seed(0)
     worst, ops, passed = dict.fromkeys(_TOLERANCE, 0.0), set(), True
     for name, model, domain, path in _cases():
-        u = torch.randn(2, 2, *domain.shape)
+        u = torch.randn(3, 2, *domain.shape)
         with force_path("reference"):
             expected = _results(model, u, domain, torch.device("cpu"), torch.float64)
         for dtype, tolerance in _TOLERANCE.items():
