@@ -23,8 +23,8 @@ def load(directory: Path) -> list[Pairs]:
     missing = [name for name in _FILES if not (directory / name).is_file()]
     if missing:
         raise ValueError(
-            f"--data is {directory}, which lacks {', '.join(missing)}. These files come with "
-            "neuraloperator, in neuralop/data/datasets/data."
+            f"--data is {directory}, which lacks {', '.join(missing)}. These files are in "
+            "neuraloperator's repository, under neuralop/data/datasets/data."
         )
     sets = [torch.load(directory / name, weights_only=True) for name in _FILES]
     return [(s["x"][:, None].float(), s["y"][:, None].float()) for s in sets]

@@ -1,7 +1,7 @@
 """Learn an Urysohn operator from 32 random nodes per sample, then use it on 128 clustered ones.
 
-The operator is T(u)(x) = integral of G(x, y, u(y)) dy over [0, 1]. The model sums a network over the
-nodes with quadrature weights, so it learns G itself and not the nodes.
+The operator is T(u)(x) = integral of G(x, y, u(y)) dy over [0, 1]. The model sums a network over
+the nodes with quadrature weights, so it learns G itself and not the nodes.
 """
 
 import argparse
@@ -65,9 +65,8 @@ def main() -> None:
     ):
         u, image = examples(domain)
         with torch.no_grad():
-            print(
-                f"relative L2 test error on {name}: {relative_error(model(u, given), image, domain):.4f}"
-            )
+            error = relative_error(model(u, given), image, domain)
+        print(f"relative L2 test error on {name}: {error:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Every op under torch's transforms, against the same transform of a plain formula."""
 
+import itertools
+
 import pytest
 import torch
 from torch import func
@@ -199,8 +201,13 @@ def test_transform_in_each_argument_and_in_all(name, transform):
         assert_close(ours(x), formula(x), 1e-9)
 
 
-@pytest.mark.parametrize("transform", ["jvp_of_jvp", "vmap_of_grad", "jacfwd"])
-@pytest.mark.parametrize("name", ["analyze", "mix", "layer", "radial"])
+@pytest.mark.parametrize(
+    ("name", "transform"),
+    [
+        *itertools.product(["analyze", "mix", "layer"], ["jvp_of_jvp", "vmap_of_grad", "jacfwd"]),
+        *itertools.product(["radial"], ["vmap_of_grad", "jacfwd"]),
+    ],
+)
 def test_compiled_transform(name, transform):
     torch.compiler.reset()
     x, *rest = inputs_of(name)

@@ -51,7 +51,7 @@ def check_positive(name: str, value: Any) -> float:
         value, int | float | numbers.Real | torch.SymFloat
     ):
         raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not 0 < value < math.inf:
+    if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} is {value}, but it must be finite and above 0.")
     return float(value)
 

@@ -9,7 +9,7 @@ import torch
 from neuralop.layers.channel_mlp import LinearChannelMLP
 from neuralop.layers.integral_transform import IntegralTransform
 from neuralop.layers.neighbor_search import NeighborSearch, native_neighbor_search
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..domains.checks import check_parameter, holds, widened
 from ..domains.tiles import tiles
@@ -18,7 +18,7 @@ from ..ops.integral.pairs import Pairs
 from ..ops.integral.search import search
 
 
-def _layers(net: nn.Module) -> Layers | None:
+def _layers(net: Any) -> Layers | None:
     if type(net) is not LinearChannelMLP:
         return fusable_sequence(net)
     if not is_plain(net) or (net.dropout is not None and net.training):
@@ -102,7 +102,7 @@ def _check_graph(offsets: Tensor, indices: Tensor, queries: int, sources: int) -
     ):
         raise ValueError(
             f"neighbors has splits of shape {tuple(offsets.shape)} and {indices.numel()} indices, "
-            f"which are no graph from {queries} queries to {sources} points. Search these points again."
+            f"which are no graph from {queries} queries to {sources} points. Search again."
         )
 
 
@@ -141,7 +141,7 @@ class AcceleratedNeighborSearch(NeighborSearch):
         for piece in tiles(len(asked), len(y)):
             start, chosen = piece.start or 0, asked[piece]
             inside = (place >= start) & (place < start + len(chosen))
-            # Some more rows, since a product with very few takes another route and rounds otherwise.
+            # More rows, since a product with very few takes another route and rounds otherwise.
             distances = torch.cdist(torch.cat([x[chosen], x[:32]]), y, compute_mode=mode)
             kept[unsure[inside]] = (
                 distances[place[inside] - start, indices[unsure[inside]]] <= radius
@@ -157,7 +157,7 @@ class AcceleratedNeighborSearch(NeighborSearch):
         return found
 
 
-def obstacle(layer: nn.Module) -> str | None:
+def obstacle(layer: Any) -> str | None:
     """Why the layer cannot be accelerated, if it cannot."""
     if type(layer) not in (IntegralTransform, NeighborSearch) or "forward" in vars(layer):
         return f"this {type(layer).__name__} has a forward of its own"

@@ -9,7 +9,7 @@ INPUTS = ("x", "y", "u_x", "u_y")
 
 
 class Kernel(nn.Module):
-    """The base of `fh.kernels`. For a formula of your own, use `Linear`, `Urysohn` or `Nonlinear`."""
+    """The base of `fh.kernels`. For your own formula, use `Linear`, `Urysohn` or `Nonlinear`."""
 
     _inputs: tuple[str, ...] = ("x", "y")  # what `forward` reads
     _multiplies = True  # whether it gives a factor of u(y), or the whole integrand

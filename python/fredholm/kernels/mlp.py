@@ -35,7 +35,7 @@ class MLP(Kernel):
         super().__init__()
         if not isinstance(net, nn.Module):
             raise TypeError(
-                f"net is {net!r}, but it must be a module. For a function, use fh.kernels.Nonlinear."
+                f"net is {net!r}, but it must be a module. For a function, use Nonlinear."
             )
         names = tuple(inputs) if isinstance(inputs, tuple | list) else ()
         if not names or not all(name in INPUTS and names.count(name) == 1 for name in names):
@@ -66,7 +66,7 @@ class MLP(Kernel):
         layers = list(self.net) if type(self.net) is nn.Sequential else [self.net]
         sizes = {name: channels if name.startswith("u") else dimension for name in self.inputs}
         first, last = (layers[0], layers[-1]) if layers else (None, None)
-        if isinstance(first, nn.Linear) and first.in_features not in (0, sum(sizes.values())):
+        if isinstance(first, nn.Linear) and 0 < first.in_features != sum(sizes.values()):
             raise ValueError(
                 f"net takes {first.in_features} features, but its inputs have {sizes}. Give its "
                 f"first layer {sum(sizes.values())}, or change inputs."
@@ -80,7 +80,7 @@ class MLP(Kernel):
                 f"net gives {count} features, but output='matrix' needs out_channels times the "
                 f"{channels} channels of u."
             )
-        if self.output == "diagonal" and count not in (1, channels) and channels != 1:
+        if self.output == "diagonal" and 1 != count != channels != 1:
             raise ValueError(
                 f"net gives {count} features, but output='diagonal' needs 1, or one for each of "
                 f"the {channels} channels of u."

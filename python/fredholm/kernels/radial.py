@@ -52,7 +52,7 @@ class Radial(Kernel):
             lengths = torch.cat([x.new_zeros(0), *[x.new_ones(1) * one for one in given]])
         else:
             lengths = x.new_ones(1) * given
-        if lengths.numel() not in (1, x.shape[-1]):
+        if 1 != lengths.numel() != x.shape[-1]:
             raise ValueError(
                 f"lengthscale has {lengths.numel()} entries but the points have {x.shape[-1]} "
                 "coordinates. Give one, or one per axis."
@@ -76,7 +76,7 @@ def _checked(lengths: Tensor) -> Tensor:
 class Gaussian(Radial):
     """exp(-r² / 2) u(y), where r = |(x - y) / lengthscale|.
 
-    `lengthscale` is one number or one per axis. It may be a tensor, and trains as an `nn.Parameter`.
+    `lengthscale` is one number or one per axis. It may be a tensor or an `nn.Parameter`.
 
     >>> fh.kernels.Gaussian(0.5)(torch.tensor([1.0]), torch.tensor([0.0]))
     tensor([0.1353])

@@ -84,7 +84,7 @@ class KernelIntegral(nn.Module):
             causal=self.causal,
             neighbors=neighbors,
         )
-        if self.out_channels not in (None, out.shape[1]):
+        if self.out_channels is not None and self.out_channels != out.shape[1]:
             raise ValueError(
                 f"the kernel gives {out.shape[1]} channels but the layer has "
                 f"out_channels={self.out_channels}. Build it with out_channels={out.shape[1]}."

@@ -8,8 +8,9 @@ from ...kernels import Attention
 from .. import paths
 from ..registration import is_transformed
 from .pairs import Pairs, Tile
+from .recompute import recomputed_sum
 from .sides import Side
-from .tiled import pinned, recomputed, tiled_sum
+from .tiled import pinned, tiled_sum
 
 
 def attention_sum(kernel: Attention, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
@@ -56,14 +57,14 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, pairs: Pairs) -> Te
             q[:, :, piece], k, v, _log(factor)[:, None], scale=1
         )
         reached = ((factor != 0) & (weights.mT != 0)).any(2)
-        return torch.where(reached[:, None, :, None], out, 0)
+        return torch.where(reached[:, None, :, None], out, 0).transpose(1, 2)
 
     if pairs.query_keys is None:
-        out = functional.scaled_dot_product_attention(q, k, v, scale=1)
+        out = functional.scaled_dot_product_attention(q, k, v, scale=1).transpose(1, 2)
     else:
-        pieces = pairs.pieces(q.shape[2], k.shape[2], 4 * pairs.query_keys.shape[0], least=8)
-        out = torch.cat([recomputed(masked, piece) for piece in pieces], 2)
-    return out[..., :channels].transpose(1, 2).flatten(2)
+        pieces = pairs.pieces(q.shape[2], k.shape[2], 4 * pairs.query_keys.shape[0])
+        out = recomputed_sum(masked, pieces, q.shape[2], q.device)
+    return out[..., :channels].flatten(2)
 
 
 def _in_tiles(

@@ -155,10 +155,10 @@ def _sum_on_graph(
     keys: tuple[Tensor | None, ...],
     neighbors: Neighbors,
 ) -> Tensor:
-    graph = (neighbors.offsets, neighbors.indices)
+    graph = (neighbors.offsets, neighbors.indices, None)
     meshes = count_samples(queries.points, sources.points)
     if meshes == 1:
-        return _sum(kernel, queries, sources, Pairs(*keys, *graph), neighbors._symmetric)
+        return _sum(kernel, queries, sources, Pairs(keys[0], keys[1], *graph), neighbors._symmetric)
 
     def joined(tensors: Any) -> list[Any]:
         """All meshes as one, as the graph counts them."""
@@ -166,11 +166,12 @@ def _sum_on_graph(
             None if t is None else t.expand(meshes, -1, -1).flatten(0, 1)[None] for t in tensors
         ]
 
+    own, other = joined(keys)
     out = _sum(
         kernel,
         Side(*joined(queries)),
         Side(*joined(sources)),
-        Pairs(*joined(keys), *graph),
+        Pairs(own, other, *graph),
         neighbors._symmetric,
     )
     return out[0].unflatten(0, (meshes, queries.points.shape[1]))

@@ -73,8 +73,10 @@ def _affine(linear: nn.Linear) -> Tensor:
 
 
 def _product(features: Tensor, weight: Tensor) -> Tensor:
-    """features @ weight. The weight's gradient is a sum over all points, which a matrix product adds
-    one after another, and loses a percent at a million. So it is taken in blocks.
+    """features @ weight, in blocks of points.
+
+    The weight's gradient sums over all points. One float32 product would add them in a row, and
+    lose a percent at a million.
     """
     rows = features.flatten(0, -2)
     if torch.compiler.is_compiling() or len(rows) <= 8 * _BLOCK:

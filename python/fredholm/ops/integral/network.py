@@ -6,7 +6,7 @@ With values of shape (samples, sources, groups), k gets the constant 1 as a last
     out[s, i, g, o] = sum_j factor_ij k[s, i, j, o] values[s, j, g].
 
 Stage 0 is an activation, and each later one a linear map and an activation. `weights` holds their
-(inputs + 1, outputs) matrices end to end, each with its bias as the last row. Backward recomputes k.
+(inputs + 1, outputs) matrices end to end, each with its bias as the last row.
 """
 
 import itertools
@@ -99,7 +99,8 @@ def _shape(*args: Any) -> Shape:
         or s.values.dim() not in (3, 4)
     ):
         raise ValueError(
-            f"shapes {[tuple(t.shape) for t in args[:3]]} do not suit a network of widths {s.widths} with {s.activations}."
+            f"shapes {[tuple(t.shape) for t in args[:3]]} do not suit a network of widths "
+            f"{s.widths} with {s.activations}."
         )
     (samples, queries), (sources, groups) = s.query_part.shape[:2], s.values.shape[1:3]
     expect("query_part", s.query_part, (samples, queries, s.widths[0]))
@@ -259,7 +260,8 @@ network = define(
     vjp=_vjp,
 )
 _network_backward = define(
-    f"network_backward(Tensor grad, {_ARGUMENTS}, bool need_values) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"network_backward(Tensor grad, {_ARGUMENTS}, bool need_values) -> "
+    "(Tensor, Tensor, Tensor, Tensor)",
     shapes=_backward_shapes,
     native=_backward_native,
     reference=_backward_reference,

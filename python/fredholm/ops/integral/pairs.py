@@ -57,11 +57,11 @@ class Pairs(NamedTuple):
         edges = 0 if self.indices is None else len(self.indices)
         return (queries, sources, *keys, meshes, width // 2, *graph, edges)
 
-    def pieces(self, queries: int, sources: int, entries_each: int, least: int = 1) -> list[slice]:
-        """Ranges of queries or of edges, of at least `least` pairs per source."""
+    def pieces(self, queries: int, sources: int, entries_each: int) -> list[slice]:
+        """Ranges of queries or of edges. Each costs a pass over the points, so none is tiny."""
         if self.indices is None:
-            return tiles(queries, sources * entries_each, least)
-        return tiles(self.indices.shape[0], entries_each, least * max(queries, sources) // 8)
+            return tiles(queries, sources * entries_each)
+        return tiles(self.indices.shape[0], entries_each, max(queries, sources) // 4)
 
     def tile(self, piece: slice, queries: int, device: torch.device) -> "Tile":
         if self.offsets is None or self.indices is None:
@@ -98,7 +98,7 @@ class Pairs(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Some queries with all sources, as (samples, rows, sources), or some edges: (samples, edges, 1)."""
+    """Some queries with all sources, (samples, rows, sources), or edges, (samples, edges, 1)."""
 
     rows: Tensor
     columns: Tensor | None

@@ -1,7 +1,7 @@
 """out[i, r] = sum_j factor_ij profile(|scale (x_i - y_j)|²) values[j, r], on each mesh.
 
-The kernel is symmetric, so the gradient of the values is this op with both sides exchanged. Those of
-the points and the scale are multiples of `radial_moments`, which csrc/integral/args.h defines.
+The kernel is symmetric, so the gradient of the values is this op with both sides exchanged. Those
+of the points and the scale are multiples of `radial_moments`, which csrc/integral/args.h defines.
 """
 
 from collections.abc import Sequence
@@ -26,18 +26,25 @@ def _shape(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> S
         or (pairs.offsets is not None and x.shape[0] != 1)
     ):
         raise ValueError(
-            f"x has shape {tuple(x.shape)} and values {tuple(values.shape)}, which do not suit a sum of {name!r}."
+            f"x has shape {tuple(x.shape)} and values {tuple(values.shape)}, which do not suit "
+            f"a sum of {name!r}."
         )
     expect("y", y, (x.shape[0], values.shape[1], x.shape[2]))
     expect("scale", scale, x.shape[2:])
     expect("values", values, (*y.shape[:2], values.shape[2]))
-    pairs.check(*x.shape[:2], y.shape[1])
+    pairs.check(x.shape[0], x.shape[1], y.shape[1])
     return (*x.shape[:2], values.shape[2])
 
 
 def _moments_shape(grad: Tensor, x: Tensor, *rest: Any) -> Shape:
     expect("grad", grad, _shape(x, *rest))
     return (*x.shape[:2], 2 * x.shape[2])
+
+
+def _native(
+    grad: Tensor | None, x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any
+) -> tuple[Tensor, str]:
+    return run_radial(grad, x, y, scale, values, Pairs(*rest[:4]), rest[4]), "native"
 
 
 def _reference(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> Tensor:
@@ -120,7 +127,7 @@ _ARGUMENTS = f"Tensor x, Tensor y, Tensor scale, Tensor values, {SCHEMA}, str pr
 radial: Op = define(
     f"radial({_ARGUMENTS}, bool symmetric) -> Tensor",  # whether the graph is its own reverse
     shapes=_shape,
-    native=lambda _, *args: (run_radial(None, *args[:4], Pairs(*args[4:8]), args[8]), "native"),
+    native=lambda _, *args: _native(None, *args),
     reference=_reference,
     vjp=_vjp,
     jvp=_jvp,
@@ -128,6 +135,6 @@ radial: Op = define(
 radial_moments: Op = define(
     f"radial_moments(Tensor grad, {_ARGUMENTS}) -> Tensor",
     shapes=_moments_shape,
-    native=lambda _, *args: (run_radial(*args[:5], Pairs(*args[5:9]), args[9]), "native"),
+    native=lambda _, *args: _native(*args),
     reference=_moments_reference,
 )

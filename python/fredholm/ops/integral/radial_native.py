@@ -30,9 +30,9 @@ def run_radial(
     code = PROFILES.index(name)
     if pairs.offsets is not None:
         out = x.new_empty(1, m, results)
-        arrays = (None if t is None else t.contiguous() for t in (x, y, scale, values, grad))
+        given = (None if t is None else t.contiguous() for t in (x, y, scale, values, grad))
         backend.call(
-            "radial", x, pairs.fields(m, n), *arrays, out, None, None, 1, rows, dimension, code
+            "radial", x, pairs.fields(m, n), *given, out, None, None, 1, rows, dimension, code
         )
         return out
 

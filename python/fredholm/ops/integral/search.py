@@ -28,7 +28,8 @@ def search(
         or (x_present.shape, y_present.shape) != (x.shape[:2], y.shape[:2])
     ):
         raise ValueError(
-            f"x and y have shapes {tuple(x.shape)} and {tuple(y.shape)}, which do not suit each other or their masks."
+            f"x and y have shapes {tuple(x.shape)} and {tuple(y.shape)}, which do not suit each "
+            "other or their masks."
         )
     for name, points in (("query", x), ("domain", y)):
         if not points.isfinite().all():
@@ -64,8 +65,8 @@ def _offsets(counts: Tensor, radius: float) -> tuple[Tensor, int]:
 def _check_edges(edges: float, radius: float) -> None:
     if edges > MAX_EDGES:
         raise ValueError(
-            f"radius is {radius:g}, which joins {edges:.2g} pairs or more; the limit is 2**32. Use a "
-            "smaller radius, or none: a sum over all pairs stores nothing for them."
+            f"radius is {radius:g}, which joins {edges:.2g} pairs or more; the limit is 2**32. Use "
+            "a smaller radius, or none: a sum over all pairs stores nothing for them."
         )
 
 

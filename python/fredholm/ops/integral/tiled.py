@@ -9,23 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ...domains.checks import widened
 from .. import paths
-from ..registration import is_transformed
 from .pairs import Pairs, Tile
+from .recompute import recomputed_sum
 from .sides import Side, count_samples, filled
 
 # From a tile and both sides to its sums over the sources' axis, (1 or samples, rows, features).
 TileSum = Callable[[Tile, Side, Side], Tensor]
-
-
-def recomputed(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    """function(*args), which stores nothing for backward. torch.func does not allow that."""
-    if torch.is_grad_enabled() and not is_transformed():
-        return checkpoint(function, *args, use_reentrant=False)
-    return function(*args)
 
 
 def pinned(module: nn.Module) -> Callable[..., Any]:
@@ -63,9 +55,11 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
     elif own > 1:  # each sample lists its own pairs
         results = []
         for sample in range(own):
-            sides = [Side(*_pick(side, sample)) for side in (queries, sources)]
+            x, y = (Side._make(_pick(side, sample)) for side in (queries, sources))
             results.append(
-                tiled_sum(tile_sum, *sides, Pairs(*_pick(pairs[:2], sample), *pairs[2:]), width)
+                tiled_sum(
+                    tile_sum, x, y, Pairs._make([*_pick(pairs[:2], sample), *pairs[2:]]), width
+                )
             )
         return torch.cat(results)
 
@@ -85,14 +79,8 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
         total = sums.new_zeros(sums.shape[0], count, sums.shape[2], dtype=_widest(sums))
         return total.index_add(1, listed.rows - first, sums.to(total.dtype)).to(sums.dtype)
 
-    # Each tile leaves a few kilobytes of graph, so their number must stay linear in the points.
-    pieces = pairs.pieces(m, n, samples * width // (8 if device.type == "cuda" else 1), least=8)
-    if pairs.offsets is None:
-        return torch.cat([recomputed(run, piece) for piece in pieces], 1)
-    total = recomputed(run, pieces[0])
-    for piece in pieces[1:]:
-        total = total + recomputed(run, piece)
-    return total
+    pieces = pairs.pieces(m, n, samples * width // (8 if device.type == "cuda" else 1))
+    return recomputed_sum(run, pieces, m if pairs.offsets is None else None, device)
 
 
 def _widest(t: Tensor) -> torch.dtype:
