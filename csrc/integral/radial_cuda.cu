@@ -99,12 +99,12 @@ struct Plan {
   FH_DEVICE void walk(const Task& t, const Add& add, const Flush& flush) const {
     const int thread = thread_index();
 #pragma unroll 1
-    for (Index other = split.begin(t.part), end = split.end(t.part); other < end;) {
+    for (Index other = split.begin(t.part), end = split.end(t.part); other < end; ++other) {
       if (!args.template apart<T>(t.mesh, t.tile, other)) {
         add(PairPatch<T>{args, t.mesh, t.tile * kTile + thread % 16 * 4,
                          other * kTile + thread / 16 * 4});
       }
-      if (++other % kRecent == 0 || other == end) flush();
+      if ((other + 1) % kRecent == 0 || other + 1 == end) flush();
     }
   }
 };

@@ -23,7 +23,7 @@ def attention_sum(kernel: Attention, queries: Side, sources: Side, pairs: Pairs)
         )
     )
     q = q * q.shape[3] ** -0.5
-    if q.numel() == 0 or k.numel() == 0:
+    if q.numel() == 0 or k.numel() == 0:  # zeros, which still depend on the inputs
         return (
             (q.sum(3, keepdim=True) + k.sum(1, keepdim=True).sum(3, keepdim=True))
             .mul(v.sum(1, keepdim=True))
