@@ -26,7 +26,7 @@ struct TilePair {
   const T* y = args.y.as<T>() + mesh * args.dimension * n + j;
   const T* values = args.values.as<T>() + mesh * args.rows * n + j;
 
-  // Calls emit(place in a sources x queries tile, the profile there).
+  // Calls emit(place in a sources x queries tile, the profile there). kAxes is 0 for any dimension.
   template <int kAxes, class Function, class Emit>
   __attribute__((noinline)) void evaluate(Function profile, Emit emit) const {
     const int axes = kAxes > 0 ? kAxes : args.dimension;
@@ -34,14 +34,15 @@ struct TilePair {
     const T* scale = args.scale.as<T>();
     for (Index q = 0; q < kTile; q += kVectors * L) {
       for (Index s = 0; s < kTile; ++s) {
-        Vec<T> squares[kVectors] = {};
+        const auto difference = [&](int a, int v) FH_LAMBDA {
+          return (load(t.x + a * t.m + q + v * L) - t.y[a * t.n + s]) * scale[a];
+        };
+        Vec<T> squares[kVectors];
         FH_UNROLL
-        for (int a = 0; a < axes; ++a) {
+        for (int v = 0; v < kVectors; ++v) squares[v] = difference(0, v) * difference(0, v);
+        for (int a = 1; a < axes; ++a) {
           FH_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            const Vec<T> d = (load(t.x + a * t.m + q + v * L) - t.y[a * t.n + s]) * scale[a];
-            squares[v] += d * d;
-          }
+          for (int v = 0; v < kVectors; ++v) squares[v] += difference(a, v) * difference(a, v);
         }
         FH_UNROLL
         for (int v = 0; v < kVectors; ++v) emit(s * kTile + q + v * L, profile(squares[v]));
@@ -51,7 +52,11 @@ struct TilePair {
 
   template <class Emit>
   void evaluate(const Emit& emit) const {
-    Profiles<Math<T>>::choose(args.profile, [&](auto profile) { evaluate<0>(profile, emit); });
+    Profiles<Math<T>>::choose(args.profile, [&](auto profile) {
+      if (args.dimension == 2) return evaluate<2>(profile, emit);
+      if (args.dimension == 3) return evaluate<3>(profile, emit);
+      evaluate<0>(profile, emit);
+    });
   }
 
   void apply_causal_factors(T* tile) const {
