@@ -49,7 +49,9 @@ def record(path: Path) -> None:
     def recording(kernel: str, like: torch.Tensor, *args: Any) -> None:
         before = copied(args)
         call(kernel, like, *args)
-        calls.append((kernel, like.dtype == torch.float64, *before, copied(args)[1]))
+        is_double = like.dtype == torch.float64
+        if not (kernel == "cholesky" and is_double):  # rounding chooses its last pivots
+            calls.append((kernel, is_double, *before, copied(args)[1]))
 
     # What a kernel leaves unwritten is then NaN on both sides.
     torch.use_deterministic_algorithms(True, warn_only=True)

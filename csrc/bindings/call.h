@@ -31,10 +31,13 @@ namespace fredholm {
 using Call = std::tuple<std::string, bool, int, int, std::uintptr_t, pybind11::function>;
 
 template <class Args>
-void run_on(const std::string& backend, const Args& args, Context& context) {
+void run_on(const std::string& backend, [[maybe_unused]] const Args& args,
+            [[maybe_unused]] Context& context) {
   const pybind11::gil_scoped_release release;
 #ifdef FH_CUDA
-  if (backend == "cuda") return cuda::run(args, context);
+  if constexpr (requires { cuda::run(args, context); }) {
+    if (backend == "cuda") return cuda::run(args, context);
+  }
 #endif
 #ifndef FH_EMULATE  // the emulator's module has no CPU kernels
 #ifdef __x86_64__

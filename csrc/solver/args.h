@@ -1,7 +1,8 @@
-// The arguments of the solvers' kernel. Arrays are contiguous and row-major, and no size is zero.
+// The arguments of the solvers' kernels. Arrays are contiguous and row-major, and no size is zero.
 #pragma once
 
 #include "common/context.h"
+#include "common/profile.h"
 
 namespace fredholm {
 
@@ -28,10 +29,23 @@ struct Anderson {
   double damping = 1;
 };
 
+// The fewest rows of `out` with which sum_r out[r, i] out[r, j] is within `tolerance` of
+// profile(sum_a (scale_a (x_ai - x_aj))^2) for all i and j. The profile must be positive definite.
+struct Cholesky {
+  Array x, scale;  // (dimension, points) and (dimension,), in double precision
+  Array out;       // (most, points)
+  Array rank;      // one int64: the number of rows, or 0 if `most` are too few
+  Index points = 0;
+  Index most = 0;
+  int dimension = 0;
+  Profile profile = Profile::kGaussian;
+  double tolerance = 0;
+};
+
 // clang-format off
-namespace baseline { void run(const Anderson&, Context&); }
-namespace avx2 { void run(const Anderson&, Context&); }
-namespace avx512 { void run(const Anderson&, Context&); }
+namespace baseline { void run(const Anderson&, Context&); void run(const Cholesky&, Context&); }
+namespace avx2 { void run(const Anderson&, Context&); void run(const Cholesky&, Context&); }
+namespace avx512 { void run(const Anderson&, Context&); void run(const Cholesky&, Context&); }
 namespace cuda { void run(const Anderson&, Context&); }
 // clang-format on
 

@@ -51,6 +51,12 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
     for norm in (1, 2, 3, math.inf, Holder(0, 0.5)):
         yield f"leray_schauder with norm={norm}", _Blending(norm), few, "native"
     yield "solve", _Equation(), few, "native"
+    yield (
+        "solve at low rank",
+        _Equation(),
+        Points(torch.rand(301, 1), torch.ones(301) / 301),
+        "native",
+    )
 
 
 class _Equation(torch.nn.Module):

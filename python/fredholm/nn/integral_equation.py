@@ -8,7 +8,7 @@ from ..domains import Domain
 from ..domains.checks import check_count
 from ..kernels.kernel import Kernel
 from ..solvers import Solution, solve
-from ..solvers.solve import Options
+from ..solvers.options import Options
 from .inputs import check_input
 
 

@@ -78,12 +78,17 @@ class IntegralOperator(Operator):
     """An integral whose queries are its sources.
 
     A small linear kernel is evaluated once and stored, unless it is radial and so as fast fused.
+    Without gradients, `compressed` replaces the sum over the pairs.
     """
 
-    def __init__(self, integral: Integral, like: Tensor, stores: bool = True) -> None:
+    def __init__(
+        self, integral: Integral, like: Tensor, stores: bool = True, compressed: Map | None = None
+    ) -> None:
         self.integral, self.is_linear = integral, integral.is_linear
         self._stored: Tensor | None = None
-        self._repeated = None if torch.is_grad_enabled() else repeated_radial(integral, like)
+        self._repeated = compressed
+        if compressed is None and not torch.is_grad_enabled():
+            self._repeated = repeated_radial(integral, like)
         batch, channels, points = like.shape
         # That of the kernel, with 1 for its queries. It is None unless the kernel is linear.
         self._shape: tuple[int, ...] | None = None

@@ -76,13 +76,15 @@ class Progress:
         self.tol, self.max_steps, self.eps = tol, max_steps, torch.finfo(f.dtype).eps
         self._first = self.residual_of(start)
         # All sizes are relative to this, so that no square overflows.
-        peak = torch.cat([f, start, self._first], 1).abs().amax((1, 2), keepdim=True)
+        peak = torch.cat([f, self._first, *[start] * (start is not f)], 1)
+        peak = peak.abs_().amax((1, 2), keepdim=True)
         self.peak = peak.where(peak > 0, 1).clamp(min=torch.finfo(f.dtype).tiny ** 0.8)
         self.roots = roots / self.peak
         self.size_of_f = self._size_of_start = self._size = norms(f * self.roots)
         if start is not f:
             self._size_of_start = self._size = norms(start * self.roots)
-        self._is_homogeneous = (self.size_of_f == 0) & (self._size_of_start > 0)
+        homogeneous = (self.size_of_f == 0) & (self._size_of_start > 0)
+        self._homogeneous = homogeneous if homogeneous.any() else None
 
         self.value = start
         self.error = np.full(len(f), np.inf)  # the norm of the residual of `value`
@@ -104,6 +106,11 @@ class Progress:
     @property
     def solved(self) -> Flags:
         return self.status == Status.SOLVED
+
+    @property
+    def scale(self) -> Numbers:
+        """What the residual of `value` is relative to."""
+        return np.maximum(self.size_of_f, self._size)
 
     @property
     def at_rounding(self) -> Flags:
@@ -143,13 +150,14 @@ class Progress:
         active, finite = self.active, np.isfinite(error + size)
         self.steps += steps * active
         relative = np.where(error == 0, 0, error / np.maximum(self.size_of_f, size))
-        # No relative residual is small on the way to the solution 0.
-        vanished = active & self._is_homogeneous & (size < self.tol * self._size_of_start)
-        if vanished.any() and (vanished := vanished & self._is_solved_by_zero()).any():
-            u = select(vanished, torch.zeros_like(u), u)
-            error, relative, size = (np.where(vanished, 0, t) for t in (error, relative, size))
-        done = finite & (relative <= self.tol)
-        better = active & finite & (done | (error < self.error))
+        if self._homogeneous is not None:  # no relative residual is small on the way to 0
+            vanished = active & self._homogeneous & (size < self.tol * self._size_of_start)
+            if vanished.any() and (vanished := vanished & self._is_solved_by_zero()).any():
+                u = select(vanished, torch.zeros_like(u), u)
+                error, relative, size = (np.where(vanished, 0, t) for t in (error, relative, size))
+        sound = active & finite
+        done = sound & (relative <= self.tol)
+        better = done | (sound & (error < self.error))
         self.value = select(better, u, self.value)
         self.error = np.where(better, error, self.error)
         self._size = np.where(better, size, self._size)
@@ -158,11 +166,11 @@ class Progress:
         gained = error < 0.99 * self._mark
         self.latest, self._mark = error, np.where(gained, error, self._mark)
         self._idle = np.where(gained, 0, self._idle + 1)
-        self.stop(done, Status.SOLVED)
-        self.stop(~finite, Status.DIVERGED)
-        stalled = (self._idle >= self._patience) | ((self._idle >= 30) & self.at_rounding)
-        spent = stalled | (self.steps >= self._limit)
-        if spent.any():
+        self.status[done] = Status.SOLVED
+        self.status[active ^ sound] = Status.DIVERGED
+        if ((self._idle >= min(30, self._patience)) | (self.steps >= self._limit)).any():
+            stalled = (self._idle >= self._patience) | ((self._idle >= 30) & self.at_rounding)
+            spent = stalled | (self.steps >= self._limit)
             self.stop(spent & (error > 10 * self._first_error), Status.DIVERGED)
             self.stop(stalled, Status.STALLED)
             self.stop(spent, Status.OUT_OF_STEPS)

@@ -1,81 +1,25 @@
-"""`solve`: its checks, and the way from a method's name to a `Solution`."""
+"""`solve`: from its arguments to a `Solution` with gradients."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..domains import Domain
-from ..domains.checks import check_count, check_positive, widened
+from ..domains import Domain, Points
+from ..domains.checks import widened
 from ..domains.domain import check_function
-from ..kernels.kernel import Kernel, check_kernel
-from ..ops.integral.dispatch import check_causal
+from ..kernels.kernel import Kernel
+from ..kernels.radial import Radial
 from ..ops.integral.prepared import Integral, prepare
 from ..ops.snapshot import snapshot
 from .adjoint import with_gradient
-from .anderson import anderson
-from .direct import direct
 from .failure import ConvergenceError
-from .gmres import gmres
-from .marching import marching
-from .newton import newton
-from .operator import IntegralOperator, Map
-from .picard import picard
+from .methods import iterate
+from .options import Options
 from .progress import Flags, Progress, checked_samples, per_sample, select
 from .setting import default_tolerance, eager, iterating
 from .solution import Problem, Solution
-from .strategy import solve_linear, solve_nonlinear
-
-METHODS = ("auto", "direct", "gmres", "picard", "anderson", "newton", "marching")
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `solve` that a layer keeps."""
-
-    causal: bool | str
-    method: str
-    tol: float | None
-    max_steps: int | None
-    radius: float | None
-    damping: float
-
-    @classmethod
-    def checked(
-        cls,
-        kernel: Kernel,
-        causal: bool | str,
-        method: str,
-        tol: Any,
-        max_steps: Any,
-        radius: Any,
-        damping: Any,
-    ) -> "Options":
-        check_kernel(kernel)
-        check_causal(causal)
-        if method not in METHODS:
-            raise ValueError(f"method is {method!r}, but it must be one of {', '.join(METHODS)}.")
-        if method in ("direct", "gmres") and not kernel._is_linear:
-            raise ValueError(
-                f"method is {method!r}, but this {type(kernel).__name__} is not linear in u. Use "
-                "'newton' or 'auto'."
-            )
-        if method == "marching" and not causal:
-            raise ValueError("method is 'marching', but causal is False. Pass causal=True.")
-        if tol is not None and check_positive("tol", tol) >= 1:
-            raise ValueError(f"tol is {tol}, but a relative residual must be below 1.")
-        if check_positive("damping", damping) > 1:
-            raise ValueError(f"damping is {damping}, but it must be at most 1.")
-        return cls(
-            causal,
-            method,
-            None if tol is None else float(tol),
-            None if max_steps is None else check_count("max_steps", max_steps),
-            None if radius is None else check_positive("radius", radius),
-            float(damping),
-        )
 
 
 @eager
@@ -148,46 +92,22 @@ def solve(
         integral = prepare(
             snapshot(kernel, Tensor.detach), domain, domain, fixed, options.radius, causal
         )
-        operator = IntegralOperator(integral, start)
-        if method == "direct":
-            operator.check_dense("direct", "gmres")
         roots = domain._measure(fixed).flatten(2).sqrt()
-        progress = Progress(operator, fixed, roots, start, tol, options.max_steps, usable)
-        inverse = _run(progress, operator, options, initial is not None)
+        progress, inverse = iterate(
+            integral, fixed, roots, start, tol, usable, options, initial is not None
+        )
         u = _with_stand_ins(progress, integral)
 
     if torch.is_grad_enabled():
         with torch.autocast(f.device.type, enabled=False):
-            tracked = prepare(kernel, domain, domain, u, None, causal, integral.neighbors)
-            if known.requires_grad or tracked.may_have_graph(u):
+            if known.requires_grad or _may_have_graph(kernel, domain, integral, u):
+                tracked = prepare(kernel, domain, domain, u, None, causal, integral.neighbors)
                 u = with_gradient(progress, u, known + tracked(u), inverse, throw)
     failure = progress.failure("solve")
     solution = result(u, progress.residual, progress.solved, progress.steps, failure)
     if failure is not None and throw:
         raise ConvergenceError(f"{failure} With throw=False, the other samples are kept.", solution)
     return solution
-
-
-def _run(
-    progress: Progress, operator: IntegralOperator, options: Options, is_near: bool
-) -> Map | None:
-    """Gives the solver of the transposed equation, if the method has one."""
-    method, damping, inverse = options.method, options.damping, None
-    if method == "marching" or (method == "auto" and options.causal):
-        return marching(progress, operator.integral, damping, is_near)
-    if method == "auto" and operator.is_linear:
-        return solve_linear(progress, operator)
-    if method == "auto":
-        solve_nonlinear(progress, damping, is_near, thorough=True)
-        return None
-    if method == "direct":
-        inverse = direct(progress, operator)
-    elif method in ("picard", "anderson"):
-        (picard if method == "picard" else anderson)(progress, damping)
-    else:
-        (gmres if method == "gmres" else newton)(progress)
-    progress.reject_unbounded()
-    return inverse
 
 
 def _checked_start(initial: Tensor, f: Tensor, domain: Domain) -> Tensor:
@@ -200,6 +120,19 @@ def _checked_start(initial: Tensor, f: Tensor, domain: Domain) -> Tensor:
             f"{tuple(f.shape)} of {f.dtype} on {f.device}. Make them alike."
         )
     return widened(domain._masked(initial.detach())).flatten(2)
+
+
+def _may_have_graph(kernel: Kernel, domain: Domain, detached: Integral, u: Tensor) -> bool:
+    """False only if K(u) needs no gradient. It is far cheaper than K(u)."""
+    if not isinstance(detached.kernel, Radial) or detached.alpha is not None:
+        return True
+    own = [*kernel.parameters(), *kernel.buffers(), detached.kernel.lengthscale]
+    if isinstance(domain, Points):
+        own += [domain.points, domain.weights]
+    # g may close over any tensor.
+    return (
+        any(getattr(t, "requires_grad", False) for t in own) or detached.pointwise(u).requires_grad
+    )
 
 
 def _with_stand_ins(progress: Progress, integral: Integral) -> Tensor:

@@ -124,7 +124,7 @@ def mlp_sum(
     if output == "diagonal":
         channels = last.shape[1] if values.shape[2] == 1 else values.shape[2]
         values = values.expand(-1, -1, channels)
-        matrices.append(last.expand(-1, channels))
+        matrices = [*matrices, last.expand(-1, channels)]
         activations.append(("identity", 0.0))
     # Samples that share the network become its groups.
     grouped = (

@@ -9,7 +9,6 @@ from torch import Tensor
 from ... import kernels
 from ...domains import Domain, Grid
 from ...kernels.kernel import Kernel
-from ...kernels.radial import Radial
 from ...kernels.scaled import Scaled
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
@@ -73,14 +72,6 @@ class Integral(NamedTuple):
             # The weights are NaN where a compiled function has built the query from bad points.
             out = torch.where(queries.present, out, 0) + 0 * queries.weights.detach()
         return out.expand(values.shape[0], -1, -1).mT
-
-    def may_have_graph(self, u: Tensor) -> bool:
-        """False only if the result at u needs no gradient. It is far cheaper than that result."""
-        if not isinstance(self.kernel, Radial) or self.alpha is not None:
-            return True
-        scale = self.kernel._scale(self.sources.points)
-        given = (self.queries.points, *self.sources[:2], scale, self.pointwise(u))
-        return any(t.requires_grad for t in given)
 
     def part(self, rows: slice | Tensor, columns: slice | Tensor) -> "Integral":
         """From some sources to some queries. Indices are (1 or meshes, count)."""

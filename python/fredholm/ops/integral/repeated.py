@@ -10,35 +10,68 @@ from torch import Tensor
 
 from ...kernels.radial import Radial
 from .. import backend, paths
+from .low_rank import low_rank_factor
 from .prepared import Integral
 from .radial_native import Layout
 from .sides import centred, count_samples
 
+Sum = Callable[[Tensor], Tensor]
 
-def repeated_radial(integral: Integral, like: Tensor) -> Callable[[Tensor], Tensor] | None:
+
+def repeated_radial(integral: Integral, like: Tensor) -> Sum | None:
     """`integral.after_g`, if the native kernel on all pairs serves it."""
-    kernel, queries, sources = integral.kernel, integral.queries, integral.sources
+    if (kernel := _on_all_pairs(integral, like)) is None:
+        return None
+    x, y = centred(integral.queries.points, integral.sources.points, like.dtype)
+    meshes = count_samples(x, y)
+    x, y = x.expand(meshes, -1, -1), y.expand(meshes, -1, -1)
+    layout = Layout(x, y, kernel._scale(x), integral.keys, kernel._profile)
+
+    def run(weighted: Tensor) -> Tensor:
+        paths.record("radial", "native")
+        out = layout.run(weighted.reshape(meshes, -1, weighted.shape[2]))
+        return out.reshape(*weighted.shape[:2], -1)
+
+    return _with_weights(run, integral)
+
+
+def compressed_radial(integral: Integral, like: Tensor) -> Sum | None:
+    """The same through a factor of low rank, if there is one. The queries must be the sources."""
+    kernel, points = _on_all_pairs(integral, like), integral.sources.points
+    if kernel is None or len(points) != 1 or integral.keys.query_keys is not None:
+        return None
+    points = points[0].double()
+    if (factor := low_rank_factor(points, kernel._scale(points), kernel._profile, like)) is None:
+        return None
+    transposed = factor.T
+
+    def run(weighted: Tensor) -> Tensor:
+        return weighted.flatten(0, 1).mm(transposed).mm(factor).view(weighted.shape)
+
+    return _with_weights(run, integral)
+
+
+def _on_all_pairs(integral: Integral, like: Tensor) -> Radial | None:
     if (
-        not isinstance(kernel, Radial)
+        not isinstance(integral.kernel, Radial)
         or integral.alpha is not None
         or integral.neighbors is not None
         or paths.forced == "reference"
         or not backend.serves(like.device)
     ):
         return None
-    x, y = centred(queries.points, sources.points, like.dtype)
-    meshes, weights = count_samples(x, y), sources.weights.mT
-    x, y = x.expand(meshes, -1, -1), y.expand(meshes, -1, -1)
-    layout = Layout(x, y, kernel._scale(x), integral.keys, kernel._profile)
+    return integral.kernel
+
+
+def _with_weights(run: Sum, integral: Integral) -> Sum:
+    weights = integral.sources.weights.mT
     own, other = (
-        None if t is None or t.all() else t.mT for t in (queries.present, sources.present)
+        None if t is None or t.all() else t.mT
+        for t in (integral.queries.present, integral.sources.present)
     )
 
     def apply(values: Tensor) -> Tensor:
-        paths.record("radial", "native")
-        weighted = values * weights if other is None else torch.where(other, values * weights, 0)
-        out = layout.run(weighted.reshape(meshes, -1, weighted.shape[2]))
-        out = out.reshape(*values.shape[:2], -1)
+        out = run(values * weights if other is None else torch.where(other, values * weights, 0))
         return out if own is None else torch.where(own, out, 0)
 
     return apply

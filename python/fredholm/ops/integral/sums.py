@@ -115,5 +115,9 @@ def _radial_sum(
             x.expand(meshes, -1, -1), y.expand(meshes, -1, -1), kernel._scale(x), values, *rest
         )
     # All samples' channels are rows of one sum, which evaluates the kernel once.
-    out = radial(x, y, kernel._scale(x), values.mT.flatten(0, 1).T[None], *rest)
-    return out[0].unflatten(1, (values.shape[0], values.shape[2])).transpose(0, 1)
+    batch, count, channels = values.shape
+    rows = values.mT.flatten().view(
+        batch * channels, count
+    )  # in one step, torch 2.11 cannot export
+    out = radial(x, y, kernel._scale(x), rows.T[None], *rest)
+    return out[0].unflatten(1, (batch, channels)).transpose(0, 1)

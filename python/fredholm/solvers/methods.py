@@ -1,0 +1,83 @@
+"""From a method's name to its iteration, on a compressed kernel where that is as accurate."""
+
+import numpy as np
+from torch import Tensor
+
+from ..ops.integral.low_rank import ENTRY_ERROR
+from ..ops.integral.prepared import Integral
+from ..ops.integral.repeated import compressed_radial
+from .anderson import anderson
+from .direct import direct
+from .gmres import gmres
+from .marching import marching
+from .newton import newton
+from .operator import IntegralOperator, Map
+from .options import Options
+from .picard import picard
+from .progress import Flags, Progress, norms, select
+from .strategy import solve_linear, solve_nonlinear
+
+_SHARE = 1 / 16  # of the tolerance, by which compression may change a residual
+
+
+def iterate(
+    integral: Integral,
+    f: Tensor,
+    roots: Tensor,
+    start: Tensor,
+    tol: float,
+    usable: Flags,
+    options: Options,
+    is_near: bool,
+) -> tuple[Progress, Map | None]:
+    """Also gives the solver of the transposed equation, if the method has one."""
+
+    def begun(start: Tensor, compressed: Map | None) -> tuple[Progress, IntegralOperator]:
+        operator = IntegralOperator(integral, start, compressed=compressed)
+        if options.method == "direct":
+            operator.check_dense("direct", "gmres")
+        return Progress(operator, f, roots, start, tol, options.max_steps, usable), operator
+
+    may_compress = options.method != "direct" and ENTRY_ERROR[f.dtype] < _SHARE * tol
+    compressed = compressed_radial(integral, f) if may_compress else None
+    progress, operator = begun(start, compressed)
+    inverse = _run(progress, operator, options, is_near)
+    if compressed is None or _is_trusted(progress, integral, usable):
+        return progress, inverse
+    # Only the kernel itself may fail a sample: its sums keep their signs and their tiny tails.
+    solved, steps = progress.solved, progress.steps
+    progress, operator = begun(select(solved, progress.value, start), None)
+    progress.steps += steps * solved
+    return progress, _run(progress, operator, options, is_near)
+
+
+def _is_trusted(progress: Progress, integral: Integral, usable: Flags) -> bool:
+    """Whether all are solved with the kernel itself too. The norm of the two operators' difference
+    is at most the error of an entry times the volume.
+    """
+    volumes = integral.sources.weights.abs().sum((1, 2)).numpy()
+    sizes = norms(integral.pointwise(progress.value) * progress.roots)
+    change = ENTRY_ERROR[progress.f.dtype] * volumes * sizes
+    is_small = change <= _SHARE * progress.tol * progress.scale
+    return bool(np.all((progress.solved & is_small) | ~usable))
+
+
+def _run(
+    progress: Progress, operator: IntegralOperator, options: Options, is_near: bool
+) -> Map | None:
+    method, damping, inverse = options.method, options.damping, None
+    if method == "marching" or (method == "auto" and options.causal):
+        return marching(progress, operator.integral, damping, is_near)
+    if method == "auto" and operator.is_linear:
+        return solve_linear(progress, operator)
+    if method == "auto":
+        solve_nonlinear(progress, damping, is_near, thorough=True)
+        return None
+    if method == "direct":
+        inverse = direct(progress, operator)
+    elif method in ("picard", "anderson"):
+        (picard if method == "picard" else anderson)(progress, damping)
+    else:
+        (gmres if method == "gmres" else newton)(progress)
+    progress.reject_unbounded()
+    return inverse
