@@ -306,6 +306,6 @@ def test_a_wide_relu_layer_of_a_models_size():
 
 def test_a_witness_stays_in_the_ball():
     layer = pointwise_relu(torch.ones(1, 1), -torch.ones(1))
-    for judged in (layer, fh.nn.InverseAtlas(layer)):
+    for judged in (layer, atlas := fh.nn.InverseAtlas(layer), fh.nn.Chain(atlas)):
         found = assert_refuted(judged, GRID, radius=0.01)
         assert fh.norm(torch.cat(found.witness), GRID).max() <= 0.01

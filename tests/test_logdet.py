@@ -133,7 +133,7 @@ def test_bad_input():
         fh.logdet(constant(1.0), grid, method="stochastic")
     for kernel, options, message in (
         (Hammerstein(Gaussian(1), torch.sin), {}, "u is None"),
-        (Gaussian(1), {"u": torch.ones(1, 1, 2) / 0}, r"u\[0\] is not finite"),
+        (Gaussian(1), {"u": torch.ones(1, 1, 2) / 0}, r"u\[0\] contains NaN"),
         (Gaussian(1), {"method": "lu"}, "method is 'lu'"),
         (Gaussian(1), {"probes": 1}, "probes is 1"),
         (Linear(lambda x, y: 1 / (x - y)), {}, "derivative that is not finite"),

@@ -10,6 +10,8 @@ from torch import nn
 
 import fredholm as fh
 from fredholm.ops import backend
+from fredholm.ops.integral import fused_mlp
+from fredholm.ops.integral.network import network
 from integral_oracles import check_mlp, sequential
 from oracles import assert_close
 from test_radial_integrals import PAIRS
@@ -94,7 +96,7 @@ def test_cuda_threads_in_any_order_and_many_tiles_per_block(device, order, monke
 
 
 @pytest.mark.parametrize("device", ["emulator", "cuda"], indirect=True)
-def test_tensor_cores_only_when_torch_allows_tf32(device, request):
+def test_tensor_cores_only_when_torch_allows_tf32(device, request, monkeypatch):
     if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("no TF32")
     check = functools.partial(
@@ -107,6 +109,16 @@ def test_tensor_cores_only_when_torch_allows_tf32(device, request):
     )
     matmul.fp32_precision = "tf32"
     check(tolerance=5e-3)
+
+    def alone_with_tf32(*args):  # so that torch's own products cannot explain the error
+        matmul.fp32_precision = "tf32"
+        out = network(*args)
+        matmul.fp32_precision = "ieee"
+        return out
+
+    matmul.fp32_precision = "ieee"
+    check(tolerance=2e-6)
+    monkeypatch.setattr(fused_mlp, "network", alone_with_tf32)
     with pytest.raises(AssertionError):
         check(tolerance=2e-6)
 

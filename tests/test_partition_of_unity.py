@@ -217,3 +217,16 @@ def test_taylors_remainder_runs_forwards_along_the_segment():
     assert remainder.item() == pytest.approx(1)  # backwards it would be 2
     with pytest.raises(ValueError, match=r"start is \(2, 1\)"):
         fh.gavurin_integral(torch.mul, ENDS, torch.ones(3, 1))
+
+
+@pytest.mark.parametrize(("far", "radius"), [(math.inf, 1.0), (5.0, 1e-25)])
+def test_widening_keeps_gradients_finite_beside_a_ball_that_is_out_of_reach(far, radius):
+    def gradients(count):
+        u = torch.tensor([[2.0]], requires_grad=True)
+        radii = torch.tensor([1.0, 0.7, radius][:count], requires_grad=True)
+        centers = torch.tensor([[0.0], [0.5], [far]])[:count]
+        weights = fh.partition_of_unity(u, centers, None, radii, norm=1, outside="widen")
+        of_u, of_radii = torch.autograd.grad(weights[0, 0], (u, radii))
+        return of_u, torch.nn.functional.pad(of_radii, (0, 3 - count))
+
+    torch.testing.assert_close(gradients(3), gradients(2))

@@ -87,7 +87,8 @@ def test_first_and_second_derivatives(name):
 
 def test_all_tiles_are_one_node():
     a = torch.ones((), requires_grad=True)
-    nodes, count = [integral(lambda x, y: (a * x * y).sin()).grad_fn], 0
+    out = integral(lambda x, y: (a * x * y).sin())
+    nodes, count = [out.grad_fn], 0
     while nodes:
         count += 1
         nodes += [node for node, _ in nodes.pop().next_functions if node is not None]

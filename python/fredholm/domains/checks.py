@@ -56,6 +56,18 @@ def check_positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def checked_finite(name: str, u: Tensor) -> Tensor:
+    """Raises if a sample has NaN or infinity, where values can be read."""
+    if holds(u.detach().sum().isfinite()) is False:  # a sum is the cheapest pass, but can overflow
+        places = u.isfinite().logical_not().nonzero()
+        if len(places) > 0:
+            raise ValueError(
+                f"{name}[{int(places[0, 0])}] contains NaN or infinity. Remove that sample, or "
+                "give such points the weight 0."
+            )
+    return u
+
+
 def check_parameter(u: Tensor, parameter: Tensor, owner: str, name: str = "u") -> None:
     """A complex parameter suits every precision: `Module.double()` does not convert it."""
     if u.device != parameter.device:

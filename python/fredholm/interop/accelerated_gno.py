@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..domains.checks import check_parameter, holds, widened
 from ..domains.tiles import tiles
-from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, is_plain, mlp_sum
+from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, mlp_sum, runs_bare
 from ..ops.integral.pairs import Pairs
 from ..ops.integral.search import search
 
@@ -21,7 +21,7 @@ from ..ops.integral.search import search
 def _layers(net: Any) -> Layers | None:
     if type(net) is not LinearChannelMLP:
         return fusable_sequence(net)
-    if not is_plain(net) or (net.dropout is not None and net.training):
+    if not runs_bare(net) or (net.dropout is not None and net.training):
         return None
     return fusable(list(net.fcs), [net.non_linearity] * (len(net.fcs) - 1))
 

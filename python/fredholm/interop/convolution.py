@@ -10,9 +10,9 @@ from ..bases.trigonometric import spectrum_key
 from ..domains.checks import check_counts, widened, working_dtype
 from ..domains.grid import unit_grid
 from ..nn.inputs import check_input
-from ..ops.mix import mix
-from ..ops.sampling import grid_spec
-from ..ops.transform import expand, project
+from ..ops.spectral.mix import mix
+from ..ops.spectral.sampling import grid_spec
+from ..ops.spectral.transform import expand, project
 
 
 def output_size(layer: Any, x: Tensor, output_shape: Sequence[int] | None) -> tuple[int, ...]:
@@ -51,8 +51,7 @@ def real_weight(weight: Tensor) -> Tensor:
     if not weight.is_complex():
         raise TypeError(
             f"the layer's weight is {weight.dtype}, but it must be complex. Module.to() with a "
-            "real "
-            "dtype drops imaginary parts; reload the weights, and use .double() or autocast."
+            "real dtype drops imaginary parts; reload the weights, and use .double() or autocast."
         )
     return torch.view_as_real(weight)
 

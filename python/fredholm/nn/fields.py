@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 
 from ..domains import Domain
-from ..ops.snapshot import widened_module
+from ..ops.modules import widened_module
 
 
 def field(

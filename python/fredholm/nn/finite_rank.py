@@ -10,9 +10,9 @@ from ..bases.basis import ProductBasis
 from ..domains import Domain, Grid
 from ..domains.checks import check_count, widened
 from ..domains.domain import check_query
-from ..ops import spectral
-from ..ops.mix import mix
-from ..ops.sampling import grid_spec
+from ..ops.spectral import analysis
+from ..ops.spectral.mix import mix
+from ..ops.spectral.sampling import grid_spec
 from .inputs import check_input
 
 _COUPLINGS = ("dense", "low_rank", "diagonal", "convolution")
@@ -64,7 +64,7 @@ class FiniteRank(nn.Module):
             shapes = {"weight": (in_channels, out_channels, *basis.shape)}
         else:
             assert isinstance(basis, Fourier)
-            frequencies, self._key = spectral.half_spectrum(basis)
+            frequencies, self._key = analysis.half_spectrum(basis)
             shapes = {"weight": (in_channels, out_channels, *frequencies, 2)}
         check_parameter_count(coupling, sum(math.prod(shape) for shape in shapes.values()))
         for name, shape in shapes.items():
@@ -96,22 +96,22 @@ class FiniteRank(nn.Module):
         check_query(u, domain, query, sharded=True)
         mixed = self._mixed(widened(u), domain)
         if isinstance(self.basis, Fourier) and self.coupling == "convolution":
-            return spectral.from_spectrum(mixed, self.basis, self._key, domain, query).to(u.dtype)
-        return spectral.from_coefficients(mixed, self.basis, domain, query).to(u.dtype)
+            return analysis.from_spectrum(mixed, self.basis, self._key, domain, query).to(u.dtype)
+        return analysis.from_coefficients(mixed, self.basis, domain, query).to(u.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, coupling={self.coupling!r}"
 
     def _checked_domain(self, u: Tensor, domain: Domain | None) -> Domain:
         check_input(u, self.in_channels, self.left if self.coupling == "low_rank" else self.weight)
-        return spectral.checked_domain(u, self.basis, domain)
+        return analysis.checked_domain(u, self.basis, domain)
 
     def _mixed(self, u: Tensor, domain: Domain) -> Tensor:
         """The output's coefficients, or its half spectrum."""
         if isinstance(self.basis, Fourier) and self.coupling == "convolution":
-            spectrum = spectral.to_spectrum(u, self.basis, self._key, domain)
+            spectrum = analysis.to_spectrum(u, self.basis, self._key, domain)
             return mix(spectrum, widened(self.weight), True, False, False)
-        coefficients = spectral.to_coefficients(u, self.basis, domain)
+        coefficients = analysis.to_coefficients(u, self.basis, domain)
         if self.coupling == "diagonal":
             return mix(coefficients, widened(self.weight), False, False, False)
         flat = coefficients.flatten(1)
@@ -129,7 +129,7 @@ class FiniteRank(nn.Module):
 
 
 def checked_coupling(basis: Basis, coupling: str | None, rank: int | None) -> str:
-    spectral.check_basis(basis)
+    analysis.check_basis(basis)
     if coupling is None:
         coupling = "convolution" if isinstance(basis, Fourier) else "diagonal"
     if coupling not in _COUPLINGS:

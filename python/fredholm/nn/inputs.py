@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..domains import Domain
 from ..domains.checks import check_count, check_parameter, check_real
+from ..ops.modules import uncompiled
 
 
 def check_input(u: Tensor, channels: int, parameter: Tensor, name: str = "u") -> None:
@@ -17,6 +19,15 @@ def check_input(u: Tensor, channels: int, parameter: Tensor, name: str = "u") ->
             "Functions are (batch, channels, *domain.shape)."
         )
     check_parameter(u, parameter, "the layer", name)
+
+
+def required_domain(domain: Domain | None) -> Domain:
+    if domain is None:
+        raise ValueError(
+            "domain is None, but a kernel has no grid of its own. Pass the domain of u, such as "
+            "fh.Grid(u.shape[2:], rule='midpoint')."
+        )
+    return domain
 
 
 def channels_of(module: nn.Module, name: str, given: int | None) -> int:
@@ -32,10 +43,10 @@ def channels_of(module: nn.Module, name: str, given: int | None) -> int:
 
 def takes_domain(function: Callable[..., Any]) -> bool:
     """Whether it has an argument named domain, needs a second one, or is a wrapping module."""
-    function = getattr(function, "_orig_mod", function)  # that of torch.compile
+    function = uncompiled(function)
     is_module = isinstance(function, nn.Module)
     try:
-        parameters = inspect.signature(function.forward if is_module else function).parameters  # type: ignore[union-attr]
+        parameters = inspect.signature(function.forward if is_module else function).parameters
     except ValueError:  # torch's own functions have no signature
         return False
     return any(

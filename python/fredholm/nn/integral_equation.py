@@ -9,7 +9,7 @@ from ..domains.checks import check_count
 from ..kernels.kernel import Kernel
 from ..solvers import Solution, solve
 from ..solvers.options import Options
-from .inputs import check_input
+from .inputs import check_input, required_domain
 
 
 class IntegralEquation(nn.Module):
@@ -60,11 +60,7 @@ class IntegralEquation(nn.Module):
 
     def solve(self, f: Tensor, domain: Domain | None, **options: Any) -> Solution:
         """The whole `Solution`. `options`, such as throw=False, go to `fh.solve`."""
-        if domain is None:
-            raise ValueError(
-                "domain is None, but a kernel has no grid of its own. Pass the domain of u, such "
-                "as fh.Grid(u.shape[2:], rule='midpoint')."
-            )
+        domain = required_domain(domain)
         if self.in_channels is not None:
             check_input(f, self.in_channels, f)
         return solve(self.kernel, f, domain, **vars(self._options) | options)

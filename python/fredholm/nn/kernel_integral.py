@@ -7,7 +7,7 @@ from ..domains.checks import check_count, check_positive
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral import Neighbors, kernel_integral
 from ..ops.integral.dispatch import check_causal
-from .inputs import check_input
+from .inputs import check_input, required_domain
 
 
 class KernelIntegral(nn.Module):
@@ -59,11 +59,7 @@ class KernelIntegral(nn.Module):
         u_query: Tensor | None = None,
         neighbors: Neighbors | None = None,
     ) -> Tensor:
-        if domain is None:
-            raise ValueError(
-                "domain is None, but a kernel has no grid of its own. Pass the domain of u, such "
-                "as fh.Grid(u.shape[2:], rule='midpoint')."
-            )
+        domain = required_domain(domain)
         if self.in_channels is not None:
             check_input(u, self.in_channels, u)
         if (

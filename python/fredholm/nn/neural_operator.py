@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from ..bases import Basis, Custom
 from ..domains import Domain
 from ..domains.checks import check_count, widened
-from ..ops.mlp import mlp
-from ..ops.spectral import check_basis, checked_domain
+from ..ops.spectral.analysis import check_basis, checked_domain
+from ..ops.spectral.mlp import mlp
 from .finite_rank import FiniteRank
 from .inputs import check_input
 from .operator_layer import OperatorLayer

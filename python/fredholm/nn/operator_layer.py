@@ -9,7 +9,7 @@ from ..domains import Domain, resample
 from ..domains.checks import widened
 from ..domains.domain import check_function, check_query
 from ..ops.activation import activate, activation_code
-from ..ops.layer import layer
+from ..ops.spectral.layer import layer
 from .fields import field
 from .finite_rank import FiniteRank
 from .inputs import channels_of, check_input

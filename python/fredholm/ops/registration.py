@@ -209,6 +209,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_eager() -> bool:
+    """Whether ops simply run: nothing compiles or transforms them."""
+    return not (torch.compiler.is_compiling() or is_transformed())
+
+
 def keeps_graph() -> bool:
     """In backward: whether it may run again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .. import kernels
 from ..domains import Domain, Points
-from ..domains.checks import check_count, check_positive, widened, working_dtype
+from ..domains.checks import check_count, check_positive, checked_finite, widened, working_dtype
 from ..domains.domain import check_domain, check_function
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral.causal import CausalOrder
 from ..ops.integral.dense import jacobian
 from ..ops.integral.dispatch import check_causal
 from ..ops.integral.prepared import Integral, prepare
-from ..ops.integral.tiled import pinned
+from ..ops.modules import pinned
 from .direct import by_matrix
 from .marching import BLOCK
 from .operator import MOST_DENSE, IntegralOperator
@@ -96,13 +96,7 @@ def logdet(
     radius = None if radius is None else check_positive("radius", radius)
     u = _zero_function(kernel, domain) if u is None else u
     check_function(u, domain)
-    point = widened(domain._masked(u)).flatten(2)
-    if not (finite := point.isfinite().flatten(1).all(1)).all():
-        raise ValueError(
-            f"u[{int(finite.int().argmin())}] is not finite: it contains NaN or infinity. Remove "
-            "that, or give such points the weight 0."
-        )
-
+    point = checked_finite("u", widened(domain._masked(u)).flatten(2))
     value, error = point.sum((1, 2)), point.new_zeros(len(u))
     if u.numel() > 0:
         tracks = torch.is_grad_enabled()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.snapshot import Module, snapshot
+from ..ops.modules import Module, snapshot
 from .adjoint import with_gradient
 from .failure import ConvergenceError
 from .operator import Operator

@@ -12,7 +12,7 @@ from ..domains.domain import check_function, check_query
 from ..kernels.kernel import Kernel
 from ..ops.integral import Neighbors
 from ..ops.integral.prepared import prepare
-from ..ops.snapshot import snapshot
+from ..ops.modules import snapshot
 from .adjoint import with_gradient
 from .failure import ConvergenceError
 from .operator import Operator

@@ -12,7 +12,7 @@ from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
 from ..kernels.radial import Radial
 from ..ops.integral.prepared import Integral, prepare
-from ..ops.snapshot import snapshot
+from ..ops.modules import snapshot
 from .adjoint import with_gradient
 from .failure import ConvergenceError
 from .methods import iterate

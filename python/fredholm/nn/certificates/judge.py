@@ -11,8 +11,9 @@ from ...domains.checks import check_positive, working_dtype
 from ...domains.domain import check_domain, check_one_mesh
 from ...ops import norm
 from ...ops.activation import activate
+from ...ops.modules import uncompiled
 from ...ops.pointwise import linear
-from ...ops.spectral import check_basis
+from ...ops.spectral.analysis import check_basis
 from ...solvers.setting import eager, iterating
 from ..finite_rank import FiniteRank
 from ..inputs import channels_of
@@ -59,7 +60,7 @@ def certify(
     if span is not None:
         check_basis(span)
     radius = None if radius is None else check_positive("radius", radius)
-    layer = getattr(layer, "_orig_mod", layer)  # that of torch.compile
+    layer = uncompiled(layer)
     for name, parameter in layer.named_parameters():
         if not parameter.isfinite().all():
             raise ValueError(f"layer's {name} contains NaN or infinity. Restore or retrain it.")
@@ -67,24 +68,21 @@ def certify(
     like = domain.weights.new_empty(0) if first is None else first.new_empty(0)
     like = like.to(working_dtype(like.dtype))
     with iterating(like):
-        if certifies_itself(layer) and hasattr(layer, "_judged"):  # an atlas is what its layer is
-            layer, in_channels = layer._judged  # type: ignore[misc]
-        if certifies_itself(layer):
-            return layer._certify(domain, like)  # type: ignore[operator]
-        return judge(
-            layer, domain, channels_of(layer, "in_channels", in_channels), like, span, radius
-        )
+        return certificate_of(layer, domain, like, in_channels, span, radius)
 
 
-def judge(
+def certificate_of(
     layer: nn.Module,
     domain: Domain,
-    channels: int,
     like: Tensor,
-    span: Basis | None = None,
-    radius: float | None = None,
+    in_channels: int | None,
+    span: Basis | None,
+    radius: float | None,
 ) -> Certificate:
-    """For an ordinary layer, without gradients."""
+    """`certify` after its checks, without gradients."""
+    if certifies_itself(layer):
+        return layer._certify_within(domain, like, span, radius)  # type: ignore[operator]
+    channels = channels_of(layer, "in_channels", in_channels)
     check_one_mesh("the inputs of a judged layer", domain)
     subject = Subject(layer, domain, channels, like, span, radius)
     if subject.doubt is not None:

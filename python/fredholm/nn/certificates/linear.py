@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ...bases import Fourier
 from ...domains import Domain
-from ...ops.modes import from_frequencies, to_frequencies
-from ...ops.snapshot import snapshot
+from ...ops.modules import snapshot
+from ...ops.spectral.modes import from_frequencies, to_frequencies
 from ...solvers.direct import by_matrix
 from ..finite_rank import FiniteRank
 from ..operator_layer import OperatorLayer

@@ -13,7 +13,7 @@ from ...domains.tiles import tiles
 from ...kernels.kernel import Kernel
 from ...kernels.radial import Radial
 from ...ops import kernel_integral
-from ...ops.integral.tiled import pinned
+from ...ops.modules import pinned
 from .certificate import times
 from .networks import Unbounded, is_plain, network_bound, stages
 

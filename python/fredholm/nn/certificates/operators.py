@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ...domains import Domain
 from ...ops.activation import recognized
 from ...ops.integral.prepared import prepare
-from ...ops.modes import gram_bound, hermitian
+from ...ops.modules import uncompiled
+from ...ops.spectral.modes import gram_bound, hermitian
 from ..fields import field
 from ..finite_rank import FiniteRank
 from ..kernel_integral import KernelIntegral
@@ -23,7 +24,7 @@ from .networks import Unbounded, activation_bound, is_plain, matrix_bound
 @torch.no_grad()
 def operator_bound(module: Any, domain: Domain, like: Tensor) -> float:
     """For a module of (u, domain). It is infinite if none is known."""
-    module = getattr(module, "_orig_mod", module)  # that of torch.compile
+    module = uncompiled(module)
     if is_plain(module, FiniteRank):
         return _coupling_bound(module) * gram_bound(module.basis, domain, like)
     if is_plain(module, KernelIntegral):
@@ -44,7 +45,9 @@ def operator_bound(module: Any, domain: Domain, like: Tensor) -> float:
     if is_plain(module, NeuralOperator):
         parts = (module.lifting, *module.layers, module.projection)
         return times(*[operator_bound(part, domain, like) for part in parts])
-    return module._certify(domain, like).upper if certifies_itself(module) else math.inf
+    if certifies_itself(module):
+        return module._certify_within(domain, like, None, None).upper
+    return math.inf
 
 
 def may_spread(integral: KernelIntegral) -> bool:

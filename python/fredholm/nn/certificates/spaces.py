@@ -9,7 +9,7 @@ from torch import Tensor
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.tiles import tiles
-from ...ops.modes import Modes
+from ...ops.spectral.modes import Modes
 
 Map = Callable[[Tensor], Tensor]
 

@@ -7,7 +7,7 @@ from ...bases import Basis
 from ...domains import Domain
 from ...domains.domain import check_function
 from ...ops import norm
-from ...ops.snapshot import snapshot
+from ...ops.modules import snapshot
 from ..inputs import takes_domain
 from ..operator_layer import OperatorLayer
 from .certificate import Pair

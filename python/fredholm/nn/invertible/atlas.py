@@ -5,19 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import check_count, check_positive, widened
+from ...domains.checks import check_count, widened
 from ...domains.domain import check_function, check_one_mesh
 from ...domains.stored import DomainKeeper, take_domain
 from ...ops import epsilon_net
 from ...solvers.chord import chord
 from ...solvers.fixed_point import fixed_point
+from ...solvers.options import checked_tolerance
 from ...solvers.progress import Progress
 from ...solvers.setting import eager, iterating
 from ...solvers.strategy import solve_nonlinear
 from ..certificates.certificate import Certificate
-from ..certificates.judge import judge
-from ..certificates.operators import certifies_itself
+from ..certificates.judge import certificate_of
 from ..certificates.subject import split_activation
 from ..inputs import channels_of
 from ..partition.resizable import Resizable
@@ -71,9 +72,7 @@ class InverseAtlas(Invertible, Resizable, DomainKeeper):
                 f"layer maps {self.in_channels} channels to {layer.out_channels}, but an atlas "
                 "needs as many as it takes."
             )
-        if tol is not None and check_positive("tol", tol) >= 1:
-            raise ValueError(f"tol is {tol}, but a relative residual must be below 1.")
-        self.layer, self.tol, self.fallback = layer, tol, fallback
+        self.layer, self.tol, self.fallback = layer, checked_tolerance(tol), fallback
         self._declare("anchors", 0, self.in_channels)
         if (parameter := next(layer.parameters(), None)) is not None:
             self.anchors = self.anchors.to(parameter.device, widened(parameter).dtype)
@@ -175,15 +174,10 @@ class InverseAtlas(Invertible, Resizable, DomainKeeper):
         self._charts = Charts(self._parts()[0], anchors, own, domain, self._state())
         return self._charts
 
-    @property
-    def _judged(self) -> tuple[nn.Module, int | None]:
-        return self.layer, self.in_channels
-
-    def _certify(self, domain: Domain, like: Tensor) -> Certificate:
-        if certifies_itself(self.layer):
-            return self.layer._certify(domain, like)  # type: ignore[operator]
-        assert self.in_channels is not None
-        return judge(self.layer, domain, self.in_channels, like)
+    def _certify_within(
+        self, domain: Domain, like: Tensor, span: Basis | None, radius: float | None
+    ) -> Certificate:
+        return certificate_of(self.layer, domain, like, self.in_channels, span, radius)
 
 
 _ADVICE = {

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import check_parameter, check_real, holds, widened
+from ...domains.checks import check_parameter, check_real, checked_finite, holds, widened
 from ...domains.domain import check_function
 from ...ops import norm
 from ..certificates import Certificate, certify
@@ -76,6 +76,12 @@ class Invertible(nn.Module):
     def _certify(self, domain: Domain, like: Tensor) -> Certificate:
         raise NotImplementedError
 
+    def _certify_within(
+        self, domain: Domain, like: Tensor, span: Basis | None, radius: float | None
+    ) -> Certificate:
+        """For some inputs only. A layer whose proof may fail defines this instead of `_certify`."""
+        return self._certify(domain, like)
+
     def _range_tolerance(self, eps: float) -> float:
         return eps**0.5
 
@@ -118,14 +124,3 @@ class Invertible(nn.Module):
         if (parameter := next(self.parameters(), None)) is not None:
             check_parameter(u, parameter, "the layer", name)
         return checked_finite(name, widened(domain._masked(u))), domain
-
-
-def checked_finite(name: str, u: Tensor) -> Tensor:
-    if holds(u.detach().sum().isfinite()) is False:  # a sum is the cheapest pass, but can overflow
-        finite = u.isfinite().flatten(1).all(1)
-        if not finite.all():
-            raise ValueError(
-                f"{name}[{int(finite.int().argmin())}] contains NaN or infinity. Remove that, or "
-                "give such points the weight 0."
-            )
-    return u

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...domains.checks import check_positive
-from ...ops.registration import is_transformed
+from ...ops.registration import is_eager
 from ...solvers.direct import by_matrix
 
 _LARGEST = 30  # the norm that parameters saturate at, so that no inverse below loses many digits
@@ -65,8 +65,7 @@ class Memo:
     def __call__(self, key: Any, raw: Tensor, compute: Callable[[], Tensor]) -> Tensor:
         if (
             (raw.requires_grad and torch.is_grad_enabled())
-            or torch.compiler.is_compiling()
-            or is_transformed()
+            or not is_eager()
             or (raw.is_cuda and torch.cuda.is_current_stream_capturing())
         ):
             return compute()

@@ -6,8 +6,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from ...bases import Basis
 from ...domains import Domain
-from ...ops.registration import is_transformed
+from ...ops.registration import is_eager
 from ..certificates.certificate import Certificate, composed, unknown
 from ..certificates.operators import certifies_itself
 from .base import Invertible, Pushed
@@ -60,8 +61,7 @@ class Chain(Invertible):
         return cast(list[Invertible], list(self.layers))
 
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
-        is_eager = not (torch.compiler.is_compiling() or is_transformed())
-        if self.reversible and torch.is_grad_enabled() and is_eager:
+        if self.reversible and torch.is_grad_enabled() and is_eager():
             return reversibly(self.layers, u, domain, with_log)
         total = u.new_zeros(1)
         for layer in self._steps:
@@ -78,14 +78,18 @@ class Chain(Invertible):
     def _range_tolerance(self, eps: float) -> float:
         return max(layer._range_tolerance(eps) for layer in self._steps)
 
-    def _certify(self, domain: Domain, like: Tensor) -> Certificate:
-        changed = unknown("it has forward hooks, or a forward of its own")
-        return composed(
-            [
-                layer._certify(domain, like) if certifies_itself(layer) else changed
-                for layer in self._steps
-            ]
-        )
+    def _certify_within(
+        self, domain: Domain, like: Tensor, span: Basis | None, radius: float | None
+    ) -> Certificate:
+        parts = []
+        for layer in self._steps:
+            parts.append(
+                layer._certify_within(domain, like, span, radius)
+                if certifies_itself(layer)
+                else unknown("it has forward hooks, or a forward of its own")
+            )
+            span = radius = None  # a layer's outputs need not keep to them
+        return composed(parts)
 
     def extra_repr(self) -> str:
         return "reversible=True" * self.reversible

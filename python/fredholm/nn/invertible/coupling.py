@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.checks import check_positive, check_real
-from ...ops.modes import Modes
-from ...ops.snapshot import widened_module
-from ...ops.spectral import check_basis
+from ...ops.modules import widened_module
+from ...ops.spectral.analysis import check_basis
+from ...ops.spectral.modes import Modes
 from ..certificates.certificate import Certificate, proved
 from ..certificates.networks import Unbounded, network_bound
 from ..certificates.operators import operator_bound

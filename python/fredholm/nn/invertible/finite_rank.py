@@ -11,18 +11,18 @@ from ...bases.basis import ProductBasis
 from ...domains import Domain, Grid
 from ...domains.checks import check_count, working_dtype
 from ...domains.domain import check_domain, check_one_mesh
-from ...ops import spectral
-from ...ops.layer import layer
-from ...ops.modes import Modes
 from ...ops.pointwise import linear
-from ...ops.sampling import grid_spec
+from ...ops.spectral import analysis
+from ...ops.spectral.layer import layer
+from ...ops.spectral.modes import Modes
+from ...ops.spectral.sampling import grid_spec
 from ..certificates.certificate import Certificate, proved
 from ..certificates.spaces import MOST_UNKNOWNS, Map, Nodes
 from .activations import Activation
 from .base import Invertible, Pushed
 from .bounded import spread_for
 from .mixing import Mixing
-from .pointwise import Pointwise, times
+from .pointwise import Pointwise, pointwise_product
 
 
 class BijectiveFiniteRank(Invertible):
@@ -100,7 +100,9 @@ class BijectiveFiniteRank(Invertible):
             )
 
         def linear_part(u: Tensor) -> Tensor:
-            return times(matrix, u + modes.function(self.mixing.change(modes.coordinates(u))))
+            return pointwise_product(
+                matrix, u + modes.function(self.mixing.change(modes.coordinates(u)))
+            )
 
         return torch.linalg.svdvals(nodes.matrix(linear_part, nodes.coordinates).double())
 
@@ -117,9 +119,9 @@ class BijectiveFiniteRank(Invertible):
         ):
             return None
         if isinstance(basis, Fourier) and mixing.coupling == "convolution" and modes.is_plain:
-            key = spectral.half_spectrum(basis)[1]
+            key = analysis.half_spectrum(basis)[1]
             return (
-                lambda u: spectral.to_spectrum(u, basis, key, grid),
+                lambda u: analysis.to_spectrum(u, basis, key, grid),
                 mixing.change_of_spectrum,
                 grid_spec(key, grid, grid._box, "evaluate"),
             )

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from ...bases import Basis, Cosine, Custom, Sine
 from ...bases.basis import ProductBasis
 from ...domains import Domain, Grid
-from ...domains.checks import check_count, check_parameter, widened
+from ...domains.checks import check_count, check_parameter, checked_finite, widened
 from ...domains.domain import check_domain
 from ...domains.grid import unit_grid
-from ...ops import spectral
-from ...ops.modes import Modes, degrees
-from .base import Invertible, checked_finite
+from ...ops.spectral import analysis
+from ...ops.spectral.modes import Modes, degrees
+from .base import Invertible
 from .bounded import log_det
 from .chain import Chain
 from .coupling import Coupling
@@ -52,7 +52,7 @@ class Flow(nn.Module):
         decoder: Invertible | None = None,
     ) -> None:
         super().__init__()
-        spectral.check_basis(basis)
+        analysis.check_basis(basis)
         self.basis, self.channels = basis, check_count("channels", channels)
         self.reference = GaussianReference(channels * math.prod(basis.shape), covariance)
         self._latent = Cosine(basis.shape) if isinstance(basis, Custom | Sine) else basis
@@ -87,7 +87,7 @@ class Flow(nn.Module):
         `floor` is the deviation that every coefficient gets on top, as a share of the largest one
         in its channel.
         """
-        domain = spectral.checked_domain(samples, basis, domain)
+        domain = analysis.checked_domain(samples, basis, domain)
         channels = getattr(options.get("decoder"), "in_channels", None) or samples.shape[1]
         flow = cls(basis, channels, layers, **options).to(samples.device, widened(samples).dtype)
         with torch.no_grad(), torch.autocast(samples.device.type, enabled=False):
@@ -126,7 +126,7 @@ class Flow(nn.Module):
                 "relative is True, but a decoder's range has no mass under the Gaussian. Leave it "
                 "out."
             )
-        domain = spectral.checked_domain(u, self.basis, domain)
+        domain = analysis.checked_domain(u, self.basis, domain)
         with torch.autocast(u.device.type, enabled=False):
             a, latent = self._coefficients("u", u, domain, project)
             z = self.reference.whiten(a)
@@ -151,7 +151,7 @@ class Flow(nn.Module):
         with torch.autocast(mean.device.type, enabled=False):
             z = self._off_grid(self.layers._pull(self._on_grid(noise), self.grid))
             a = self.reference.colour(z).unflatten(1, (self.channels, *self.basis.shape))
-            u = domain._masked(spectral.synthesize(a, self.basis, domain))
+            u = domain._masked(analysis.synthesize(a, self.basis, domain))
             return u if self.decoder is None else self.decoder(u, domain)
 
     def _coefficients(
@@ -192,7 +192,7 @@ class Flow(nn.Module):
         each = domain._of_samples(rows)
         eye = torch.eye(size, dtype=latent.dtype, device=latent.device).repeat(batch, 1)
         directions = eye.unflatten(1, (self.channels, *self.basis.shape))
-        directions = each._masked(spectral.synthesize(directions, self.basis, each))
+        directions = each._masked(analysis.synthesize(directions, self.basis, each))
         moves = torch.func.jvp(
             lambda u: decoder._push(u, each, False)[0], (latent[rows],), (directions,)
         )[1]

@@ -8,9 +8,9 @@ from ...bases import Basis
 from ...domains import Domain
 from ...domains.checks import check_positive
 from ...domains.domain import check_function
-from ...ops.modes import Modes, degrees
-from ...ops.snapshot import widened_module
-from ...ops.spectral import check_basis
+from ...ops.modules import widened_module
+from ...ops.spectral.analysis import check_basis
+from ...ops.spectral.modes import Modes, degrees
 from ...solvers.fixed_point import fixed_point
 from ..certificates.certificate import Certificate, proved
 from ..certificates.operators import operator_bound

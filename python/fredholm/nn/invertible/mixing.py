@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from ...bases import Basis, Fourier
 from ...domains.checks import widened
-from ...ops import spectral
-from ...ops.mix import mix
-from ...ops.modes import from_frequencies, hermitian, to_frequencies
 from ...ops.pointwise import linear
+from ...ops.spectral import analysis
+from ...ops.spectral.mix import mix
+from ...ops.spectral.modes import from_frequencies, hermitian, to_frequencies
 from ..finite_rank import check_parameter_count, checked_coupling, checked_rank
 from .bounded import Memo, bounded, identity_like, inverted, log_det
 
@@ -36,7 +36,7 @@ class Mixing(nn.Module):
         elif self.coupling == "dense":
             shape = (self.size, self.size)
         elif isinstance(basis, Fourier) and self.coupling == "convolution":
-            shape = (*spectral.half_spectrum(basis)[0], channels, channels, 2)
+            shape = (*analysis.half_spectrum(basis)[0], channels, channels, 2)
         else:
             shape = (*basis.shape, channels, channels)
         check_parameter_count(self.coupling, math.prod(shape) + self.size * (rank or 0))

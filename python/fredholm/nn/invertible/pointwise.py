@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from ...domains import Domain
 from ...domains.checks import widened
-from ...ops.layer import layer
 from ...ops.pointwise import linear
+from ...ops.spectral.layer import layer
 from ..fields import field
 from .activations import Activation
 from .base import Pushed
@@ -80,7 +80,7 @@ class Pointwise(nn.Module):
             name = activation.name if is_fused else "identity"
             z = layer(u, matrix, offset, linear(term, matrix), spec, name, activation.slope)
         else:
-            z = times(matrix, u if term is None else u + term) + _spread_out(offset, u)
+            z = pointwise_product(matrix, u if term is None else u + term) + _spread_out(offset, u)
         v = domain._masked(z if is_fused else activation(z))
         if not with_log:
             return v, None
@@ -90,7 +90,7 @@ class Pointwise(nn.Module):
 
     def pull(self, v: Tensor, domain: Domain) -> Tensor:
         z = self.activation.inverse(v) - _spread_out(self.offset(domain, v), v)
-        return domain._masked(times(self.matrix(domain, v, inverse=True), z))
+        return domain._masked(pointwise_product(self.matrix(domain, v, inverse=True), z))
 
     def matrix_bounds(self, domain: Domain, like: Tensor) -> tuple[float, float]:
         values = torch.linalg.svdvals(self.matrix(domain, like).double())
@@ -104,7 +104,7 @@ class Pointwise(nn.Module):
         return f"{self.channels}, activation={self.activation.name!r}"
 
 
-def times(matrix: Tensor, u: Tensor) -> Tensor:
+def pointwise_product(matrix: Tensor, u: Tensor) -> Tensor:
     if matrix.dim() == 2:
         return linear(u, matrix)
     return torch.einsum("bnoi,bin->bon", matrix, u.flatten(2)).reshape(u.shape)

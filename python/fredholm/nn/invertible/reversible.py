@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ...domains import Domain
-from ...ops.snapshot import snapshot
+from ...ops.graphs import leaves_beside
+from ...ops.modules import snapshot
 from ..certificates.spaces import noise
 from .base import Pushed
 
@@ -88,7 +89,7 @@ class _Reversible(torch.autograd.Function):
                 with torch.enable_grad():
                     out, log = layer._push(inputs[0], domain, ctx.with_log)
                     scalar = (out * grad).sum() + (0 if log is None else (log * grad_log).sum())
-                strangers = _other_leaves(scalar, inputs)
+                strangers = [weakref.ref(leaf) for leaf in leaves_beside(scalar, inputs)]
                 grad, *own = torch.autograd.grad(scalar, inputs, allow_unused=True)
                 del scalar, out, log
                 _check_temporary(strangers, index)
@@ -109,18 +110,6 @@ def _has_drifted(rebuilt: Tensor, true: Tensor, domain: Domain) -> bool:
     tolerance = torch.finfo(true.dtype).eps ** (2 / 3)
     is_near = (rebuilt - true).norm(dim=1) <= tolerance * true.norm(dim=1)
     return bool(domain._summed((~is_near).sum()))  # all ranks must decide alike
-
-
-def _other_leaves(out: Tensor, inputs: list[Tensor]) -> list[weakref.ref[Tensor]]:
-    seen = {torch.autograd.graph.get_gradient_edge(t).node for t in inputs}
-    nodes, leaves = [out.grad_fn], []
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            if hasattr(node, "variable"):
-                leaves.append(weakref.ref(node.variable))
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-    return leaves
 
 
 def _check_temporary(leaves: list[weakref.ref[Tensor]], index: int) -> None:

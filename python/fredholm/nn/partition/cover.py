@@ -1,64 +1,22 @@
-"""The balls of a model, and what all models with centres have in common."""
+"""The balls of a model, and the pairs of a sample and a ball that holds it."""
 
 import torch
 from torch import Tensor
 
 from ...domains import Domain
-from ...domains.checks import check_count, check_parameter, check_positive, check_real, widened
-from ...domains.domain import check_one_mesh
+from ...domains.checks import (
+    check_parameter,
+    check_real,
+    widened,
+)
 from ...domains.interpolation import moved
 from ...ops.norms import Holder, Norm, Sobolev, order_and_exponent
-from ...ops.partition import distances, epsilon_net
-from ...ops.partition.metric import check_finite, check_vectors
+from ...ops.partition import distances
+from ...ops.partition.metric import check_vectors
 from ...ops.partition.unity import Radius, check_outside, checked_radii, working_weights
+from .centers import check_samples
 from .functions import Functions
 from .resizable import Resizable
-
-
-def choose_centers(
-    samples: Tensor,
-    domain: Domain | None,
-    norm: Norm,
-    count: int | None,
-    radius: float | None,
-    overlap: float,
-) -> tuple[Tensor, float]:
-    """Farthest points from the most central sample on, and the radius of their balls."""
-    if check_positive("overlap", overlap) <= 1:
-        raise ValueError(f"overlap is {overlap}, but the balls cover the samples only above 1.")
-    check_samples("samples", samples, domain)
-    samples = widened(samples.detach())
-    start = int(distances(samples, samples.mean(0, keepdim=True), domain, norm=norm).argmin())
-    radius = None if radius is None else check_positive("radius", radius)
-    finest = radius / overlap if radius is not None and count is None else None
-    chosen, radii = epsilon_net(
-        samples, domain, finest, norm=norm, count=count, start=start, return_radii=True
-    )
-    if radius is None and not radii.any():
-        raise ValueError("radius is None, but all samples are equal and suggest none. Pass one.")
-    # Once most samples are centres, the few others say little about how far new inputs will be.
-    telling = radii[radii > 0][: len(samples) // 2]
-    return samples[chosen], radius or overlap * float(telling[-1])
-
-
-def check_samples(name: str, samples: Tensor, domain: Domain | None) -> None:
-    check_vectors(name, samples, domain)
-    check_one_mesh(name, domain)
-    if samples.numel() == 0:
-        raise ValueError(f"{name} has shape {tuple(samples.shape)}, so it is empty. Give some.")
-    check_finite(name, samples if domain is None else domain._masked(samples))
-
-
-def check_examples(inputs: Tensor, targets: Tensor, domain: Domain, query: Domain | None) -> None:
-    if domain is None:
-        raise ValueError("domain is None, but this model maps functions. Pass that of the inputs.")
-    check_samples("inputs", inputs, domain)
-    check_samples("targets", targets, domain if query is None else query)
-    if (len(inputs), inputs.device) != (len(targets), targets.device):
-        raise ValueError(
-            f"inputs has {len(inputs)} samples on {inputs.device} but targets has {len(targets)} "
-            f"on {targets.device}. Give one target for each input, on its device."
-        )
 
 
 class Cover(Resizable):
@@ -149,54 +107,7 @@ def active_pairs(weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return rows, columns, weights[rows, columns]
 
 
-def sum_pairs(values: Tensor, rows: Tensor, shares: Tensor, batch: int) -> Tensor:
+def sum_shares(values: Tensor, rows: Tensor, shares: Tensor, batch: int) -> Tensor:
     """Adds up each sample's shares of the pairs' values."""
     terms = widened(values) * shares.view(-1, *[1] * (values.dim() - 1))
     return terms.new_zeros(batch, *terms.shape[1:]).index_add_(0, rows, terms)
-
-
-class PartitionModel(Resizable):
-    cover: Cover
-
-    @property
-    def centers(self) -> Tensor:
-        """(count, channels, *domain.shape)"""
-        return self.cover.centers()
-
-    @property
-    def radius(self) -> Tensor:
-        """One per centre."""
-        return self.cover.radii()
-
-    @property
-    def domain(self) -> Domain | None:
-        """That of the centres, and of the inputs of a call without one."""
-        return self.cover.centers.own_domain
-
-    def partition(self, u: Tensor, domain: Domain | None = None) -> Tensor:
-        """The weight of each centre for each sample, as (batch, count)."""
-        return self.cover(self.cover.own_input(u, domain)).to(u.dtype)
-
-
-class ExpandingModel(PartitionModel):
-    """A model that expands its output in stored functions, which may have a domain of their own."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.outputs_apart = False
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.outputs_apart)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.outputs_apart = bool(state)
-
-    def _target(self, domain: Domain | None, query: Domain | None) -> Domain | None:
-        """Where the output lies. None stands for the stored functions' own domain."""
-        return domain if query is None and not self.outputs_apart else query
-
-
-def default_count(count: int | None, radius: float | None, default: int) -> int | None:
-    if count is None:
-        return default if radius is None else None
-    return check_count("count", count)

@@ -12,7 +12,7 @@ from ...domains import Domain
 from ...domains.checks import check_real
 from ...domains.domain import check_domain
 from ..inputs import takes_domain
-from .cover import Cover, active_pairs, sum_pairs
+from .cover import Cover, active_pairs, sum_shares
 from .functions import onto
 
 
@@ -55,7 +55,7 @@ class Experts(nn.ModuleList):
                 )
             results.append(out)
         values = torch.cat(results)
-        return sum_pairs(values, rows, shares, len(u)).to(values.dtype)
+        return sum_shares(values, rows, shares, len(u)).to(values.dtype)
 
     def resize(self, count: int, factory: "Factory") -> None:
         """Makes room for a checkpoint's experts."""

@@ -9,15 +9,9 @@ from ...domains import Domain, Grid, Points
 from ...domains.checks import check_count, widened, working_dtype
 from ...ops import blend, gavurin_integral
 from ...ops.norms import Norm
-from .cover import (
-    Cover,
-    ExpandingModel,
-    active_pairs,
-    check_examples,
-    choose_centers,
-    default_count,
-    sum_pairs,
-)
+from .base import ExpandingModel
+from .centers import check_examples, choose_centers, default_count
+from .cover import Cover, active_pairs, sum_shares
 from .frame import Frame
 from .networks import first_layer, perceptron
 
@@ -139,5 +133,5 @@ class GavurinOperator(ExpandingModel):
         products = gavurin_integral(
             bilinear_form, anchors[columns], z[rows], quadrature=self._rule.to(u.device)
         )
-        remainder = self.last(sum_pairs(products, rows, shares, len(u)).to(dtype))
+        remainder = self.last(sum_shares(products, rows, shares, len(u)).to(dtype))
         return self.decoder.decode(affine + remainder, self._target(domain, query)).to(u.dtype)

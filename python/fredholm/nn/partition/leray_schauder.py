@@ -9,7 +9,9 @@ from ...domains import Domain
 from ...domains.checks import check_count, check_real, widened, working_dtype
 from ...ops import blend
 from ...ops.norms import Norm
-from .cover import Cover, ExpandingModel, check_examples, choose_centers, default_count
+from .base import ExpandingModel
+from .centers import check_examples, choose_centers, default_count
+from .cover import Cover
 from .frame import Frame
 from .networks import Perceptron, Transformer, check_heads
 

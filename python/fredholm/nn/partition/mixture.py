@@ -9,7 +9,9 @@ from ...domains import Domain
 from ...domains.checks import check_count, working_dtype
 from ...ops.norms import Norm
 from ...ops.partition.unity import Radius
-from .cover import Cover, PartitionModel, check_samples, choose_centers, default_count
+from .base import PartitionModel
+from .centers import check_samples, choose_centers, default_count
+from .cover import Cover
 from .experts import Experts, Factory
 
 Source = Sequence[nn.Module] | nn.ModuleList | Callable[[], nn.Module]

@@ -7,20 +7,15 @@ import torch
 from torch import Tensor
 
 from ...domains import Domain
-from ...domains.checks import check_count, check_positive, widened, working_dtype
+from ...domains.checks import check_count, check_positive, checked_finite, widened, working_dtype
 from ...domains.domain import check_one_mesh
 from ...ops import distances
 from ...ops.norms import Norm
-from ...ops.partition.metric import check_finite, check_vectors
+from ...ops.partition.metric import check_vectors
 from ..inputs import takes_domain
-from .cover import (
-    Cover,
-    ExpandingModel,
-    active_pairs,
-    choose_centers,
-    default_count,
-    sum_pairs,
-)
+from .base import ExpandingModel
+from .centers import choose_centers, default_count
+from .cover import Cover, active_pairs, sum_shares
 from .frame import Frame, principal_components
 from .functions import Functions, onto
 from .jets import count_terms, jets, monomials
@@ -111,7 +106,7 @@ class TaylorPatches(ExpandingModel):
             images = torch.cat([run(some.clone()) for some in centers.split(batch_size)])
             step = None if step is None else step / float(spread)
             table = jets(run, centers, images, functions[1:].to(centers), step, batch_size)
-            check_finite("the expansion of operator at centers", table)
+            checked_finite("the expansion of operator at centers", table)
 
             model.to(samples.device, working_dtype(samples.dtype))
             model.cover.fill(centers, domain, radius)
@@ -136,7 +131,7 @@ class TaylorPatches(ExpandingModel):
             terms = monomials(z[rows] - self.anchors[columns]).split(counts.tolist() or [0])
             patches = table.view(len(self.anchors), count_terms(z.shape[1]), table[0].numel())
             values = [m @ patches[j] for j, m in zip(used.tolist() or [0], terms, strict=True)]
-            out = sum_pairs(torch.cat(values), rows, shares, len(u)).view(len(u), *table.shape[1:])
+            out = sum_shares(torch.cat(values), rows, shares, len(u)).view(len(u), *table.shape[1:])
         return onto(out, self.coefficients.own_domain, self._target(domain, query)).to(u.dtype)
 
     def _rest(self, u: Tensor, z: Tensor) -> Tensor:

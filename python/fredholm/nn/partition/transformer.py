@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...domains import Domain
 from ...domains.checks import check_count, working_dtype
 from ...ops.norms import Norm
-from .cover import check_examples, choose_centers, default_count
+from .centers import check_examples, choose_centers, default_count
 from .mixture import ExpertModel
 from .networks import check_heads
 from .tokens import TokenNetwork

@@ -6,11 +6,12 @@ from torch.nn import functional
 
 from ...kernels import Attention
 from .. import paths
+from ..modules import pinned
 from ..registration import is_transformed
 from .pairs import Pairs, Tile
 from .recompute import recomputed_sum
 from .sides import Side
-from .tiled import pinned, tiled_sum
+from .tiled import tiled_sum
 
 
 def attention_sum(kernel: Attention, queries: Side, sources: Side, pairs: Pairs) -> Tensor:

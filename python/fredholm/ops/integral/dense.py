@@ -11,12 +11,12 @@ from torch.utils import _pytree as pytree
 from ... import kernels
 from ...domains.tiles import map_tiles
 from ...kernels.radial import Radial
+from ..modules import pinned
 from .abel import abel_weights
 from .neighbors import REACH
 from .prepared import Integral
 from .sides import centred, count_samples
 from .sums import check_suits, pair_width
-from .tiled import pinned
 
 
 class OrdinaryTensors(TorchFunctionMode):

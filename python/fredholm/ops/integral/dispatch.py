@@ -9,7 +9,7 @@ from ...domains import Domain, Sharded
 from ...domains.checks import check_positive, widened
 from ...domains.domain import check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
-from ..snapshot import snapshot
+from ..modules import snapshot
 from .neighbors import Neighbors
 from .prepared import prepare
 from .sharded import sum_shards

@@ -33,7 +33,7 @@ def fusable(linears: Sequence[Any], activations: Sequence[Any]) -> Layers | None
     known = [name for name in map(recognized, activations) if name is not None]
     if (
         not 1 <= len(known) == len(activations) == len(linears) - 1 < MAX_STAGES
-        or not all(is_plain(m) for m in (*linears, *activations) if isinstance(m, nn.Module))
+        or not all(runs_bare(m) for m in (*linears, *activations) if isinstance(m, nn.Module))
         or not all(
             isinstance(m, nn.Linear) and type(m).forward is nn.Linear.forward for m in linears
         )
@@ -47,7 +47,7 @@ def fusable(linears: Sequence[Any], activations: Sequence[Any]) -> Layers | None
     return Layers(list(linears), known)
 
 
-def is_plain(module: nn.Module) -> bool:
+def runs_bare(module: nn.Module) -> bool:
     """Whether calling it runs its class's `forward` and nothing else."""
     hooks = (
         module._forward_hooks,
@@ -59,7 +59,7 @@ def is_plain(module: nn.Module) -> bool:
 
 
 def fusable_sequence(net: nn.Module) -> Layers | None:
-    if type(net) is not nn.Sequential or not is_plain(net):
+    if type(net) is not nn.Sequential or not runs_bare(net):
         return None
     modules = list(net)
     return fusable(modules[::2], modules[1::2])

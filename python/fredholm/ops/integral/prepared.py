@@ -10,13 +10,13 @@ from ... import kernels
 from ...domains import Domain, Grid
 from ...kernels.kernel import Kernel
 from ...kernels.scaled import Scaled
+from ..modules import pinned
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
 from .neighbors import Neighbors, check_neighbors, neighbors_of
 from .pairs import Pairs
 from .sides import Side, side_of
 from .sums import sum_on_graph, sum_pairs
-from .tiled import pinned
 
 
 class Integral(NamedTuple):

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from ...domains.checks import holds
+from ..graphs import leaves_beside
 from ..registration import is_transformed
 
 Run = Callable[[slice], Tensor]
@@ -76,15 +77,8 @@ class _Watcher(TorchFunctionMode):
 
     def saw_all(self, out: Tensor) -> bool:
         """Whether `out` depends on nothing else. TorchScript and custom Functions read unseen."""
-        seen = {alias.grad_fn for _, alias in self.read.values()}
-        nodes = [out.grad_fn]
-        while nodes:
-            if (node := nodes.pop()) is not None and node not in seen:
-                if hasattr(node, "variable") and id(node.variable) not in self.made:
-                    return False
-                seen.add(node)
-                nodes += [earlier for earlier, _ in node.next_functions]
-        return True
+        aliases = [alias for _, alias in self.read.values()]
+        return all(id(leaf) in self.made for leaf in leaves_beside(out, aliases))
 
 
 class _Tiles:

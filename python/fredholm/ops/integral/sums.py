@@ -8,6 +8,7 @@ from ... import kernels
 from ...domains.checks import check_parameter, working_dtype
 from ...kernels.kernel import Kernel
 from ...kernels.radial import Radial
+from ..modules import pinned
 from .abel import abel_sum
 from .attention import attention_sum
 from .fused_mlp import fusable_sequence, mlp_sum
@@ -15,7 +16,7 @@ from .neighbors import Neighbors
 from .pairs import Pairs
 from .radial import radial
 from .sides import Side, centred, count_samples
-from .tiled import integrand_sum, pinned, tiled_sum
+from .tiled import integrand_sum, tiled_sum
 
 
 def sum_on_graph(

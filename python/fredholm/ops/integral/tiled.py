@@ -8,40 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...domains.checks import widened
 from .. import paths
-from ..registration import is_transformed
+from ..registration import is_eager
 from .pairs import Pairs, Tile
 from .recompute import recomputed_sum
 from .sides import Side, count_samples, filled
 
 # From a tile and both sides to its sums over the sources' axis, (1 or samples, rows, features).
 TileSum = Callable[[Tile, Side, Side], Tensor]
-
-
-def pinned(module: nn.Module) -> Callable[..., Any]:
-    """The module with the tensors that it has now, at float32 or above.
-
-    By the time backward calls it again, `torch.func.functional_call` has put the old ones back.
-    """
-
-    def tensors() -> dict[str, Tensor]:
-        named = [
-            *module.named_parameters(remove_duplicate=False),
-            *module.named_buffers(remove_duplicate=False),
-        ]
-        return dict(named)
-
-    state = {name: widened(t) if t.is_floating_point() else t for name, t in tensors().items()}
-
-    def call(*args: Any) -> Any:
-        if all(state.get(name) is t for name, t in tensors().items()):
-            return module(*args)
-        return torch.func.functional_call(module, state, args, tie_weights=False)
-
-    return call
 
 
 def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, width: int) -> Tensor:
@@ -66,7 +42,7 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
 
     m, n, device = queries.points.shape[1], sources.points.shape[1], queries.points.device
     samples = count_samples(*queries, *sources)
-    is_eager = not (torch.compiler.is_compiling() or is_transformed())
+    may_split = is_eager()
 
     def run(piece: slice) -> Tensor:
         tile = pairs.tile(piece, m, device)
@@ -74,7 +50,7 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
             sums = tile_sum(tile, queries, sources)
             return sums.expand(-1, tile.rows.shape[0], -1)
         kept, whole = _kept(tile, queries, sources), None
-        if tile.columns is None and len(pieces) > 1 and is_eager:
+        if tile.columns is None and len(pieces) > 1 and may_split:
             # Most sources of a causal tile reach all its queries, and are far cheaper unlisted.
             (columns,) = kept.all(0).nonzero(as_tuple=True)
             if len(columns) > 0 and tile.factor is not None:

@@ -58,14 +58,6 @@ def check_vectors(name: str, u: Tensor, domain: Domain | None) -> None:
         raise ValueError(f"{name} has shape (), but its first axis must count the samples.")
 
 
-def check_finite(name: str, samples: Tensor) -> None:
-    if not (finite := samples.isfinite()).all():
-        raise ValueError(
-            f"{name}[{int((~finite).nonzero()[0, 0])}] contains NaN or infinity. Remove that "
-            "sample, or give such points the weight 0."
-        )
-
-
 def _check_pair(u: Tensor, centers: Tensor, domain: Domain | None) -> None:
     check_vectors("u", u, domain)
     check_real("centers", centers)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ...domains import Domain
-from ...domains.checks import check_count, check_positive
+from ...domains.checks import check_count, check_positive, checked_finite
 from ...domains.domain import check_one_mesh
 from ..norms import Norm
-from .metric import Metric, check_finite, check_vectors
+from .metric import Metric, check_vectors
 
 
 @overload
@@ -71,7 +71,7 @@ def epsilon_net(
     most = len(samples) if count is None else check_count("count", count)
     metric = Metric(domain, norm)
     points = metric.embed(samples.detach()).detach().contiguous()
-    check_finite("samples", points)
+    checked_finite("samples", points)
     # Other kernels round differently, and must still find every sample inside.
     slack = 1 - 256 * torch.finfo(points.dtype).eps
     radius = radius.tolist() if isinstance(radius, Tensor) else radius  # type: ignore[assignment]

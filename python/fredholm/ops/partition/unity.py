@@ -78,14 +78,23 @@ def working_weights(
 ) -> Tensor:
     """The partition of unity before it is rounded to half precision."""
     check_outside(outside)
-    distances = shrunk = working_distances(u, centers, domain, norm)
+    distances = working_distances(u, centers, domain, norm)
     radii = checked_radii(radius, distances, distances.shape[1])
-    if outside == "widen":  # the weights depend only on the ratios of distances and radii
-        shrunk = distances / (WIDENING * (distances / radii).amin(1, keepdim=True)).clamp(min=1)
-    weights = hats(shrunk, radii)
+    weights = hats(_shrunk(distances, radii) if outside == "widen" else distances, radii)
     if holds(covered := ~weights[:, 0].isnan()) is False:
         _refuse(covered, distances.detach(), radii.detach())
     return weights
+
+
+def _shrunk(distances: Tensor, radii: Tensor) -> Tensor:
+    """As if the radii had grown: the weights depend only on their ratios to the distances.
+
+    No infinite distance or ratio enters the graph, where the gradient 0 times it would be NaN.
+    """
+    nearest = (distances.detach() / radii.detach()).argmin(1, keepdim=True)
+    factor = (WIDENING * distances.gather(1, nearest) / radii[nearest]).clamp(min=1)
+    is_far = distances.isinf()
+    return torch.where(is_far, distances, torch.where(is_far, 0, distances) / factor)
 
 
 def checked_radii(radius: Radius, like: Tensor, count: int) -> Tensor:

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from . import backend
-from .activation import activate, activation_code, activation_slope
-from .pointwise import input_gradient, linear, linear_gradients
-from .registration import Shape, define, expect
+from .. import backend
+from ..activation import activate, activation_code, activation_slope
+from ..pointwise import input_gradient, linear, linear_gradients
+from ..registration import Shape, define, expect
 
 
 def _shape(

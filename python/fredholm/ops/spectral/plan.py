@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..bases.wavelet import Wavelet, decompose, is_dyadic, reconstruct
-from ..domains.constants import cached_constants
-from . import paths
+from ...bases.wavelet import Wavelet, decompose, is_dyadic, reconstruct
+from ...domains.constants import cached_constants
+from .. import paths
 from .plan_direct import DirectPlan, core_axis, direct_cost
 from .plan_fft import FftPlan, fft_lengths
 from .sampling import MAX_TABLE, Sampling, parse

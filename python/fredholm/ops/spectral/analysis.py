@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from ..bases import Basis, Custom, Fourier
-from ..bases.basis import ProductBasis
-from ..bases.trigonometric import spectrum_key
-from ..domains import Domain, Grid, Points
-from ..domains.checks import check_real, widened
-from ..domains.domain import check_domain, check_function
-from ..domains.grid import unit_grid
+from ...bases import Basis, Custom, Fourier
+from ...bases.basis import ProductBasis
+from ...bases.trigonometric import spectrum_key
+from ...domains import Domain, Grid, Points
+from ...domains.checks import check_real, widened
+from ...domains.domain import check_domain, check_function
+from ...domains.grid import unit_grid
 from .custom import expand_custom, project_custom
 from .sampling import grid_spec
 from .scattered import expand_points, project_points

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..bases.trigonometric import Trigonometric
-from ..domains.rules import POLYNOMIAL_RULES, cell_count
+from ...bases.trigonometric import Trigonometric
+from ...domains.rules import POLYNOMIAL_RULES, cell_count
 from .remap import Remap, Sparse, kronecker, real_rows
 from .sampling import Sampling
 

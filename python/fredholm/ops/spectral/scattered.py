@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..bases.wavelet import RESOLUTION, Wavelet, mother_wavelet
-from ..domains.tiles import tiles
-from . import backend
-from .registration import Shape, define, expect
+from ...bases.wavelet import RESOLUTION, Wavelet, mother_wavelet
+from ...domains.tiles import tiles
+from .. import backend
+from ..registration import Shape, define, expect
 from .sampling import from_key
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from . import backend
-from .activation import activate, activation_code, activation_slope
+from .. import backend
+from ..activation import activate, activation_code, activation_slope
+from ..pointwise import input_gradient, linear, linear_gradients
+from ..registration import Shape, define, expect
 from .plan import Plan, plan_for
 from .plan_direct import DirectPlan
-from .pointwise import input_gradient, linear, linear_gradients
-from .registration import Shape, define, expect
 from .transform import check_coefficients, expand, project
 
 

@@ -1,10 +1,12 @@
-"""A module as it is now, for work that goes on in backward."""
+"""Users' modules as the ops need them: unwrapped, widened, or fixed as they are for backward."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from ..domains.checks import widened
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -38,3 +40,31 @@ def widened_module(module: Module) -> Module:
     if not any(parameter.dtype in halves for parameter in module.parameters()):
         return module
     return snapshot(module, lambda t: t.float() if t.dtype in halves else t)
+
+
+def pinned(module: nn.Module) -> Callable[..., Any]:
+    """The module with the tensors that it has now, at float32 or above.
+
+    Unlike `snapshot`, `torch.compile` can trace it, and the module itself runs and keeps its state.
+    """
+
+    def tensors() -> dict[str, Tensor]:
+        named = [
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        ]
+        return dict(named)
+
+    state = {name: widened(t) if t.is_floating_point() else t for name, t in tensors().items()}
+
+    def call(*args: Any) -> Any:
+        if all(state.get(name) is t for name, t in tensors().items()):
+            return module(*args)
+        return torch.func.functional_call(module, state, args, tie_weights=False)
+
+    return call
+
+
+def uncompiled(module: Any) -> Any:
+    """What `torch.compile` has wrapped, or else the argument."""
+    return getattr(module, "_orig_mod", module)

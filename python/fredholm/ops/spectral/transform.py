@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..registration import Op, Shape, define, expect
 from .plan import plan_for
-from .registration import Op, Shape, define, expect
 from .sampling import expand_reference, parse, project_reference
 
 

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..bases import Custom
-from ..domains import Domain
-from ..domains.tiles import map_tiles
+from ...bases import Custom
+from ...domains import Domain
+from ...domains.tiles import map_tiles
 
 _HIDDEN = 16  # a guess at the temporaries of a user's function, per value that it returns
 

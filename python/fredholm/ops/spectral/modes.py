@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bases import Basis, Fourier
-from ..bases.basis import ProductBasis
-from ..domains import Domain, Grid, Points
-from ..domains.checks import holds
-from ..domains.constants import cached_constants
-from ..domains.grid import unit_grid
-from . import spectral
-from .registration import is_transformed
+from ...bases import Basis, Fourier
+from ...bases.basis import ProductBasis
+from ...domains import Domain, Grid, Points
+from ...domains.checks import holds
+from ...domains.constants import cached_constants
+from ...domains.grid import unit_grid
+from ..registration import is_eager
+from . import analysis
 from .sampling import grid_spec, parse
 
 _WORST_CONDITION = 1e4  # of the Gram matrix
@@ -32,7 +32,7 @@ class Modes:
     """
 
     def __init__(self, basis: Basis, domain: Domain, like: Tensor) -> None:
-        spectral.checked_domain(
+        analysis.checked_domain(
             like.new_empty(()).expand(domain._meshes(), 1, *domain.shape), basis, domain
         )
         self.basis, self.domain = basis, domain
@@ -51,7 +51,7 @@ class Modes:
         return self._whole is None and all(factor is None for factor in self._axes)
 
     def coordinates(self, u: Tensor) -> Tensor:
-        return self._times(spectral.to_coefficients(u, self.basis, self.domain), True)
+        return self._times(analysis.to_coefficients(u, self.basis, self.domain), True)
 
     def coefficients(self, coordinates: Tensor) -> Tensor:
         """Those in the basis itself."""
@@ -59,7 +59,7 @@ class Modes:
 
     def function(self, coordinates: Tensor) -> Tensor:
         domain = self.domain
-        values = spectral.from_coefficients(
+        values = analysis.from_coefficients(
             self.coefficients(coordinates), self.basis, domain, domain
         )
         return domain._masked(values)
@@ -90,16 +90,16 @@ def degrees(basis: Basis) -> Tensor:
 
 def to_frequencies(coordinates: Tensor, basis: Fourier) -> Tensor:
     """The half spectrum on which a convolution acts, through the grid with a node per function."""
-    grid, key = unit_grid(basis.shape, "left"), spectral.half_spectrum(basis)[1]
-    return spectral.to_spectrum(
-        spectral.from_coefficients(coordinates, basis, grid, grid), basis, key, grid
+    grid, key = unit_grid(basis.shape, "left"), analysis.half_spectrum(basis)[1]
+    return analysis.to_spectrum(
+        analysis.from_coefficients(coordinates, basis, grid, grid), basis, key, grid
     )
 
 
 def from_frequencies(spectrum: Tensor, basis: Fourier) -> Tensor:
-    grid, key = unit_grid(basis.shape, "left"), spectral.half_spectrum(basis)[1]
-    return spectral.to_coefficients(
-        spectral.from_spectrum(spectrum, basis, key, grid, grid), basis, grid
+    grid, key = unit_grid(basis.shape, "left"), analysis.half_spectrum(basis)[1]
+    return analysis.to_coefficients(
+        analysis.from_spectrum(spectrum, basis, key, grid, grid), basis, grid
     )
 
 
@@ -155,7 +155,7 @@ def _gram(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
             "than 2**28 numbers to orthonormalise. Use fewer modes, or a Grid."
         )
     eye = torch.eye(size, dtype=like.dtype, device=like.device).view(size, *basis.shape)
-    values = spectral.from_coefficients(eye.expand(meshes, *eye.shape), basis, domain, domain)
+    values = analysis.from_coefficients(eye.expand(meshes, *eye.shape), basis, domain, domain)
     values = domain._masked(values).flatten(2).double()
     return domain._summed((values * domain._measure(like).flatten(2)) @ values.mT)
 
@@ -170,8 +170,7 @@ def _remembered_factor(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
     if (
         not isinstance(basis, ProductBasis)
         or not isinstance(domain, Points)
-        or torch.compiler.is_compiling()
-        or is_transformed()
+        or not is_eager()
         or torch.is_inference_mode_enabled()
         or any(t.requires_grad or t.is_inference() for t in (domain.points, domain.weights))
     ):

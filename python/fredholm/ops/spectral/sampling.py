@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..bases import Cosine, Fourier, Legendre, Sine, Wavelet
-from ..bases.basis import ProductBasis
-from ..bases.trigonometric import Spectrum
-from ..domains import Grid
-from ..domains.checks import Bounds
-from ..domains.constants import cached_constants
-from ..domains.domain import box_from_key
-from ..domains.rules import check_nodes, nodes_and_weights
+from ...bases import Cosine, Fourier, Legendre, Sine, Wavelet
+from ...bases.basis import ProductBasis
+from ...bases.trigonometric import Spectrum
+from ...domains import Grid
+from ...domains.checks import Bounds
+from ...domains.constants import cached_constants
+from ...domains.domain import box_from_key
+from ...domains.rules import check_nodes, nodes_and_weights
 
 MAX_TABLE = 1 << 28
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..bases import Legendre
-from ..bases.trigonometric import Trigonometric
-from . import backend
+from ...bases import Legendre
+from ...bases.trigonometric import Trigonometric
+from .. import backend
 from .remap import Remap, Sparse, kronecker, real_rows
 from .sampling import Sampling, check_table
 

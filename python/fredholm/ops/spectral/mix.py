@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import backend
-from .registration import Shape, define, expect
+from .. import backend
+from ..registration import Shape, define, expect
 
 
 def _shape(a: Tensor, b: Tensor, is_complex: bool, *_: bool) -> Shape:
