@@ -69,6 +69,7 @@ def markdown(docstring: str) -> str:
 def reference() -> str:
     parts = [
         "# API reference",
+        "These names are public, and later versions keep them. All others may change.",
         "Generated from the docstrings by `python .ci/api.py > docs/api.md`.",
     ]
     owner = ""
