@@ -102,7 +102,8 @@ struct LayerBackwardKernel {
           const int turn = has_inputs ? sums.add(linear, tile, block, cursor.sums_started, dz,
                                                  slots.input.data, o, i)
                                       : 0;
-          add_term_gradient(cursor.grad_term, cursor.term_started, dz, slots, tile, o, step, turn);
+          add_term_gradient(cursor.grad_term, cursor.term_started, dz, slots, tile, o, anew(step),
+                            turn);
           if (has_inputs && grad_u &&
               linear.add_input_gradient(tile, grad_u, slots.input.data, slots.weights.data, dz, o,
                                         i)) {
