@@ -4,6 +4,7 @@ import copy
 import datetime
 import json
 import math
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -234,4 +235,5 @@ if __name__ == "__main__":
         except Exception:
             failures[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(failures))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # FSDP2 keeps gloo's threads running, and they can abort Python's own exit

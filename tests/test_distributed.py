@@ -14,6 +14,14 @@ import fredholm as fh
 import ranks
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# Runs a script. A gloo thread that outlives it would abort the rank's exit, but only now and then.
+LEAVES_NO_THREADS = """
+import pathlib, runpy, sys
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+threads = [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")]
+assert not any("gloo" in name for name in threads), threads
+"""
 
 
 def test_two_ranks_match_one_process(tmp_path):
@@ -36,6 +44,7 @@ def test_the_example_gives_the_same_losses_on_one_rank_and_two():
             "--nproc-per-node",
             count,
         ]
+        command += ["--no-python", sys.executable, "-c", LEAVES_NO_THREADS]
         command += [example, "--points", "501", "--steps", "40"]
         result = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT)
         assert result.returncode == 0, result.stderr
