@@ -27,8 +27,8 @@ struct pybind11::detail::type_caster<fredholm::Array> {
 
 namespace fredholm {
 
-// The back end's name, is_double, threads, device, stream, and a function that allocates bytes.
-using Call = std::tuple<std::string, bool, int, int, std::uintptr_t, pybind11::function>;
+// The back end's name, is_double, threads, device, stream, Precision, and an allocator of bytes.
+using Call = std::tuple<std::string, bool, int, int, std::uintptr_t, int, pybind11::function>;
 
 template <class Args>
 void run_on(const std::string& backend, [[maybe_unused]] const Args& args,
@@ -51,9 +51,10 @@ void run_on(const std::string& backend, [[maybe_unused]] const Args& args,
 
 template <class Args>
 void invoke(const Call& call, const Args& args) {
-  const auto& [backend, is_double, threads, device, stream, allocate] = call;
+  const auto& [backend, is_double, threads, device, stream, precision, allocate] = call;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): torch gives the stream as an integer
   Context context{is_double, threads, device, reinterpret_cast<void*>(stream)};
+  context.precision = static_cast<Precision>(precision);
   Signals signals;
   context.interrupted = signals.interrupt();
   run_on(backend, args, context);

@@ -25,6 +25,10 @@ struct Interrupt {
   bool operator()() const { return poll != nullptr && poll(state); }
 };
 
+// What a float call may round the factors of its matrix products to, in order to use tensor cores.
+// Arrays and sums stay in float. In the order of PRECISIONS in ops/precision.py.
+enum class Precision : std::uint8_t { kFull, kTf32, kBfloat16, kFloat16 };
+
 // A kernel takes all the workspace that it needs, then returns untouched if `!ready()`. Python
 // allocates `used` bytes and calls again.
 struct Context {
@@ -32,6 +36,7 @@ struct Context {
   int threads = 1;
   int device = 0;
   void* stream = nullptr;
+  Precision precision = Precision::kFull;
   char* workspace = nullptr;
   Index capacity = 0;
   Index used = 0;

@@ -9,6 +9,8 @@ from typing import Any
 import torch  # before the compiled module, so that both use torch's OpenMP library
 from torch import Tensor
 
+from .precision import PRECISIONS
+
 module: Any = importlib.import_module("fredholm._C")
 
 instruction_set = os.environ.get("FREDHOLM_ISA") or module.instruction_sets()[-1]
@@ -50,18 +52,18 @@ def takes_channels(like: Tensor, *channels: int) -> bool:
     )
 
 
-def call(kernel: str, like: Tensor, *args: Any) -> None:
-    """Runs a kernel in the precision of `like` and on its device."""
+def call(kernel: str, like: Tensor, *args: Any, precision: str = "full") -> None:
+    """Runs a kernel in the dtype of `like` and on its device. CPU kernels ignore `precision`."""
 
     def allocate(size: int) -> Tensor:
         return like.new_empty(size, dtype=torch.uint8)
 
     run = getattr(module, kernel)
-    is_double = like.dtype == torch.float64
+    is_double, code = like.dtype == torch.float64, PRECISIONS.index(precision)
     if like.is_cuda:
         with torch.cuda.device(like.device):
             stream = torch.cuda.current_stream().cuda_stream
-            run(("cuda", is_double, 1, like.device.index, stream, allocate), *args)
+            run(("cuda", is_double, 1, like.device.index, stream, code, allocate), *args)
     else:
         # Never cached: a forked DataLoader worker has its own count, and hangs with its parent's.
-        run((instruction_set, is_double, torch.get_num_threads(), 0, 0, allocate), *args)
+        run((instruction_set, is_double, torch.get_num_threads(), 0, 0, code, allocate), *args)

@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from ...domains.checks import widened
 from ..activation import recognized
-from .network import MAX_STAGES, network
+from .network import network
+from .network_sum import MAX_STAGES
 from .pairs import Pairs
 from .sides import count_samples
 

@@ -14,7 +14,7 @@ from fredholm import _check
 from fredholm.bench.run import GROUPS
 from fredholm.ops import backend
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run(*arguments, cwd=None):
@@ -42,9 +42,9 @@ def test_check_passes_on_every_instruction_set():
 def test_check_reaches_every_kernel_and_fails_on_a_wrong_one(monkeypatch, capsys):
     call, called = backend.call, set()
 
-    def faulty(kernel, like, *args):
+    def faulty(kernel, like, *args, **options):
         called.add(kernel)
-        call(kernel, like, *args)
+        call(kernel, like, *args, **options)
         if kernel == "mix":
             args[2].mul_(1.01)
 

@@ -29,6 +29,10 @@ ACTIVATIONS = {
 }
 
 
+def linear(u, weight, bias):
+    return (u.movedim(1, -1) @ weight.T + bias).movedim(-1, 1)
+
+
 def valid_count(rule, count):
     """The first node count from `count` on that the rule takes."""
     least, step = {"simpson": (3, 2), "boole": (5, 4), "corrected_trapezoid": (3, 1)}.get(

@@ -33,7 +33,7 @@ def test_two_ranks_match_one_process(tmp_path):
 
 
 def test_the_example_gives_the_same_losses_on_one_rank_and_two():
-    example, losses = Path(__file__).parents[1] / "examples" / "sharded.py", []
+    example, losses = Path(__file__).parents[2] / "examples" / "sharded.py", []
     for count in "12":
         options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         command = [

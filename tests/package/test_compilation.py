@@ -5,9 +5,7 @@ import torch
 from torch import func
 
 import fredholm as fh
-from integral_oracles import (
-    sequential,
-)
+from integral_oracles import INTEGRALS
 from oracles import assert_close, random_points
 
 BASIS = fh.bases.Fourier((2, 3))
@@ -86,12 +84,6 @@ def test_export_with_domains_as_inputs():
     assert_close(program(u, other, GRID), model(u, other, GRID))
 
 
-INTEGRALS = {
-    "gaussian": lambda: fh.kernels.Gaussian(torch.nn.Parameter(torch.tensor(0.4))),
-    "diagonal": lambda: fh.kernels.MLP(sequential([10, 5, 3]), output="diagonal"),
-    "shared": lambda: fh.kernels.MLP(sequential([4, 5, 9]), ("x", "y"), "matrix"),
-    "attention": lambda: fh.kernels.Attention(3),
-}
 INTEGRAL_OPTIONS = [
     *[
         (name, options)

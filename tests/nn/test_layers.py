@@ -9,8 +9,7 @@ import fredholm as fh
 import oracles
 from fredholm.bases import Cosine, Custom, Fourier, Legendre
 from fredholm.nn import FiniteRank, NeuralOperator, OperatorLayer
-from oracles import ACTIVATIONS, as_function, assert_close, assert_matches, random_points
-from test_fused_ops import linear
+from oracles import ACTIVATIONS, as_function, assert_close, assert_matches, linear, random_points
 
 BOX = (-1.0, 2.0)
 DOMAINS = {

@@ -13,11 +13,7 @@ from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix
 from fredholm.ops.spectral.mlp import mlp
 from fredholm.ops.spectral.sampling import grid_spec
-from oracles import ACTIVATIONS, assert_close, assert_matches
-
-
-def linear(u, weight, bias):
-    return (u.movedim(1, -1) @ weight.T + bias).movedim(-1, 1)
+from oracles import ACTIVATIONS, assert_close, assert_matches, linear
 
 
 @given(st.tuples(*[st.integers(1, 11)] * 3, st.integers(1, 70)), st.tuples(*[st.booleans()] * 3))

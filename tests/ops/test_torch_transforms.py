@@ -23,8 +23,7 @@ from integral_oracles import (
     sequential,
     with_parameters,
 )
-from oracles import as_function, assert_close
-from test_fused_ops import linear
+from oracles import as_function, assert_close, linear
 
 BASIS = fh.bases.Fourier((2, 3))
 GRID = fh.Grid((5, 4), rule="left")

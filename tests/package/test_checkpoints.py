@@ -1,6 +1,8 @@
 """Checkpoints of every model, which each later version must load to the same outputs.
 
-Never rewrite a file in checkpoints/. For new models, add one: python tests/test_checkpoints.py NAME
+Never rewrite a file in checkpoints/. For new models, add one:
+
+    PYTHONPATH=tests/support python tests/package/test_checkpoints.py NAME
 """
 
 import inspect
@@ -14,7 +16,7 @@ from torch import nn
 import fredholm as fh
 from invertible_cases import LAYERS, network, operator, scattered
 
-FOLDER = Path(__file__).parent / "checkpoints"
+FOLDER = Path(__file__).parents[1] / "checkpoints"
 GRID, FINER = fh.Grid(12, rule="midpoint"), fh.Grid(20, rule="midpoint")
 COSINE, SMALL = fh.bases.Cosine(3), {"hidden_channels": 4, "rank": 3, "out_rank": 3}
 

@@ -24,6 +24,19 @@ RADIAL = {
     "cauchy": (fh.kernels.Cauchy, lambda r: 1 / (1 + r**2)),
     "wendland": (fh.kernels.Wendland, lambda r: (1 - r).clamp(min=0) ** 4 * (4 * r + 1)),
 }
+PAIRS = [
+    {},
+    {"causal": True},
+    {"causal": "strict"},
+    {"radius": 0.41},
+    {"radius": 0.6, "causal": True},
+]
+INTEGRALS = {
+    "gaussian": lambda: fh.kernels.Gaussian(torch.nn.Parameter(torch.tensor(0.4))),
+    "diagonal": lambda: fh.kernels.MLP(sequential([10, 5, 3]), output="diagonal"),
+    "shared": lambda: fh.kernels.MLP(sequential([4, 5, 9]), ("x", "y"), "matrix"),
+    "attention": lambda: fh.kernels.Attention(3),
+}
 
 
 def dense(integrand, u, u_query, x, y, w, radius=None, causal=False):

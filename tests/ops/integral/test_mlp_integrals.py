@@ -12,9 +12,8 @@ import fredholm as fh
 from fredholm.ops import backend
 from fredholm.ops.integral import fused_mlp
 from fredholm.ops.integral.network import network
-from integral_oracles import check_mlp, sequential
+from integral_oracles import PAIRS, check_mlp, sequential
 from oracles import assert_close
-from test_radial_integrals import PAIRS
 
 INPUTS = ("x", "y", "u_x", "u_y")
 OUTPUTS = ("integrand", "diagonal", "matrix")

@@ -7,16 +7,9 @@ from hypothesis import strategies as st
 
 import fredholm as fh
 from fredholm.ops import backend
-from integral_oracles import RADIAL, check_radial
+from integral_oracles import PAIRS, RADIAL, check_radial
 from oracles import assert_close
 
-PAIRS = [
-    {},
-    {"causal": True},
-    {"causal": "strict"},
-    {"radius": 0.41},
-    {"radius": 0.6, "causal": True},
-]
 EDGES = st.sampled_from([1, 2, 31, 33, 63, 64, 65, 130])
 
 

@@ -12,7 +12,7 @@ import torch
 import api
 import fredholm as fh
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DOCSTRINGS = [
     test
     for module in pkgutil.walk_packages(fh.__path__, "fredholm.")
@@ -49,4 +49,5 @@ def test_links_and_named_tests_exist():
         for target in re.findall(r"\]\(([\w./]+\.\w+)(?:#[\w-]+)?\)", text):
             assert (page.parent / target).exists(), (page.name, target)
         for file, test in re.findall(r"`(test_\w+\.py)::(\w+)`", text):
-            assert f"def {test}(" in (ROOT / "tests" / file).read_text("utf-8"), test
+            (path,) = (ROOT / "tests").rglob(file)
+            assert f"def {test}(" in path.read_text("utf-8"), test

@@ -17,9 +17,8 @@ from fredholm.kernels import (
     Ridge,
     Urysohn,
 )
-from integral_oracles import check_integral, sequential
+from integral_oracles import PAIRS, check_integral, sequential
 from oracles import as_function, assert_close
-from test_radial_integrals import PAIRS
 
 ONE = Linear(lambda x, y: 1)
 

@@ -6,7 +6,7 @@ import pytest
 
 import api
 
-PINNED = (Path(__file__).parent / "public_api.txt").read_text("utf-8").splitlines()
+PINNED = (Path(__file__).parents[1] / "public_api.txt").read_text("utf-8").splitlines()
 
 
 def test_names_and_signatures_are_the_pinned_ones():

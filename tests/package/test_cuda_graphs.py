@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fredholm as fh
+from integral_oracles import INTEGRALS
 from oracles import assert_close
-from test_compilation import INTEGRALS
 
 pytestmark = pytest.mark.gpu
 
