@@ -382,6 +382,17 @@ def test_refusal():
     assert "invalid device" in emulator.load().cuda_refusal(1)
 
 
+def test_the_card_is_chosen_at_each_launch(monkeypatch):
+    device = Device(torch.float32, monkeypatch)
+    monkeypatch.setenv("FREDHOLM_EMULATOR_CARD", "large")
+    before = emulator.launches()
+    check_layer(device, 2, 5, 6, 4, 131, 9)
+    assert emulator.launches() > before
+    monkeypatch.setenv("FREDHOLM_EMULATOR_CARD", "medium")
+    with pytest.raises(RuntimeError, match="small or large"):
+        check_layer(device, 2, 5, 6, 4, 131, 9)
+
+
 FAULTS = {  # in the order of Fault in emulator/faults.cu
     "none": "right",
     "missing_barrier": "NaN",

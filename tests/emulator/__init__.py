@@ -3,11 +3,15 @@
 Blocks run one at a time, with a fiber for each thread and shared memory that starts as NaN.
 `FREDHOLM_EMULATOR_ORDER`, read at each launch, sets the order of blocks, warps and lanes: `forward`
 (the default), `reversed` or `shuffled`. A divergent barrier, a write outside shared memory, a
-misaligned copy and a launch beyond sm_75's limits raise `RuntimeError`.
+misaligned copy and a launch beyond the card's limits raise `RuntimeError`.
+
+`FREDHOLM_EMULATOR_CARD`, also read at each launch, picks the card: `small` (the default) has 2
+multiprocessors and 64 KB of shared memory for a block, and `large` has an H100's 132 and 227 KB.
 
 It says nothing about speed, streams, or the accuracy of the GPU's own elementary functions.
 """
 
+import ctypes
 import fcntl
 import functools
 import importlib.util
@@ -61,3 +65,10 @@ def load():
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     return module
+
+
+def launches():
+    """How many kernels this process has launched."""
+    counter = ctypes.CDLL(load().__file__).emulator_launches
+    counter.restype = ctypes.c_long
+    return counter()

@@ -1,7 +1,7 @@
-// The CUDA runtime of a card with sm_75's limits. It has only two multiprocessors, so that small
-// inputs already make a block walk through several tiles.
+// The CUDA runtime of the card that FREDHOLM_EMULATOR_CARD names.
 #include <cuda_runtime.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -12,12 +12,28 @@
 
 namespace {
 
-constexpr int kMultiprocessors = 2;
 constexpr int kSharedPerMultiprocessor = 228 * 1024;
 constexpr std::size_t kSharedDefault = std::size_t{48} * 1024;
-constexpr int kSharedLimit = 64 * 1024;
 
-std::mutex card;  // kernels run without the GIL, and the fibers are global
+struct Card {
+  int multiprocessors;
+  int shared_per_block;
+};
+
+// With only two multiprocessors, small inputs already make a block walk through several tiles.
+constexpr Card kSmall{2, 64 * 1024};
+constexpr Card kLarge{132, 227 * 1024};
+
+Card current_card() {
+  const char* setting = std::getenv("FREDHOLM_EMULATOR_CARD");
+  const std::string name = setting != nullptr ? setting : "small";
+  if (name == "small") return kSmall;
+  if (name == "large") return kLarge;
+  throw std::runtime_error("FREDHOLM_EMULATOR_CARD is " + name + "; it must be small or large");
+}
+
+std::atomic<long> launches{0};
+std::mutex running;  // kernels run without the GIL, and the fibers are global
 std::map<const void*, std::size_t> allowed_shared;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local std::string last_message;
@@ -33,6 +49,9 @@ cudaError_t require_device(int device) {
 
 }  // namespace
 
+// How many kernels this process has launched. Tests call it through ctypes.
+extern "C" __attribute__((visibility("default"))) long emulator_launches() { return launches; }
+
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
 const char* cudaGetErrorString(cudaError_t status) {
@@ -47,20 +66,31 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) { return require_device(device); }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) {
-  *value = name == cudaDevAttrMultiProcessorCount ? kMultiprocessors : kSharedPerMultiprocessor;
+  switch (name) {
+    case cudaDevAttrMultiProcessorCount:
+      *value = current_card().multiprocessors;
+      break;
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
+      *value = kSharedPerMultiprocessor;
+      break;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      *value = current_card().shared_per_block;
+      break;
+  }
   return require_device(device);
 }
 
 cudaError_t emulator::allow_shared(const void* kernel, int bytes) {
-  if (bytes > kSharedLimit) return report(cudaErrorInvalidValue, "too much shared memory");
-  const std::lock_guard lock(card);
+  if (bytes > current_card().shared_per_block)
+    return report(cudaErrorInvalidValue, "too much shared memory");
+  const std::lock_guard lock(running);
   allowed_shared[kernel] = bytes;
   return cudaSuccess;
 }
 
 cudaError_t emulator::launch(const void* kernel, dim3 grid, dim3 block, std::size_t shared_bytes,
                              const std::function<void()>& body) {
-  const std::lock_guard lock(card);
+  const std::lock_guard lock(running);
   try {
     if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1) {
       throw std::invalid_argument("the emulator runs only one-dimensional launches");
@@ -68,11 +98,13 @@ cudaError_t emulator::launch(const void* kernel, dim3 grid, dim3 block, std::siz
     if (grid.x < 1 || grid.x > 0x7fffffffU) throw std::invalid_argument("invalid grid size");
     if (block.x < 1 || block.x > 1024) throw std::invalid_argument("invalid block size");
     const auto allowed = allowed_shared.find(kernel);
-    if (shared_bytes > (allowed == allowed_shared.end() ? kSharedDefault : allowed->second)) {
+    if (shared_bytes > (allowed == allowed_shared.end() ? kSharedDefault : allowed->second) ||
+        std::cmp_greater(shared_bytes, current_card().shared_per_block)) {
       throw std::invalid_argument("too much shared memory");
     }
     const char* name = std::getenv("FREDHOLM_EMULATOR_ORDER");
     Order order(name != nullptr ? name : "forward");
+    ++launches;
     std::vector<unsigned> blocks;
     order.arrange(blocks, grid.x);
     for (const unsigned index : blocks) {
