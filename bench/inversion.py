@@ -1,44 +1,63 @@
-"""The cases for inverses."""
+"""The cases for inverses.
+
+An inverse promises a residual that is beyond TF32 and bfloat16, so they run in float32 alone.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import fredholm as fh
 
-from . import reaction
-from .timing import Case, Contestant, Options, Work
+from . import equations, plain_inverses, reaction
+from .case import Baseline, Case, Cases, Mode, Options, Source, as_written, forward_only
+from .precision import FLOAT32
 
 _TOL = 1e-5
 
+# Another way through fredholm, as its users call it.
+_own = partial(Baseline, source=Source.FREDHOLM, modes=Mode.EAGER)
 
-def _closed_form(name: str, layer: nn.Module, u: Tensor, domain: fh.Domain) -> Case:
-    v = layer.to(u.device).requires_grad_(False)(u, domain)
 
-    def forward() -> list[Tensor]:
+def _closed_form(build: Callable[[], Any], batch: int, domain: fh.Domain, options: Options) -> Case:
+    layer = build().to(options.device).requires_grad_(False)
+    u = torch.randn(batch, layer.in_channels, *domain.shape, device=options.device)
+    v = layer(u, domain)
+
+    def forward() -> Tensor:
         layer(u, domain)
-        return [u]
+        return u
 
-    inverse: Callable[..., Tensor] = layer.inverse  # type: ignore[assignment]
-    return Case(
-        name, lambda: [inverse(v, domain)], [Contestant("its forward pass", forward, 1 / 1.5)]
+    others = [
+        _own("its forward pass", forward, 1 / 1.5),
+        Baseline("torch.matmul", partial(plain_inverses.inverse(layer, domain, v), v)),
+    ]
+    return Case(partial(layer.inverse, v, domain), forward_only, others, precisions=[FLOAT32])
+
+
+def _closed_forms(options: Options) -> Cases:
+    batch, width, n, modes = options.sized(
+        quick=(2, 4, 16, 4), cpu=(16, 32, 64, 16), gpu=(256, 32, 64, 16)
     )
+    grid, layer = fh.Grid((n, n), rule="left"), partial(fh.nn.BijectiveFiniteRank, width)
+    convolution = partial(layer, fh.bases.Fourier((modes, modes)))
+    low_rank = partial(convolution, "low_rank", activation="smooth_leaky_relu")
 
+    def scattered() -> Case:
+        mesh = fh.Points.from_samples(torch.rand(n * n, 2, device=options.device), bounds=(0, 1))
+        diagonal = partial(layer, fh.bases.Cosine((modes // 2,) * 2))
+        return _closed_form(diagonal, batch, mesh, options)
 
-def _closed_forms(options: Options) -> Iterator[Case]:
-    batch, width, n, modes = (2, 4, 16, 4) if options.quick else (16, 32, 64, 16)
-    u, grid = torch.randn(batch, width, n, n, device=options.device), fh.Grid((n, n), rule="left")
-    basis = fh.bases.Fourier((modes, modes))
-    yield _closed_form(
-        f"{width} channels, {n}², convolution", fh.nn.BijectiveFiniteRank(width, basis), u, grid
-    )
-    layer = fh.nn.BijectiveFiniteRank(width, basis, "low_rank", activation="smooth_leaky_relu")
-    yield _closed_form("the same, low rank and smooth", layer, u, grid)
-    mesh = fh.Points.from_samples(torch.rand(n * n, 2, device=options.device), bounds=(0, 1))
-    layer = fh.nn.BijectiveFiniteRank(width, fh.bases.Cosine((modes // 2,) * 2))
-    yield _closed_form(f"{n * n} scattered points, diagonal", layer, u.flatten(2), mesh)
+    for name, build in (
+        (f"{width} channels, {n}², convolution", convolution),
+        ("the same, low rank and smooth", low_rank),
+    ):
+        yield name, partial(_closed_form, build, batch, grid, options)
+    yield f"{n * n} scattered points, diagonal", scattered
 
 
 def _descent(model: nn.Module, v: Tensor, step: float, momentum: float) -> float:
@@ -54,9 +73,9 @@ def _descent(model: nn.Module, v: Tensor, step: float, momentum: float) -> float
     return math.inf
 
 
-def _example(options: Options) -> Case:
-    batch, points, steps = (2, 32, 5) if options.quick else (64, 128, 1000)
-    states = reaction.initial_states(1024, fh.Grid(points, rule="left"))
+def _example(batch: int, points: int, options: Options) -> Case:
+    grid, steps = fh.Grid(points, rule="left"), 5 if options.quick else 1000
+    states = reaction.initial_states(1024, grid)
     u, v = (reaction.standardised(t).to(options.device) for t in (states, reaction.evolve(states)))
     model = reaction.bijective_model().to(options.device)
     reaction.train(model, u, v, steps, 0.2)
@@ -75,51 +94,92 @@ def _example(options: Options) -> Case:
         _descent(model, v, step, momentum)
         return []
 
-    baselines = [Contestant(f"descent, {count} steps", descent, 50)]
-    return Case(
-        f"the example's model, {batch} on {points} nodes", lambda: [model.inverse(v)], baselines
-    )
+    layers = [part for part in model.modules() if isinstance(part, fh.nn.BijectiveFiniteRank)]
+    pulls = [plain_inverses.inverse(layer, grid, v) for layer in reversed(layers)]
+
+    def plain() -> Tensor:
+        x = v
+        for pull in pulls:
+            x = pull(x)
+        return x
+
+    others = [
+        _own(f"descent, {count} steps", descent, 50, use=as_written),
+        Baseline("torch.matmul", plain),
+    ]
+    return Case(partial(model.inverse, v), forward_only, others, precisions=[FLOAT32])
 
 
-def _atlas(
-    name: str, make: Callable[[float], fh.kernels.Kernel], batch: int, points: int, options: Options
-) -> Case:
-    """F(u) = u + K(u), where `make` gives K with a sign."""
-    batch, points = (4, 16) if options.quick else (batch, points)
+class _Hammerstein:
+    """K with a sign, and the same as a stored matrix of a pointwise function."""
+
+    steepest = 1.0  # of that function's slopes
+
+    def kernel(self, sign: float) -> fh.kernels.Kernel:
+        return fh.kernels.Hammerstein(fh.kernels.Gaussian(0.1), lambda u: 20 * sign * u.tanh())
+
+    def matrix(self, grid: fh.Grid, like: Tensor) -> Tensor:
+        return equations.stored_gaussian(20, grid, like)
+
+    def pointwise(self, u: Tensor) -> Tensor:
+        return u.tanh()
+
+
+class _Ridge:
+    steepest = 1.1
+
+    def kernel(self, sign: float) -> fh.kernels.Kernel:
+        return fh.kernels.Ridge(lambda x, y: 20 * sign / (1 + (10 * (x - y)) ** 2), 1.0, 1.0)
+
+    def matrix(self, grid: fh.Grid, like: Tensor) -> Tensor:
+        x = grid.points.to(like)
+        return 20 / (1 + (10 * (x - x.T)) ** 2) / len(x)
+
+    def pointwise(self, u: Tensor) -> Tensor:
+        return (u + 1).sigmoid() * u
+
+
+def _atlas(problem: _Hammerstein | _Ridge, batch: int, points: int, options: Options) -> Case:
+    """F(u) = u + K(u)."""
     grid, basis = fh.Grid(points, rule="midpoint"), fh.bases.Cosine(8)
     waves = torch.randn(1024 + batch, 1, 8) / (2 + 2 * torch.arange(8))
     samples, u = fh.synthesize(waves.to(options.device), basis, grid).split([1024, batch])
-    integral = fh.nn.KernelIntegral(make(1), 1)
+    integral = fh.nn.KernelIntegral(problem.kernel(1), 1)
     layer = fh.nn.OperatorLayer(integral, activation="identity", bias=False).to(options.device)
     layer.requires_grad_(False).get_parameter("weight").fill_(1)
     atlas = fh.nn.InverseAtlas.from_data(layer, samples, grid, 32, tol=_TOL)
-    v, negated = layer(u, grid), make(-1)
+    v, negated = layer(u, grid), problem.kernel(-1)
 
-    def solved(method: str) -> Work:
-        return lambda: [fh.solve(negated, v, grid, method=method, tol=_TOL).value]
+    def solved(method: str) -> list[Tensor]:
+        return [fh.solve(negated, v, grid, method=method, tol=_TOL).value]
 
-    baselines = [
-        Contestant("cold Newton", solved("newton"), 3),
-        Contestant("fh.solve", solved("auto")),
+    matrix = problem.matrix(grid, v)
+    damping = 2 / (2 + problem.steepest * float(torch.linalg.matrix_norm(matrix, 2)))
+    others = [
+        _own("cold Newton", partial(solved, "newton"), 3),
+        _own("fh.solve", partial(solved, "auto")),
+        equations.picard(-matrix, problem.pointwise, v, v.norm(dim=(1, 2)), damping),
     ]
-    return Case(
-        f"atlas, {name}, {batch} on {points} nodes", lambda: [atlas.inverse(v, grid)], baselines
-    )
+    return Case(lambda: [atlas.inverse(v, grid)], as_written, others, precisions=[FLOAT32])
 
 
-def inversion(options: Options) -> Iterator[Case]:
+def inversion(options: Options) -> Cases:
     """Inverses, without gradients"""
     yield from _closed_forms(options)
-    yield _example(options)
-
-    def hammerstein(sign: float) -> fh.kernels.Kernel:
-        return fh.kernels.Hammerstein(fh.kernels.Gaussian(0.1), lambda u: 20 * sign * u.tanh())
-
-    def ridge(sign: float) -> fh.kernels.Kernel:
-        return fh.kernels.Ridge(lambda x, y: 20 * sign / (1 + (10 * (x - y)) ** 2), 1.0, 1.0)
-
-    yield _atlas("Hammerstein", hammerstein, 256, 512, options)
-    yield _atlas("Ridge", ridge, 64, 128, options)
+    batch, points = (2, 32) if options.quick else (64, 128)
+    yield (
+        f"the example's model, {batch} on {points} nodes",
+        partial(_example, batch, points, options),
+    )
+    for name, problem, sizes in (
+        ("Hammerstein", _Hammerstein(), (256, 512)),
+        ("Ridge", _Ridge(), (64, 128)),
+    ):
+        batch, points = (4, 16) if options.quick else sizes
+        yield (
+            f"atlas, {name}, {batch} on {points} nodes",
+            partial(_atlas, problem, batch, points, options),
+        )
 
 
 GROUPS = {"inversion": inversion}

@@ -1,18 +1,46 @@
-"""The benchmark's table and plot."""
+"""The benchmark's rows, table and plot."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from .timing import Row
+BEST = "best plain torch"
 
 HEADER = (
-    f"{'case':<46}{'baseline':<24}{'ours ms':>9}{'its ms':>9}{'ratio (quartiles)':>21}"
-    f"{'target':>12}{'ours MB':>9}{'its MB':>8}{'matmul':>8}{'copy':>6}"
+    f"{'case':<48}{'precision':<10}{'baseline':<34}{'ours ms':>9}{'its ms':>9}"
+    f"{'ratio (quartiles)':>21}{'target':>13}{'ours MB':>9}{'its MB':>8}{'matmul':>8}{'copy':>6}"
 )
 
 
-def line(row: Row) -> str:
+@dataclass
+class Row:
+    """Times are medians in milliseconds. `spread` holds the quartiles of the ratio."""
+
+    group: str
+    case: str
+    baseline: str
+    ours_ms: float
+    baseline_ms: float
+    ratio: float
+    spread: tuple[float, float]
+    target: float | None
+    ours_mb: float | None
+    baseline_mb: float | None
+    matmul_share: float | None
+    copy_share: float | None
+    details: dict[str, float]
+    precision: str
+    difference: float | None  # the largest relative one between the values, if they are compared
+    paths: list[str] = field(default_factory=list)  # that our ops took, as "op: path"
+    best: str | None = None  # in the row against the best plain torch, which baseline that is
+
+
+def _milliseconds(value: float) -> str:
+    return format(value, "9.3f" if value < 10 else "9.1f")
+
+
+def _line(row: Row) -> str:
     def cell(value: float | None, width: int, form: str) -> str:
         return ("" if value is None else format(value, form)).rjust(width)
 
@@ -20,22 +48,34 @@ def line(row: Row) -> str:
     target = (
         ""
         if row.target is None
-        else f"{row.target:g} {'met' if row.ratio >= row.target else 'MISSED'}"
+        else f"{row.target:.3g} {'met' if row.ratio >= row.target else 'MISSED'}"
     )
     return (
-        f"{row.case:<46}{row.baseline:<24}{row.ours_ms:9.1f}{row.baseline_ms:9.1f}{ratio:>21}{target:>12}"
+        f"{row.case:<48}{row.precision:<10}{row.baseline:<34}{_milliseconds(row.ours_ms)}"
+        f"{_milliseconds(row.baseline_ms)}{ratio:>21}{target:>13}"
         + cell(row.ours_mb, 9, ".0f")
         + cell(row.baseline_mb, 8, ".0f")
         + cell(row.matmul_share, 8, ".0%")
         + cell(row.copy_share, 6, ".0%")
-        + "".join(f"\n  {name}: {value:.4f}" for name, value in row.details.items())
-    )
+    ).rstrip() + "".join(f"\n  {name}: {value:.4g}" for name, value in row.details.items())
+
+
+def lines(rows: Sequence[Row]) -> Iterator[str]:
+    """The rows of one case at one precision, and the paths that it took."""
+    yield from map(_line, rows)
+    if rows and rows[0].paths:
+        yield f"  paths: {', '.join(rows[0].paths)}"
+
+
+def failure(entry: dict[str, str]) -> str:
+    where = "; ".join(value for key, value in entry.items() if key != "error")
+    return f"FAILED {where}: {entry['error']}"
 
 
 def geometric_means(rows: Sequence[Row]) -> list[str]:
     ratios: dict[str, list[float]] = {}
     for row in rows:
-        ratios.setdefault(row.baseline, []).append(row.ratio)
+        ratios.setdefault(f"{row.baseline} in {row.precision}", []).append(row.ratio)
     return [
         f"  geometric mean against {name}: {statistics.geometric_mean(values):.2f}"
         for name, values in ratios.items()
@@ -43,9 +83,25 @@ def geometric_means(rows: Sequence[Row]) -> list[str]:
     ]
 
 
+def overview(rows: Sequence[Row]) -> Iterator[str]:
+    """One line for each case, with its ratio against the best plain torch at each precision."""
+    cases: dict[str, dict[str, float]] = {}
+    for row in rows:
+        if row.baseline == BEST:
+            cases.setdefault(f"{row.group}: {row.case}", {})[row.precision] = row.ratio
+    columns = list(dict.fromkeys(name for ratios in cases.values() for name in ratios))
+    yield f"{'Times faster than the ' + BEST:<64}" + "".join(f"{name:>10}" for name in columns)
+    for case, ratios in cases.items():
+        cells = (f"{ratios[name]:10.2f}" if name in ratios else " " * 10 for name in columns)
+        yield f"{case:<64}{''.join(cells)}".rstrip()
+    judged = [(row.ratio, row.target) for row in rows if row.target is not None]
+    yield f"{sum(ratio >= target for ratio, target in judged)} of {len(judged)} targets met"
+
+
 def plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    rows = [row for row in rows if row.target is not None or row.baseline in (BEST, "itself")]
     figure = Figure(figsize=(10, 1.2 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
     groups = list(dict.fromkeys(row.group for row in rows))
@@ -54,9 +110,8 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         axes.barh(y, row.ratio, xerr=spread, color=f"C{groups.index(row.group)}")
         if row.target is not None:
             axes.plot(row.target, y, "k|", markersize=12)
-    axes.set_yticks(
-        range(len(rows)), [f"{row.group}: {row.case} vs {row.baseline}" for row in rows], fontsize=8
-    )
+    labels = [f"{row.group}: {row.case} vs {row.baseline}, {row.precision}" for row in rows]
+    axes.set_yticks(range(len(rows)), labels, fontsize=8)
     axes.set(xlabel="times faster than the baseline (| marks the target)", ylim=(len(rows), -1))
     axes.axvline(1, color="grey", linewidth=0.5)
     figure.savefig(path, dpi=120)

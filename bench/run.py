@@ -1,12 +1,12 @@
 """The `bench` command."""
 
 import argparse
-import dataclasses
-import json
+import functools
 import os
 import platform
 import sys
 import warnings
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,10 +15,18 @@ import torch
 import fredholm as fh
 from fredholm.ops import backend
 
-from . import darcy, equations, integral, inversion, partition, report, spectral
-from .timing import Options, Row, compare, measure_machine
+from . import darcy, equations, host, integral, inversion, partition, report, spectral
+from .case import Case, Cases, Options
+from .compare import Comparison
+from .precision import BFLOAT16, FLOAT32, PRECISIONS, TF32, Precision
+from .results import Results
+from .timing import Machine, measure_machine
 
-GROUPS = spectral.GROUPS | integral.GROUPS | partition.GROUPS | equations.GROUPS | inversion.GROUPS
+GROUPS: dict[str, Callable[[Options], Cases]] = {
+    name: group
+    for module in (spectral, host, integral, partition, equations, inversion)
+    for name, group in module.GROUPS.items()
+}
 
 # Page faults on large temporaries would otherwise move the baselines' CPU times threefold.
 _STEADY_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
@@ -30,10 +38,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     parser.add_argument("--threads", type=int, help="default: torch's own")
     parser.add_argument("--rounds", type=int, default=11, help="timings per contestant")
-    parser.add_argument("--no-compile", action="store_true", help="skip the compiled baselines")
+    parser.add_argument(
+        "--precisions",
+        nargs="+",
+        choices=[precision.name for precision in PRECISIONS],
+        help="default: float32 on the CPU, and all that the card has on a GPU",
+    )
+    compiling = parser.add_mutually_exclusive_group()
+    compiling.add_argument("--no-compile", action="store_true", help="skip the compiled baselines")
+    compiling.add_argument("--compile", action="store_true", help="keep them under --quick")
     parser.add_argument("--quick", action="store_true", help="tiny shapes, to try the command")
     parser.add_argument("--data", type=Path, help="the folder of the Darcy files, to train on them")
     parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_argument("--append", action="store_true", help="keep that file's other groups")
     parser.add_argument("--plot", type=Path, help="draw the ratios here (needs matplotlib)")
 
 
@@ -47,6 +64,8 @@ def _check(args: argparse.Namespace) -> None:
     for flag, path in (("--json", args.json), ("--plot", args.plot)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{flag} is {path}. Name a file in a folder that exists.")
+    if args.append and not args.json:
+        raise ValueError("--append is given, but --json is missing. Name the file to append to.")
     if args.plot and (
         not find_spec("matplotlib") or args.plot.suffix not in (".png", ".svg", ".pdf")
     ):
@@ -59,6 +78,40 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--only has darcy, but --data is missing. Give the folder of its files.")
 
 
+def _precisions(names: Sequence[str] | None, device: torch.device) -> list[Precision]:
+    if device.type == "cpu":
+        present, default = [FLOAT32, BFLOAT16], [FLOAT32]
+    else:
+        is_ampere = torch.cuda.get_device_capability(device) >= (8, 0)
+        present = default = [FLOAT32, TF32, BFLOAT16] if is_ampere else [FLOAT32]
+    if names is None:
+        return default
+    if absent := set(names) - {precision.name for precision in present}:
+        raise ValueError(
+            f"--precisions has {', '.join(sorted(absent))}, which this {device.type} device lacks. "
+            f"Choose from {', '.join(precision.name for precision in present)}."
+        )
+    return [precision for precision in present if precision.name in names]
+
+
+def _setting(options: Options, machine: Machine) -> dict[str, object]:
+    rates = {
+        "matmul_gflops" + ("" if precision is FLOAT32 else f"_{precision.name}"): rate
+        for precision, rate in machine.matmul_rates.items()
+    }
+    return {
+        "fredholm": fh.__version__,
+        "torch": torch.__version__,
+        "device": f"{platform.machine()} {backend.instruction_set}"
+        if options.on_cpu
+        else torch.cuda.get_device_name(),
+        "threads": torch.get_num_threads(),
+        "quick": options.quick,
+        **{name: round(2 * rate / 1e9, 1) for name, rate in rates.items()},
+        "copy_gb_per_s": round(machine.copy_rate / 1e9, 1),
+    }
+
+
 def main(args: argparse.Namespace) -> int:
     _check(args)
     if sys.platform == "linux" and not _STEADY_ALLOCATOR.keys() <= os.environ.keys():
@@ -67,44 +120,48 @@ def main(args: argparse.Namespace) -> int:
     warnings.filterwarnings("ignore", module="torch")
     if args.threads:
         torch.set_num_threads(args.threads)
-    torch.manual_seed(0)
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    precisions = _precisions(args.precisions, device)
     options = Options(
-        device, bool(find_spec("neuralop")), not (args.no_compile or args.quick), args.quick
+        device,
+        has_neuralop=bool(find_spec("neuralop")),
+        compiled=args.compile or not (args.no_compile or args.quick),
+        quick=args.quick,
     )
-    machine = measure_machine(device)
-    setting = {
-        "fredholm": fh.__version__,
-        "torch": torch.__version__,
-        "device": torch.cuda.get_device_name()
-        if device.type == "cuda"
-        else f"{platform.machine()} {backend.instruction_set}",
-        "threads": torch.get_num_threads(),
-        "matmul_gflops": round(2 * machine.matmul_rate / 1e9, 1),
-        "copy_gb_per_s": round(machine.copy_rate / 1e9, 1),
-    }
-    print(", ".join(f"{name} {value}" for name, value in setting.items()))
-    if not options.has_neuralop:
-        print("neuraloperator is not installed, so its rows are skipped.")
-
-    rows: list[Row] = []
-    for name, group in GROUPS.items():
-        if args.only and name not in args.only:
-            continue
-        print(f"\n{group.__doc__}\n{report.HEADER}")
-        for case in group(options):
-            rows += (new := compare(name, case, machine, args.rounds))
-            print(*map(report.line, new), sep="\n", flush=True)
-        for line in report.geometric_means([row for row in rows if row.group == name]):
-            print(line)
-    if args.data and options.has_neuralop and "darcy" in (args.only or ["darcy"]):
-        print(f"\nTraining on Darcy flow, three seeds\n{report.HEADER}", flush=True)
-        rows.append(darcy.compare(args.data, device, 1 if args.quick else 30))
-        print(report.line(rows[-1]))
-    if args.json:
-        args.json.write_text(
-            json.dumps({**setting, "rows": [dataclasses.asdict(row) for row in rows]}, indent=1)
+    groups = dict(GROUPS)
+    if args.data:
+        groups["darcy"] = functools.update_wrapper(
+            functools.partial(darcy.training, args.data), darcy.training
         )
+    names = [name for name in groups if name in (args.only or groups)]
+
+    machine = measure_machine(options, list(dict.fromkeys([FLOAT32, *precisions])))
+    results = Results(_setting(options, machine), args.json)
+    if args.append:
+        results.keep_others(names)
+    results.save()
+    print(", ".join(f"{name} {value}" for name, value in results.setting.items()))
+    if not options.has_neuralop:
+        print("neuraloperator is not installed, so its plain-torch stand-ins take its targets.")
+
+    def run_case(group: str, name: str, build: Callable[[], Case]) -> None:
+        torch.manual_seed(0)
+        with FLOAT32.settings():
+            case = build()
+        name += case.note
+        for precision in filter(case.precisions.__contains__, precisions):
+            with results.guard(group=group, case=name, precision=precision.name):
+                comparison = Comparison(group, name, case, precision, options, machine, results)
+                results.add(comparison.run(args.rounds))
+
+    for group in names:
+        print(f"\n{groups[group].__doc__}\n{report.HEADER}", flush=True)
+        for name, build in groups[group](options):
+            with results.guard(group=group, case=name):
+                run_case(group, name, build)
+        for line in report.geometric_means([row for row in results.rows if row.group == group]):
+            print(line)
+    print("", *report.overview(results.rows), *map(report.failure, results.failures), sep="\n")
     if args.plot:
-        report.plot(rows, args.plot)
-    return 0
+        report.plot(results.rows, args.plot)
+    return 1 if results.failures else 0

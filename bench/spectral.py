@@ -1,177 +1,281 @@
 """The cases for the spectral ops."""
 
-import functools
+import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import fredholm as fh
 
 from . import baselines
-from .timing import Case, Contestant, Options, Work, both_ways
-
-# (batch, channels, grid, modes)
-Shape = tuple[int, int, tuple[int, ...], tuple[int, ...]]
-SHAPES: list[Shape] = [
-    (32, 64, (4096,), (32,)),
-    (16, 32, (128, 128), (24, 24)),
-    (16, 32, (85, 85), (24, 24)),
-    (2, 16, (64, 64, 64), (16, 16, 16)),
-]
-QUICK_SHAPE: Shape = (2, 4, (32, 32), (8, 8))
+from .case import Baseline, Case, Cases, Mode, Options, Source, Use, both_ways, training_step
+from .precision import FLOAT32, TF32
 
 
-def _label(shape: Shape) -> str:
-    batch, channels, grid, modes = shape
-    return f"{batch}, {channels}, {'x'.join(map(str, grid))}; {'x'.join(map(str, modes))}"
+class Shape(NamedTuple):
+    batch: int
+    channels: int
+    grid: tuple[int, ...]
+    modes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        grid, modes = ("x".join(map(str, sizes)) for sizes in (self.grid, self.modes))
+        return f"{self.batch}, {self.channels}, {grid}; {modes}"
 
 
-class _Problem:
+_QUICK = Shape(2, 4, (32, 32), (8, 8))
+_USUAL = Shape(16, 32, (128, 128), (24, 24))
+_LARGE = Shape(32, 64, (256, 256), (32, 32))
+_WIDE = Shape(16, 256, (128, 128), (16, 16))
+
+# neuraloperator's FNO hands its FFTs whatever autocast gives, and torch has none in bfloat16.
+FNO_PRECISIONS = (FLOAT32, TF32)
+
+
+class FiniteRankProblem:
     """A FiniteRank layer, forward and backward, and its competitors on the same tensors."""
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        self.shape, self.device = shape, device
+    def __init__(self, shape: Shape, options: Options) -> None:
+        self.shape, self.options = shape, options
         batch, channels, grid, modes = shape
-        self.layer = fh.nn.FiniteRank(channels, channels, fh.bases.Fourier(modes)).to(device)
-        self.u = torch.randn(batch, channels, *grid, device=device, requires_grad=True)
+        self.layer = fh.nn.FiniteRank(channels, channels, fh.bases.Fourier(modes))
+        self.layer.to(options.device)
+        self.u = torch.randn(batch, channels, *grid, device=options.device, requires_grad=True)
         self.grad = torch.randn_like(self.u)
 
-    def plain(self, build: Callable[..., baselines.Convolution], compiled: bool = False) -> Work:
-        weight = self.layer.weight
-        convolve = build(self.shape[2], weight.shape[2:-1], self.device)
-        if compiled:
-            torch.compiler.reset()
-            convolve = torch.compile(convolve, dynamic=False)
-        return both_ways(lambda: convolve(self.u, weight), [self.u, weight], self.grad)
+    def plain(self, transform: baselines.Transform) -> Callable[[], Tensor]:
+        u, weight = self.u, self.layer.weight
+        convolve = transform(self.shape.grid, weight.shape[2:-1], self.options.device)
+        return lambda: convolve(u, weight)
 
-    def peer(self) -> Work:
+    def matmul(self, target: float | None = None) -> Baseline:
+        forward = self.plain(baselines.truncated_matmul)
+        return Baseline("torch.matmul", forward, target, compiled_target=target)
+
+    def spectral_convs(self, target: float | None) -> list[Baseline]:
+        forward = self.plain(baselines.whole_fft)
+        stand_in = Baseline("torch SpectralConv", forward, self.options.stand_in(target))
+        if not self.options.has_neuralop:
+            return [stand_in]
         from neuralop.layers.spectral_convolution import SpectralConv
 
-        # It keeps one frequency fewer on the leading axes, so its values differ; the tests compare.
-        conv = SpectralConv(self.shape[1], self.shape[1], self.shape[3], bias=False).to(self.device)
-        return both_ways(
-            lambda: conv(self.u), [self.u, *conv.parameters()], self.grad, same_map=False
+        _, channels, _, modes = self.shape
+        conv = SpectralConv(channels, channels, modes, bias=False).to(self.options.device)
+        peer = Baseline(
+            "SpectralConv",
+            partial(conv, self.u),
+            target,
+            source=Source.PEER,
+            modes=Mode.EAGER,
+            use=both_ways([self.u, *conv.parameters()], self.grad),
+            compared=False,  # it keeps one frequency fewer on the leading axes; the tests compare
         )
+        return [stand_in, peer]
 
-    def case(self, contestants: list[Contestant], counted: bool) -> Case:
-        batch, _, grid, _ = self.shape
-        ours = both_ways(lambda: self.layer(self.u), [self.u, self.layer.weight], self.grad)
+    def case(self, others: list[Baseline]) -> Case:
+        use = both_ways([self.u, self.layer.weight], self.grad)
+        traffic = 4 * self.u.nbytes + 3 * self.layer.weight.nbytes
+        return Case(partial(self.layer, self.u), use, others, traffic=traffic)
+
+    def operations(self) -> float:
         transform, size = 0.0, float(self.u.numel())
-        for nodes, functions in zip(grid, self.layer.basis.shape, strict=True):
+        for nodes, functions in zip(self.shape.grid, self.layer.basis.shape, strict=True):
             transform += size * functions / 2
             size *= functions / nodes
-        operations = 4 * transform + 3 * 2 * batch * self.layer.weight.numel()
-        traffic = 4 * self.u.nbytes + 3 * self.layer.weight.nbytes
-        return Case(_label(self.shape), ours, contestants, operations if counted else 0, traffic)
+        return 4 * transform + 3 * 2 * self.shape.batch * self.layer.weight.numel()
 
 
-def finite_rank(options: Options) -> Iterator[Case]:
+def finite_rank(options: Options) -> Cases:
     """FiniteRank, forward and backward"""
-    on_cpu = options.device.type == "cpu"
-    for shape in [QUICK_SHAPE] if options.quick else SHAPES:
-        problem = _Problem(shape, options.device)
-        matmul_target = 1.5 if on_cpu else None
-        contestants = [
-            Contestant("torch.matmul", problem.plain(baselines.truncated_matmul), matmul_target)
-        ]
-        if options.compiled:
-            work = problem.plain(baselines.truncated_matmul, compiled=True)
-            contestants.append(Contestant("torch.matmul, compiled", work, matmul_target))
-        if options.has_neuralop:
-            contestants.append(Contestant("SpectralConv", problem.peer(), 4 if on_cpu else 2.5))
-        yield problem.case(contestants, counted=True)
+
+    def build(shape: Shape) -> Case:
+        problem = FiniteRankProblem(shape, options)
+        matmul = problem.matmul(options.target(cpu=1.5))
+        case = problem.case([matmul, *problem.spectral_convs(options.target(cpu=4, gpu=3))])
+        return dataclasses.replace(case, operations=problem.operations())
+
+    for shape in options.sized(
+        quick=[_QUICK],
+        cpu=[
+            Shape(32, 64, (4096,), (32,)),
+            _USUAL,
+            Shape(16, 32, (85, 85), (24, 24)),
+            Shape(2, 16, (64, 64, 64), (16, 16, 16)),
+        ],
+        gpu=[
+            _LARGE,
+            _USUAL,
+            Shape(64, 64, (16384,), (64,)),
+            Shape(2, 32, (128, 128, 128), (16, 16, 16)),
+        ],
+    ):
+        yield str(shape), partial(build, shape)
 
 
-def modes(options: Options) -> Iterator[Case]:
+def modes(options: Options) -> Cases:
     """FiniteRank with up to all modes, forward and backward"""
+
+    def build(shape: Shape) -> Case:
+        problem, target = FiniteRankProblem(shape, options), options.target(cpu=0.9)
+        forms: dict[str, baselines.Transform] = {"torch.fft, by axis": baselines.full_fft}
+        if len(shape.grid) > 1:
+            forms["torch.fft, whole"] = baselines.whole_fft
+        # These are complex throughout, and inductor generates no code for complex tensors.
+        ffts = [Baseline(n, problem.plain(f), target, modes=Mode.EAGER) for n, f in forms.items()]
+        return problem.case([*ffts, problem.matmul()])
+
     sweeps = [
         (32, 16, (4096,), (8, 64, 128, 256, 512, 1024, 4095)),
         (16, 16, (128, 128), (8, 32, 64, 96, 127)),
         (4, 8, (512, 512), (64, 128, 256, 511)),
         (2, 8, (64, 64, 64), (8, 32, 63)),
     ]
+    factor = options.sized(quick=1, cpu=1, gpu=16)
     for batch, channels, grid, counts in [(2, 2, (512,), (8, 511))] if options.quick else sweeps:
         for count in counts:
-            problem = _Problem((batch, channels, grid, (count,) * len(grid)), options.device)
-            contestants = [Contestant("torch.fft, by axis", problem.plain(baselines.full_fft), 0.9)]
-            if len(grid) > 1:
-                contestants.append(
-                    Contestant("torch.fft, whole", problem.plain(baselines.whole_fft), 0.9)
-                )
-            yield problem.case(contestants, counted=False)
+            shape = Shape(factor * batch, channels, grid, (count,) * len(grid))
+            yield str(shape), partial(build, shape)
 
 
-def _training_step(
-    model: torch.nn.Module, forward: Callable[[Tensor], Tensor], u: Tensor, target: Tensor
-) -> Work:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+def operator_case(
+    shape: Shape,
+    u: Tensor,
+    use: Callable[[nn.Module], Use],
+    target: float | None,
+    options: Options,
+    *,
+    compiled_target: float | None = None,
+) -> Case:
+    """A NeuralOperator against FNOs of the same layers."""
+    model = fh.nn.NeuralOperator(1, 1, shape.channels, fh.bases.Fourier(shape.modes)).to(u.device)
+    fft, matmul = (
+        partial(baselines.fno(transform, shape.grid, shape.modes, u.device), model, u)
+        for transform in (baselines.whole_fft, baselines.truncated_matmul)
+    )
+    others = [
+        Baseline("torch FNO", fft, options.stand_in(target), options.stand_in(compiled_target)),
+        Baseline("torch FNO by matmul", matmul),
+    ]
+    if options.has_neuralop:
+        from neuralop.models import FNO
 
-    def step() -> Sequence[Tensor]:
-        torch.nn.functional.mse_loss(forward(u), target).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return ()
+        fno = FNO(shape.modes, 1, 1, shape.channels, use_channel_mlp=False).to(u.device)
+        peer = Baseline(
+            "FNO",
+            lambda: fno(u),
+            target,
+            compiled_target,
+            source=Source.PEER,
+            precisions=FNO_PRECISIONS,
+            use=use(fno),
+            compared=False,
+        )
+        others.append(peer)
+    return Case(partial(model, u), use(model), others)
 
-    return step
 
-
-def training(options: Options) -> Iterator[Case]:
-    """NeuralOperator of four layers, one AdamW step"""
-    if not options.has_neuralop:
-        return
-    from neuralop.models import FNO
-
-    batch, width, grid, counts = shape = QUICK_SHAPE if options.quick else SHAPES[1]
-    u, target = torch.randn(2, batch, 1, *grid, device=options.device)
-    model = fh.nn.NeuralOperator(1, 1, width, fh.bases.Fourier(counts)).to(options.device)
-    contestants = []
-    for name in ["FNO", "FNO, compiled"][: 1 + options.compiled]:
-        fno = FNO(counts, 1, 1, width, use_channel_mlp=False).to(options.device)
-        step = _training_step(fno, fno if name == "FNO" else torch.compile(fno), u, target)
-        contestants.append(Contestant(name, step, 3 if options.device.type == "cpu" else None))
-    yield Case(_label(shape), _training_step(model, model, u, target), contestants)
-
-    fno, faster = (FNO(counts, 1, 1, width).to(options.device) for _ in range(2))
-    fh.interop.accelerate(faster)
-    original = Contestant("FNO with channel MLPs", _training_step(fno, fno, u, target))
-    yield Case(
-        "the same FNO after accelerate", _training_step(faster, faster, u, target), [original]
+def _training(shape: Shape, options: Options) -> Case:
+    u, truth = torch.randn(2, shape.batch, 1, *shape.grid, device=options.device)
+    return operator_case(
+        shape,
+        u,
+        partial(training_step, target=truth),
+        options.target(cpu=3, gpu=2),
+        options,
+        compiled_target=options.target(cpu=3),
     )
 
 
-def scattered(options: Options) -> Iterator[Case]:
-    """analyze and synthesize on scattered points, forward and backward"""
-    batch, channels, count, degree = (2, 4, 500, 5) if options.quick else (8, 32, 16384, 16)
-    basis = fh.bases.Cosine((degree, degree))
-    k = torch.arange(degree, device=options.device)
-    u = torch.randn(batch, channels, count, device=options.device, requires_grad=True)
+def _accelerated(shape: Shape, options: Options) -> Case:
+    """This is for neuraloperator's users, so its one baseline is what they have now."""
+    from neuralop.models import FNO
 
-    def ours(domain: fh.Points) -> Tensor:
+    u, truth = torch.randn(2, shape.batch, 1, *shape.grid, device=options.device)
+    fno, faster = (FNO(shape.modes, 1, 1, shape.channels).to(options.device) for _ in range(2))
+    fh.interop.accelerate(faster)
+    original = Baseline(
+        "FNO with channel MLPs",
+        partial(fno, u),
+        source=Source.PEER,
+        modes=Mode.EAGER,
+        use=training_step(fno, truth),
+        compared=False,
+    )
+    use = training_step(faster, truth)
+    return Case(partial(faster, u), use, [original], precisions=FNO_PRECISIONS)
+
+
+def training(options: Options) -> Cases:
+    """NeuralOperator of four layers, one AdamW step"""
+    shapes = options.sized(quick=[_QUICK], cpu=[_USUAL], gpu=[_LARGE, _USUAL])
+    for shape in shapes:
+        yield str(shape), partial(_training, shape, options)
+    if options.has_neuralop:
+        yield "the same FNO after accelerate", partial(_accelerated, shapes[-1], options)
+
+
+def _layer(shape: Shape, options: Options) -> Case:
+    problem = FiniteRankProblem(shape, options)
+    layer, u = fh.nn.OperatorLayer(problem.layer).to(options.device), problem.u
+    weight, bias = layer.get_parameter("weight"), layer.get_parameter("bias")
+    integral = problem.plain(baselines.truncated_matmul)
+
+    def plain() -> Tensor:
+        return nn.functional.gelu(baselines.pointwise(u, weight, bias) + integral())
+
+    use = both_ways([u, *layer.parameters()], problem.grad)
+    operations = problem.operations() + 3 * shape.channels * u.numel()
+    return Case(partial(layer, u), use, [Baseline("torch.matmul", plain)], operations, 5 * u.nbytes)
+
+
+def layer(options: Options) -> Cases:
+    """OperatorLayer of a FiniteRank, from narrow to wide, forward and backward"""
+    for shape in options.sized(
+        quick=[_QUICK],
+        cpu=[_USUAL, _WIDE._replace(batch=4, channels=128)],
+        gpu=[_LARGE._replace(channels=32), _WIDE._replace(batch=32, channels=128), _WIDE],
+    ):
+        yield str(shape), partial(_layer, shape, options)
+
+
+def _scattered(shape: Shape, meshes: tuple[int, ...], device: torch.device) -> Case:
+    basis, (count,) = fh.bases.Cosine(shape.modes), shape.grid
+    k = torch.arange(shape.modes[0], device=device)
+    u = torch.randn(shape.batch, shape.channels, count, device=device, requires_grad=True)
+    points = torch.rand(*meshes, count, 2, device=device)
+    weights = torch.full_like(points[..., 0], 1 / count)
+    domain = fh.Points(points, weights, (0, 1))
+
+    def ours() -> Tensor:
         return fh.synthesize(fh.analyze(u, basis, domain), basis, domain)
 
-    def stored_matrix(domain: fh.Points) -> Tensor:
-        x, y = (torch.cos(math.pi * k * domain.points[..., None]) * (1 + k.sign()).sqrt()).unbind(
-            -2
-        )
+    def stored_matrix() -> Tensor:
+        x, y = (torch.cos(math.pi * k * points[..., None]) * (1 + k.sign()).sqrt()).unbind(-2)
         matrix = (x[..., None] * y[..., None, :]).flatten(-2)
-        return (u * domain.weights[..., None, :]) @ matrix @ matrix.mT
+        return (u * weights[..., None, :]) @ matrix @ matrix.mT
 
-    for name, meshes in (("one mesh", ()), ("a mesh per sample", (batch,))):
-        points = torch.rand(*meshes, count, 2, device=options.device)
-        domain = fh.Points(points, torch.full_like(points[..., 0], 1 / count), (0, 1))
-        works = [
-            both_ways(functools.partial(f, domain), [u], u.detach()) for f in (ours, stored_matrix)
-        ]
-        label = f"{_label((batch, channels, (count,), basis.shape))}, {name}"
-        yield Case(
-            label,
-            works[0],
-            [Contestant("stored matrix", works[1])],
-            4 * u.numel() * degree**2,
-            4 * u.nbytes,
-        )
+    return Case(
+        ours,
+        both_ways([u], u.detach()),
+        [Baseline("stored matrix", stored_matrix)],
+        operations=4 * u.numel() * math.prod(shape.modes),
+        traffic=4 * u.nbytes,
+    )
 
 
-GROUPS = {group.__name__: group for group in (finite_rank, modes, training, scattered)}
+def scattered(options: Options) -> Cases:
+    """analyze and synthesize on scattered points, forward and backward"""
+    shape = options.sized(
+        quick=Shape(2, 4, (500,), (5, 5)),
+        cpu=Shape(8, 32, (16384,), (16, 16)),
+        gpu=Shape(16, 32, (131072,), (16, 16)),
+    )
+    for name, meshes in (("one mesh", ()), ("a mesh per sample", (shape.batch,))):
+        yield f"{shape}, {name}", partial(_scattered, shape, meshes, options.device)
+
+
+GROUPS = {group.__name__: group for group in (finite_rank, modes, training, layer, scattered)}

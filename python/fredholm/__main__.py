@@ -11,7 +11,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m fredholm")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help="compare every native op with its twin on each device")
-    bench = commands.add_parser("bench", help="time the ops against plain torch and neuraloperator")
+    bench = commands.add_parser("bench", help="time the ops against plain torch and any peers")
     run.add_arguments(bench)
     args = parser.parse_args()
     if args.command == "check":
