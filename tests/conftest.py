@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import standin
 from fredholm.ops import backend
 
 # A graph cached by an earlier run would hide a changed backward.
@@ -25,13 +27,64 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+# A GPU machine may lack these. A test that needs a missing one is skipped.
+OPTIONAL = ("neuralop", "pywt", "matplotlib", "cmake", "ninja")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--standin", action="store_true", help="give torch the stand-in CUDA device")
+
+
+def pytest_configure(config):
+    if config.getoption("standin"):
+        standin.activate()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda":
+        on_cuda = hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
+        if on_cuda or item.get_closest_marker("hardware") or item.get_closest_marker("standin"):
             item.add_marker("gpu")
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip("no GPU"))
+        elif item.get_closest_marker("hardware") and standin.is_active():
+            item.add_marker(pytest.mark.skip("the stand-in cannot do this"))
+        elif item.get_closest_marker("standin") and not standin.is_active():
+            item.add_marker(pytest.mark.skip("only the stand-in can do this"))
+
+
+@contextlib.contextmanager
+def _skipping_without_optional_packages():
+    try:
+        yield
+    except (ImportError, pytest.Collector.CollectError) as error:
+        for cause in (error, error.__cause__):
+            if isinstance(cause, ModuleNotFoundError) and str(cause.name).startswith(OPTIONAL):
+                pytest.skip(f"{cause.name} is not installed", allow_module_level=True)
+        raise
+
+
+class Module(pytest.Module):
+    def collect(self):
+        with _skipping_without_optional_packages():
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    with _skipping_without_optional_packages():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with _skipping_without_optional_packages():
+        return (yield)
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +121,12 @@ def dtype(request):
 def threads():
     """Sets torch's thread count for one test."""
     return torch.set_num_threads
+
+
+@pytest.fixture
+def allow_tf32():
+    """Call it to let CUDA's matrix products use TF32 for the rest of one test."""
+    matmul = torch.backends.cuda.matmul
+    previous = matmul.fp32_precision
+    yield lambda: setattr(matmul, "fp32_precision", "tf32")
+    matmul.fp32_precision = previous

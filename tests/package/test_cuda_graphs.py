@@ -7,7 +7,7 @@ import fredholm as fh
 from integral_oracles import INTEGRALS
 from oracles import assert_close
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.hardware
 
 
 def test_cuda_graph_capture_on_a_side_stream():
