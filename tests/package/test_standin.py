@@ -133,6 +133,12 @@ def test_memory_is_counted_and_events_are_timed():
     assert start.elapsed_time(end) > 0
 
 
+def test_a_compiled_layer_gives_the_same():
+    layer = fh.nn.KernelIntegral(fh.kernels.Gaussian(torch.tensor(0.3))).cuda()
+    u, grid = torch.randn(2, 1, 9, device="cuda"), fh.Grid(9, rule="gauss")
+    assert_close(torch.compile(layer, fullgraph=True)(u, grid), layer(u, grid))
+
+
 @pytest.mark.standin
 def test_watching_sees_launches_and_waits():
     u, basis = torch.ones(1, 1, 8, device="cuda"), fh.bases.Cosine(4)

@@ -125,7 +125,7 @@ def install():
         _initialized=True,
         _cached_device_count=1,
         _exchange_device=_select,
-        _maybe_exchange_device=_select,
+        _maybe_exchange_device=lambda index: _select(index),  # dynamo wants two functions
         _get_device_properties=_properties,
         mem_get_info=lambda device=None: (MEMORY - state.allocated, MEMORY),
         Stream=Stream,
