@@ -112,6 +112,12 @@ def device(request, monkeypatch):
     return torch.device("cpu")
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request):
+    """Runs a test once on each kind of device, for code that differs in Python alone."""
+    return request.param
+
+
 @pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
 def dtype(request):
     return request.param

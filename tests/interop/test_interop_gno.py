@@ -97,8 +97,8 @@ def test_gino():
 
 @pytest.mark.parametrize("shift", [0, 3, 100])
 @pytest.mark.parametrize("nodes", [4, 11, 40])
-def test_pairs_at_the_radius_fall_as_they_did(nodes, shift):
-    points = fh.Grid((nodes, nodes), rule="trapezoid").points.float() + shift
+def test_pairs_at_the_radius_fall_as_they_did(nodes, shift, where):
+    points = fh.Grid((nodes, nodes), rule="trapezoid").points.float().to(where) + shift
     original = NeighborSearch(use_open3d=False)
     ours, theirs = (
         search(points, points, 2 / (nodes - 1))
@@ -121,3 +121,19 @@ def test_a_graph_of_other_points_is_refused():
     neighbors = {"neighbors_index": torch.tensor([0, 2]), "neighbors_row_splits": torch.arange(3)}
     with pytest.raises(ValueError, match="no graph from 2 queries to 2 points"):
         layer(torch.rand(2, 2), neighbors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("indices", "splits"),
+    [([0, 1 << 40], [0, 1, 2]), ([0, -1], [0, 1, 2]), ([0, 1], [0, 9, 2]), ([0, 1], [0, 1, 9])],
+)
+def test_on_cuda_a_graph_of_other_points_gives_nan(indices, splits):
+    layer = fh.interop.accelerate(IntegralTransform(channel_mlp_layers=[4, 3, 1])).cuda()
+    neighbors = {
+        "neighbors_index": torch.tensor(indices, device="cuda"),
+        "neighbors_row_splits": torch.tensor(splits, device="cuda"),
+    }
+    out = layer(torch.rand(2, 2, device="cuda"), neighbors)
+    out.sum().backward()
+    assert out.isnan().all() and all(p.grad.isnan().all() for p in layer.parameters())

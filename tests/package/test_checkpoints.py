@@ -124,7 +124,6 @@ def run(name, model, u):
     return model.inverse(u, FINER) if name == "atlas" else model(u, FINER)
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("key", SAVED)
 def test_a_checkpoint_gives_its_outputs(key, where):
     name, entry = SAVED[key]

@@ -119,3 +119,8 @@ def holds(condition: Tensor) -> bool | None:
         return bool(condition.all())
     except RuntimeError:  # under vmap, or on the meta device
         return None
+
+
+def holds_without_waiting(condition: Tensor) -> bool | None:
+    """`holds` for checks in a training step. It is None on CUDA, where reading stalls the host."""
+    return None if condition.is_cuda else holds(condition)

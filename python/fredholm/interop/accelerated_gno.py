@@ -10,12 +10,13 @@ from neuralop.layers.channel_mlp import LinearChannelMLP
 from neuralop.layers.integral_transform import IntegralTransform
 from neuralop.layers.neighbor_search import NeighborSearch, native_neighbor_search
 from torch import Tensor
+from torch.nn import functional
 
-from ..domains.checks import check_parameter, holds, widened
+from ..domains.checks import check_parameter, holds_without_waiting, widened
 from ..domains.tiles import tiles
 from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, mlp_sum, runs_bare
 from ..ops.integral.pairs import Pairs
-from ..ops.integral.search import search
+from ..ops.integral.search import search_with_rim
 
 
 def _layers(net: Any) -> Layers | None:
@@ -65,7 +66,7 @@ class AcceleratedIntegralTransform(IntegralTransform):
             or (multiplies and channels not in (1, layers.linears[-1].out_features))
         ):
             return super().forward(y, neighbors, x, f_y, weights)
-        _check_graph(offsets, indices, len(queries), len(y))
+        pairs, is_graph = _checked_graph(pairs, len(queries), len(y))
         check_parameter(y, layers.linears[0].weight, "the layer", "y")
 
         inputs = [(False, widened(y)[None]), (True, widened(queries)[None])]
@@ -85,32 +86,40 @@ class AcceleratedIntegralTransform(IntegralTransform):
             )
         if factors is None and self.reduction == "mean":
             out = out / offsets.diff().clamp(min=1)[:, None]
+        if is_graph is not None:
+            out = out * torch.where(is_graph, 1, torch.nan)
         return (out if f_y is not None and f_y.dim() == 3 else out[0]).contiguous()
 
 
-def _check_graph(offsets: Tensor, indices: Tensor, queries: int, sources: int) -> None:
-    if (
-        offsets.shape != (queries + 1,)
-        or indices.dim() != 1
-        or False
-        in (
-            holds((indices >= 0) & (indices < sources)),
-            holds(
-                (offsets.diff() >= 0).all() & (offsets[0] == 0) & (offsets[-1] == indices.shape[0])
-            ),
-        )
-    ):
-        raise ValueError(
-            f"neighbors has splits of shape {tuple(offsets.shape)} and {indices.numel()} indices, "
-            f"which are no graph from {queries} queries to {sources} points. Search again."
-        )
+def _checked_graph(pairs: Pairs, queries: int, sources: int) -> tuple[Pairs, Tensor | None]:
+    """Raises if the pairs are no graph. Where that cannot be read, it gives pairs that keep the
+    kernels within their arrays, and whether they are still the same.
+    """
+    offsets, indices = pairs.offsets, pairs.indices
+    assert offsets is not None and indices is not None
+    if offsets.shape == (queries + 1,) and indices.dim() == 1:
+        edges = indices.shape[0]
+        is_graph = ((indices >= 0) & (indices < sources)).all() & (offsets.diff() >= 0).all()
+        is_graph = is_graph & (offsets[0] == 0) & (offsets[-1] == edges)
+        verdict = holds_without_waiting(is_graph)
+        if verdict:
+            return pairs, None
+        if verdict is None and (edges == 0 or 0 not in (queries, sources)):
+            all_in_first_row = functional.pad(offsets.new_zeros(1), (0, queries), value=1) * edges
+            graph = (offsets.where(is_graph, all_in_first_row), indices * is_graph)
+            return Pairs(None, None, *graph, pairs.factors), is_graph
+    raise ValueError(
+        f"neighbors has splits of shape {tuple(offsets.shape)} and {indices.numel()} indices, "
+        f"which are no graph from {queries} queries to {sources} points. Search again."
+    )
 
 
 class AcceleratedNeighborSearch(NeighborSearch):
     """The same neighbours from a cell list.
 
     The original decides by `torch.cdist`, whose expanded square is off by a few roundings of the
-    coordinates' own squares. Pairs that close to the radius are left to `cdist` here too.
+    coordinates' own squares. Queries with a pair that close to the radius are left to `cdist` here
+    too. Only they cost a second wait for the device.
     """
 
     def forward(self, data: Tensor, queries: Tensor, radius: float) -> dict[str, Any]:
@@ -126,35 +135,37 @@ class AcceleratedNeighborSearch(NeighborSearch):
         ):
             return super().forward(data, queries, radius)
         x, y = (widened(t.detach()) for t in (queries, data))
-        size = float(x.square().sum(1).max() + y.square().sum(1).max())
+        size = x.square().sum(1).max() + y.square().sum(1).max()
         doubt = (2 * x.shape[1] + 4) * torch.finfo(x.dtype).eps * (size + radius**2)
-        masks = [t.new_ones(1, len(t), dtype=torch.bool) for t in (x, y)]
-        offsets, indices = search(x[None], y[None], *masks, (radius**2 + 2 * doubt) ** 0.5)
-        rows = torch.repeat_interleave(offsets.diff())
-        kept = (x[rows] - y[indices]).square().sum(1) < radius**2 - doubt
-
-        unsure = (~kept).nonzero()[:, 0]
-        asked, place = rows[unsure].unique_consecutive(return_inverse=True)
-        mode = (
-            "use_mm_for_euclid_dist" if max(len(x), len(y)) > 25 else "donot_use_mm_for_euclid_dist"
-        )
-        for piece in tiles(len(asked), len(y)):
-            start, chosen = piece.start or 0, asked[piece]
-            inside = (place >= start) & (place < start + len(chosen))
-            # More rows, since a product with very few takes another route and rounds otherwise.
-            distances = torch.cdist(torch.cat([x[chosen], x[:32]]), y, compute_mode=mode)
-            kept[unsure[inside]] = (
-                distances[place[inside] - start, indices[unsure[inside]]] <= radius
-            )
-
-        rows, indices = rows[kept], indices[kept]
-        splits = torch.searchsorted(rows, torch.arange(len(x) + 1, device=x.device))
+        splits, indices, rim, most = search_with_rim(x, y, radius, doubt)
+        if len(rim) > 0:
+            kept = _kept_by_cdist(x, y, radius, splits, indices, rim, most)
+            splits, indices = functional.pad(kept.cumsum(0), (1, 0))[splits], indices[kept]
         found = {"neighbors_index": indices, "neighbors_row_splits": splits}
         if self.return_norm:
+            rows = torch.repeat_interleave(splits.diff(), output_size=len(indices))
             found["weights"] = (
                 (queries[rows] - data[indices]).square().sum(1).clamp(1e-14, radius**2)
             )
         return found
+
+
+def _kept_by_cdist(
+    x: Tensor, y: Tensor, radius: float, offsets: Tensor, indices: Tensor, rim: Tensor, most: int
+) -> Tensor:
+    """Which pairs stay, if `cdist` judges the queries `rim`, which have up to `most` pairs each."""
+    edges = len(indices)
+    kept = indices.new_ones(edges + 1, dtype=torch.bool)  # shorter rows are padded with the last
+    steps = torch.arange(most, device=x.device)
+    mode = "use_mm_for_euclid_dist" if max(len(x), len(y)) > 25 else "donot_use_mm_for_euclid_dist"
+    for piece in tiles(len(rim), len(y)):
+        rows = rim[piece]
+        places = offsets[rows, None] + steps
+        # More rows, since a product with very few takes another route and rounds otherwise.
+        distances = torch.cdist(torch.cat([x[rows], x[:32]]), y, compute_mode=mode)
+        near = distances.gather(1, indices[places.clamp(max=edges - 1)]) <= radius
+        kept[places.masked_fill(places >= offsets[rows + 1, None], edges)] = near
+    return kept[:edges]
 
 
 def obstacle(layer: Any) -> str | None:

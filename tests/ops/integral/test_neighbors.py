@@ -63,7 +63,19 @@ def test_a_search_is_reused():
     assert_close(compiled(u, domain, neighbors=found), out)
 
 
-def test_too_many_pairs_are_refused_before_they_are_counted():
-    domain = fh.Points(torch.rand(400_000, 3), torch.ones(400_000))
+def test_too_many_pairs_are_refused_before_they_are_counted(where):
+    domain = fh.Points(torch.rand(400_000, 3), torch.ones(400_000)).to(where)
     with pytest.raises(ValueError, match=r"radius is 5.*1.6e\+11 pairs"):
         fh.find_neighbors(domain, 5)
+
+
+@pytest.mark.parametrize("path", [None, "reference"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("side", ["domain", "query"])
+def test_a_point_that_is_not_finite_is_refused(side, value, path, where):
+    sides = {
+        name: fh.Points(torch.rand(9, 2), torch.ones(9)).to(where) for name in ("domain", "query")
+    }
+    sides[side].points[4, 1] = value
+    with pytest.raises(ValueError, match=f"the {side} has a point that"), fh.force_path(path):
+        fh.find_neighbors(radius=0.3, **sides)

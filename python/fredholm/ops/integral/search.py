@@ -1,19 +1,16 @@
-"""The radius search by a cell list, and the reversal of its graph.
+"""The radius search, and the reversal of its graph.
 
-A graph covers all meshes at once: queries and sources count through them.
+A graph covers all meshes at once: queries and sources count through them. A search waits for the
+device once, to learn the number of pairs. Its checks are read in the same copy.
 """
-
-import itertools
-import math
 
 import torch
 from torch import Tensor
 
-from ...domains.tiles import exact_distances, tiles
 from .. import backend, paths
+from .cell_list import AllPairs, CellList, surely_near
 
 MAX_EDGES = 1 << 32
-_MAX_CELLS = 1 << 20  # per axis
 
 
 @torch.library.custom_op("fredholm::search", mutates_args=())
@@ -31,18 +28,9 @@ def search(
             f"x and y have shapes {tuple(x.shape)} and {tuple(y.shape)}, which do not suit each "
             "other or their masks."
         )
-    for name, points in (("query", x), ("domain", y)):
-        if not points.isfinite().all():
-            raise ValueError(
-                f"the {name} has a point that is not finite. Give that point the weight 0."
-            )
-    if x.numel() == 0 or y.numel() == 0:
-        return _offsets(x.new_zeros(x.shape[0] * x.shape[1], dtype=torch.int64), radius)[
-            0
-        ], x.new_zeros(0, dtype=torch.int64)
-    native = paths.forced != "reference" and backend.serves(x.device)
-    paths.record("search", "native" if native else "reference")
-    return (_native if native else _reference)(x, y, x_present, y_present, radius)
+    pending = _Search(x, y, x_present, y_present, radius, x.new_full((1,), radius))
+    pending.wait()
+    return pending.graph()
 
 
 @search.register_fake
@@ -55,97 +43,78 @@ def _(
     )
 
 
-def _offsets(counts: Tensor, radius: float) -> tuple[Tensor, int]:
-    offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-    edges = int(offsets[-1])
-    _check_edges(edges, radius)
-    return offsets, edges
+@torch.library.custom_op("fredholm::search_with_rim", mutates_args=())
+def search_with_rim(
+    x: Tensor, y: Tensor, radius: float, doubt: Tensor
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """For (points, d) that are not empty, where a squared distance is uncertain by `doubt`.
 
-
-def _check_edges(edges: float, radius: float) -> None:
-    if edges > MAX_EDGES:
-        raise ValueError(
-            f"radius is {radius:g}, which joins {edges:.2g} pairs or more; the limit is 2**32. Use "
-            "a smaller radius, or none: a sum over all pairs stores nothing for them."
-        )
-
-
-def _reference(
-    x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, radius: float
-) -> tuple[Tensor, Tensor]:
-    counts, indices = [], []
-    for mesh, piece in itertools.product(range(len(x)), tiles(x.shape[1], y.shape[1])):
-        near = exact_distances(x[mesh, piece], y[mesh]) <= radius
-        near &= x_present[mesh, piece, None] & y_present[mesh]
-        counts.append(near.sum(1))
-        indices.append(near.nonzero()[:, 1] + mesh * y.shape[1])
-    return _offsets(torch.cat(counts), radius)[0], torch.cat(indices)
-
-
-def _cells(points: Tensor, present: Tensor, width: float, axes: int) -> tuple[Tensor, list[int]]:
-    """Each point's cell number, or a negative one if it is absent, and the strides of the numbers.
-
-    Cells are at least `width` wide on the longest axes, with an empty one at each end.
+    It gives the offsets and indices of all pairs that may lie within the radius, the queries with
+    a pair that may not, and the most pairs that one of those has.
     """
-    low, high = points.aminmax(dim=1, keepdim=True)
-    extents, longest = (high - low).amax((0, 1)).topk(min(axes, points.shape[2]))
-    most = min(_MAX_CELLS, int((2**61 / len(points)) ** (1 / len(longest))) - 4)
-    sizes = (extents / most).clamp(min=width)
-    counts = [int(count) + 4 for count in (extents / sizes).tolist()]
-    strides = [math.prod(counts[axis:]) for axis in range(len(counts) + 1)]
-    places = ((points - low)[..., longest] / sizes).long() + 1
-    cells = (places * places.new_tensor(strides[1:])).sum(2)
-    cells += torch.arange(len(points), device=points.device)[:, None] * strides[0]
-    return torch.where(present, cells, -1), strides[1:]
+    present = [t.new_ones(1, len(t), dtype=torch.bool) for t in (x, y)]
+    # If the doubt exceeds the radius, the inner one is NaN, and no pair lies within that.
+    inner, outer = ((radius**2 + share * doubt).sqrt().view(1) for share in (-1, 2))
+    pending = _Search(x[None], y[None], present[0], present[1], radius, outer)
+    on_rim = pending.counts > pending.finder.counts(inner)
+    count, most = pending.wait(on_rim.sum(), (pending.counts * on_rim).max())
+    rim = on_rim.to(torch.uint8).argsort(descending=True, stable=True)[:count]
+    return *pending.graph(), rim, most
 
 
-def _native(
-    x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, radius: float
-) -> tuple[Tensor, Tensor]:
-    both, present = torch.cat([x, y], 1).double(), torch.cat([x_present, y_present], 1)
-    sizes = [x.shape[1], y.shape[1]]
-    if len(x) * sizes[0] * sizes[1] > MAX_EDGES:
-        _check_edges(_surely_near(both, present, sizes, radius), radius)
-    # A little wider than the radius, so that rounding cannot put a neighbour two cells away.
-    cells, strides = _cells(both, present, radius * (1 + 1e-6), 3)
-    (x_cells, x_order), (y_cells, y_order) = (
-        part.flatten().sort(stable=True) for part in cells.split(sizes, 1)
-    )
-    shifts = [
-        sum(step * stride for step, stride in zip(steps, strides, strict=False)) - 1
-        for steps in itertools.product((-1, 0, 1), repeat=len(strides) - 1)
-    ]
-    arrays = (
-        x.flatten(0, 1)[x_order].contiguous(),
-        y.flatten(0, 1)[y_order].contiguous(),
-        x_cells,
-        y_cells,
-        x_order,
-        y_order,
-    )
-    rest = (x.new_full((1,), radius), len(x_order), len(y_order), x.shape[2], shifts)
-    counts = torch.empty_like(x_order)
-    backend.call("search", x, *arrays, counts, None, *rest)
-    offsets, edges = _offsets(counts, radius)
-    indices = offsets.new_empty(edges)
-    if edges > 0:
-        backend.call("search", x, *arrays, offsets, indices, *rest)
-    return offsets, indices
+class _Search:
+    """Counts each query's sources within `reach`, which errors call `radius`."""
 
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        x_present: Tensor,
+        y_present: Tensor,
+        radius: float,
+        reach: Tensor,
+    ) -> None:
+        self.radius, self.reach, self.edges = radius, reach, 0
+        self.finite = [t.isfinite().all() for t in (x, y)]
+        self.least = x.new_zeros((), dtype=torch.int64)
+        is_empty = x.numel() == 0 or y.numel() == 0
+        is_native = paths.forced != "reference" and backend.serves(x.device)
+        if not is_empty:
+            paths.record("search", "native" if is_native else "reference")
+            if is_native and len(x) * x.shape[1] * y.shape[1] > MAX_EDGES:
+                self.least = surely_near(x, y, x_present, y_present, reach)
+        # A search that will be refused has no queries, so that it takes no time.
+        x_present = x_present & (self.finite[0] & self.finite[1] & (self.least <= MAX_EDGES))
+        self.finder = (
+            CellList(x, y, x_present, y_present, reach)
+            if is_native and not is_empty
+            else AllPairs(x, y, x_present, y_present)
+        )
+        self.counts = self.finder.counts(reach)
+        self.offsets = torch.nn.functional.pad(self.counts.cumsum(0), (1, 0))
 
-def _surely_near(both: Tensor, present: Tensor, sizes: list[int], radius: float) -> float:
-    """A quick lower bound on the edges: the pairs within boxes whose diagonal is the radius."""
-    boxes = ((both - both.amin(1, keepdim=True)) * (both.shape[2] ** 0.5 / radius)).floor()
-    owner = torch.arange(len(both), device=both.device)[:, None].expand_as(present)
-    for place in boxes.unbind(2):
-        owner = (owner * present.numel() + place.unique(return_inverse=True)[1]).unique(
-            return_inverse=True
-        )[1]
-    queries, sources = (
-        part[mask].bincount(minlength=present.numel()).double()
-        for part, mask in zip(owner.split(sizes, 1), present.split(sizes, 1), strict=True)
-    )
-    return float(queries @ sources)
+    def wait(self, *wanted: Tensor) -> list[int]:
+        """Raises if the search is refused, and otherwise reads the `wanted` integers too."""
+        numbers = [*self.finite, self.offsets[-1].maximum(self.least), *wanted]
+        x_finite, y_finite, self.edges, *values = torch.stack(numbers).tolist()
+        if not (x_finite and y_finite):
+            raise ValueError(
+                f"the {'domain' if x_finite else 'query'} has a point that is not finite. Give "
+                "that point the weight 0."
+            )
+        if self.edges > MAX_EDGES:
+            raise ValueError(
+                f"radius is {self.radius:g}, which joins {self.edges:.2g} pairs or more; the limit "
+                "is 2**32. Use a smaller radius, or none: a sum over all pairs stores nothing for "
+                "them."
+            )
+        return values
+
+    def graph(self) -> tuple[Tensor, Tensor]:
+        indices = self.offsets.new_empty(self.edges)
+        if self.edges > 0:
+            self.finder.fill(self.reach, self.offsets, indices)
+        return self.offsets, indices
 
 
 @torch.library.custom_op("fredholm::reverse_graph", mutates_args=())

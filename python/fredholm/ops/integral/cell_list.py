@@ -1,0 +1,115 @@
+"""The cell list that finds close pairs of (meshes, points, d), and its twin in plain torch.
+
+A radius is a tensor of one number, so that it may be computed on the device.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...domains.tiles import exact_distances, tiles
+from .. import backend
+
+_MAX_CELLS = 1 << 20  # per axis
+_AXES = 3  # cells divide only the longest ones
+
+
+class CellList:
+    """It serves radii up to `reach`, and never waits for the device."""
+
+    def __init__(
+        self, x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, reach: Tensor
+    ) -> None:
+        both, present = torch.cat([x, y], 1).double(), torch.cat([x_present, y_present], 1)
+        # A little wider than the radius, so that rounding cannot put a neighbour two cells away.
+        cells, strides = _cells(both, present, reach.double() * (1 + 1e-6))
+        (x_cells, x_order), (y_cells, y_order) = (
+            part.flatten().sort(stable=True) for part in cells.split([x.shape[1], y.shape[1]], 1)
+        )
+        shifts = [
+            sum(step * stride for step, stride in zip(steps, strides, strict=False)) - 1
+            for steps in itertools.product((-1, 0, 1), repeat=len(strides) - 1)
+        ]
+        points = (x.flatten(0, 1)[x_order].contiguous(), y.flatten(0, 1)[y_order].contiguous())
+        self._arrays = (*points, x_cells, y_cells, x_order, y_order)
+        self._queries = len(x_order)
+        self._sizes = (len(x_order), len(y_order), x.shape[2], shifts)
+
+    def counts(self, radius: Tensor) -> Tensor:
+        """How many sources each query has."""
+        counts = radius.new_empty(self._queries, dtype=torch.int64)
+        backend.call("search", radius, *self._arrays, counts, None, radius, *self._sizes)
+        return counts
+
+    def fill(self, radius: Tensor, offsets: Tensor, indices: Tensor) -> None:
+        backend.call("search", radius, *self._arrays, offsets, indices, radius, *self._sizes)
+
+
+class AllPairs:
+    """The twin of `CellList`."""
+
+    def __init__(self, x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor) -> None:
+        self.x, self.y, self.x_present, self.y_present = x, y, x_present, y_present
+
+    def counts(self, radius: Tensor) -> Tensor:
+        none = radius.new_zeros(0, dtype=torch.int64)
+        return torch.cat([none, *(near.sum(1) for _, near in self._tiles(radius))])
+
+    def fill(self, radius: Tensor, offsets: Tensor, indices: Tensor) -> None:
+        sources = self.y.shape[1]
+        found = [near.nonzero()[:, 1] + mesh * sources for mesh, near in self._tiles(radius)]
+        torch.cat(found, out=indices)
+
+    def _tiles(self, radius: Tensor) -> Iterator[tuple[int, Tensor]]:
+        x, y = self.x, self.y
+        for mesh, piece in itertools.product(range(len(x)), tiles(x.shape[1], y.shape[1])):
+            near = exact_distances(x[mesh, piece], y[mesh]) <= radius
+            yield mesh, near & self.x_present[mesh, piece, None] & self.y_present[mesh]
+
+
+def _cells(points: Tensor, present: Tensor, width: Tensor) -> tuple[Tensor, list[int]]:
+    """Each point's cell number, or a negative one if it is absent, and the strides of the numbers.
+
+    Cells are at least `width` wide on the longest axes, with an empty one at each end.
+    """
+    low, high = points.aminmax(dim=1, keepdim=True)
+    extents, longest = (high - low).amax((0, 1)).topk(min(_AXES, points.shape[2]))
+    most = min(_MAX_CELLS, int((2**61 / len(points)) ** (1 / len(longest))) - 4)
+    sizes = (extents / most).maximum(width)
+    # Small numbers sort faster on the CPU. Elsewhere, reading the extents would be a wait.
+    needed = (extents / sizes).nan_to_num(0).tolist() if points.is_cpu else [most] * len(longest)
+    counts = [int(count) + 4 for count in needed]
+    places = ((points - low)[..., longest] / sizes).long() + 1
+    cells = torch.arange(len(points), device=points.device)[:, None]
+    for place, count in zip(places.unbind(2), counts, strict=True):
+        cells = place.add(cells, alpha=count)
+    strides = [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
+    return torch.where(present, cells, -1), strides
+
+
+def surely_near(
+    x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, radius: Tensor
+) -> Tensor:
+    """A quick lower bound on the pairs: those within boxes whose diagonal is the radius."""
+    both = torch.cat([x, y], 1).double()
+    total = both.shape[0] * both.shape[1]
+    boxes = ((both - both.amin(1, keepdim=True)) * (both.shape[2] ** 0.5 / radius)).floor()
+    owner = torch.arange(len(both), device=both.device)[:, None]
+    for place in boxes.unbind(2):
+        owner = _ranks(owner * total + _ranks(place))
+    owners = owner.split([x.shape[1], y.shape[1]], 1)
+    queries, sources = (
+        owner.new_zeros(total).index_add_(0, part.flatten(), present.flatten().long())
+        for part, present in zip(owners, (x_present, y_present), strict=True)
+    )
+    return (queries * sources).sum()
+
+
+def _ranks(values: Tensor) -> Tensor:
+    """The inverse that `unique` gives, without its wait."""
+    ordered, order = values.flatten().sort()
+    ranks = torch.nn.functional.pad((ordered[1:] != ordered[:-1]).cumsum(0), (1, 0))
+    return torch.empty_like(order).scatter_(0, order, ranks).view(values.shape)
