@@ -67,7 +67,8 @@ def local_fit(u: Tensor, domain: Points, at: Tensor, order: int) -> Tensor:
         weighted = (monomials - mean) * influence[..., None, :]
         gram = weighted @ (monomials - mean).mT
         ridge = 1e-12 * gram.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) + 1e-100
-        slopes = torch.linalg.solve(gram + ridge.expand(gram.shape[:-1]).diag_embed(), weighted)
+        definite = gram + ridge.expand(gram.shape[:-1]).diag_embed()
+        slopes, _ = torch.linalg.solve_ex(definite, weighted)  # `solve` would wait for a GPU
         rows = [influence - (mean * slopes).sum(-2)]
         for term, e in enumerate(exponents[1:wanted]):
             factorial = math.prod([math.factorial(p) for p in e])

@@ -1,12 +1,13 @@
 """A weak singularity on the diagonal of a Volterra kernel."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..domains.checks import check_real, holds
+from ..domains.checks import check_real, holds, holds_without_waiting
 from .attention import Attention
 from .kernel import Kernel, check_kernel
 
@@ -43,7 +44,7 @@ class Abel(Kernel):
         self.kernel = kernel
         self._keep("alpha", alpha if isinstance(alpha, Tensor) else float(alpha))
         self._inputs, self._multiplies = kernel._inputs, kernel._multiplies
-        self._exponent(torch.empty(0))
+        self._checked_alpha(holds)
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
         k, singular = self.kernel(x, y, u_x, u_y), (x - y) ** -self._exponent(x).to(x.dtype)
@@ -53,13 +54,19 @@ class Abel(Kernel):
         return f"alpha={self.alpha.tolist() if isinstance(self.alpha, Tensor) else self.alpha}"
 
     def _exponent(self, like: Tensor) -> Tensor:
-        alpha = torch.as_tensor(self.alpha, dtype=torch.float64)
+        alpha = self._checked_alpha(holds_without_waiting)
+        if isinstance(self.alpha, int | float):  # a CUDA graph cannot hold a copy from the host
+            return like.new_full((), self.alpha, dtype=torch.float64)
+        return alpha.to(like.device)
+
+    def _checked_alpha(self, read: Callable[[Tensor], bool | None]) -> Tensor:
+        """Raises on a bad alpha, or makes it NaN where `read` cannot tell."""
+        device = self.alpha.device if isinstance(self.alpha, Tensor) else "cpu"
+        alpha = torch.as_tensor(self.alpha, dtype=torch.float64, device=device)
         usable = (alpha >= 0) & (alpha < 1)
-        if alpha.numel() != 1 or holds(usable) is False:
+        if alpha.numel() != 1 or read(usable) is False:
             raise ValueError(
                 f"alpha is {alpha.tolist()}, but it must be one number, at least 0 and below 1. To "
                 "train it safely, give it a sigmoid with torch.nn.utils.parametrize."
             )
-        if isinstance(self.alpha, int | float):  # a CUDA graph cannot hold a copy from the host
-            return like.new_full((), self.alpha, dtype=torch.float64)
-        return torch.where(usable, alpha, torch.nan).reshape(()).to(like.device)
+        return torch.where(usable, alpha, torch.nan).reshape(())

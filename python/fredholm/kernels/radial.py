@@ -1,13 +1,13 @@
 """Kernels that depend on the distance alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..domains.checks import check_positive, check_real, holds
+from ..domains.checks import check_positive, check_real, holds, holds_without_waiting
 from .kernel import Kernel
 from .profiles import profile
 
@@ -30,7 +30,7 @@ class Radial(Kernel):
                     f"lengthscale has shape {tuple(lengthscale.shape)}. Give one, or one per axis."
                 )
             self._keep("lengthscale", lengthscale)
-            _checked(lengthscale)
+            _checked(lengthscale, holds)
         elif isinstance(lengthscale, tuple | list):
             self.lengthscale = tuple(check_positive("lengthscale", one) for one in lengthscale)
         else:
@@ -47,7 +47,7 @@ class Radial(Kernel):
         """What multiplies each axis's difference."""
         given = self.lengthscale
         if isinstance(given, Tensor):
-            lengths = _checked(given).to(x.device, x.dtype)
+            lengths = _checked(given, holds_without_waiting).to(x.device, x.dtype)
         elif isinstance(given, tuple):  # no copy from the host, which a CUDA graph cannot hold
             lengths = torch.cat([x.new_zeros(0), *[x.new_ones(1) * one for one in given]])
         else:
@@ -60,9 +60,10 @@ class Radial(Kernel):
         return (self._gain / lengths).expand(x.shape[-1])
 
 
-def _checked(lengths: Tensor) -> Tensor:
-    usable = (lengths > 0) & lengths.isfinite()
-    verdict = holds(usable)
+def _checked(lengths: Tensor, read: Callable[[Tensor], bool | None]) -> Tensor:
+    """Raises on a bad length, or makes it NaN where `read` cannot tell."""
+    usable = (lengths > 0) & (lengths < math.inf)
+    verdict = read(usable)
     if verdict is None:
         return torch.where(usable, lengths, torch.nan)
     if not verdict:

@@ -78,7 +78,7 @@ def abel_sum(inner: TileSum, alpha: Tensor, dtype: torch.dtype) -> TileSum:
         factor = abel_weights(x, y, tile.at_sources(sources.weights), alpha)[..., 0].to(dtype)
         ones = factor.new_ones(1, sources.points.shape[1], 1)
         return inner(
-            Tile(tile.rows, tile.columns, factor),
+            Tile(tile.rows, tile.columns, factor, tile.substitute),
             Side(queries.points.to(dtype), *queries[1:]),
             Side(sources.points.to(dtype), ones, *sources[2:]),
         )

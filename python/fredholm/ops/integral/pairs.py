@@ -97,18 +97,37 @@ class Pairs(NamedTuple):
         return Tile(tile.rows, tile.columns, factor)
 
 
+class Substitute(NamedTuple):
+    """A pair of the sum, whose arguments take the place of those of a tile's pairs that are not."""
+
+    row: Tensor  # (1,), like the column
+    column: Tensor
+    kept: Tensor  # (rows, sources): the tile's pairs that stay as they are
+
+    def where_kept(self, t: Tensor, otherwise: Tensor | float) -> Tensor:
+        """For (samples, rows, sources, *features)."""
+        return torch.where(self.kept.view(*self.kept.shape, *[1] * (t.dim() - 3)), t, otherwise)
+
+
 class Tile(NamedTuple):
     """Some queries with all sources, (samples, rows, sources), or edges, (samples, edges, 1)."""
 
     rows: Tensor
     columns: Tensor | None
     factor: Tensor | None
+    substitute: Substitute | None = None
 
     def at_queries(self, t: Tensor) -> Tensor:
-        return t.index_select(1, self.rows)[:, :, None]
+        own = t.index_select(1, self.rows)[:, :, None]
+        if self.substitute is None:
+            return own
+        return self.substitute.where_kept(own, _at(t, self.substitute.row))
 
     def at_sources(self, t: Tensor) -> Tensor:
-        return t[:, None] if self.columns is None else t.index_select(1, self.columns)[:, :, None]
+        own = t[:, None] if self.columns is None else t.index_select(1, self.columns)[:, :, None]
+        if self.substitute is None:
+            return own
+        return self.substitute.where_kept(own, _at(t, self.substitute.column))
 
     def weighted(self, t: Tensor) -> Tensor:
         """Applies the factor to (samples, rows, sources, features)."""
@@ -122,3 +141,8 @@ class Tile(NamedTuple):
         if self.columns is None:
             return total + terms.sum(1)
         return total.index_add(1, self.columns, terms[:, :, 0])
+
+
+def _at(t: Tensor, point: Tensor) -> Tensor:
+    """One point's features as a finite constant, so that its NaN reaches no other point."""
+    return t.detach().index_select(1, point).nan_to_num(0, 0, 0)[:, :, None]

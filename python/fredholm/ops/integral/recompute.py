@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
-from ...domains.checks import holds
+from ...domains.checks import holds_without_waiting
 from ..graphs import leaves_beside
 from ..registration import is_transformed
 
@@ -29,15 +29,22 @@ _CHANGED = (
 
 
 def recomputed_sum(
-    run: Run, pieces: Sequence[slice], rows: int | None, device: torch.device
+    run: Run,
+    pieces: Sequence[slice],
+    rows: int | None,
+    device: torch.device,
+    is_empty: Tensor | None = None,
 ) -> Tensor:
-    """Joins run(piece) along axis 1 to `rows` rows. Without `rows`, it adds them."""
+    """Joins run(piece) along axis 1 to `rows` rows. Without `rows`, it adds them.
+
+    If `is_empty` is true, the tiles ran on meaningless arguments, and the gradients are 0.
+    """
     if is_transformed():  # torch.func allows no recomputation
         results = [run(piece) for piece in pieces]
     elif torch.compiler.is_compiling():
         results = [_checkpointed(run, piece) for piece in pieces]
     else:
-        tiles = _Tiles(run, pieces, rows, device)
+        tiles = _Tiles(run, pieces, rows, device, is_empty)
         if (out := tiles.forward()) is not None:
             return _Node.apply(tiles, [out], *tiles.inputs) if tiles.inputs else out
         results = [_checkpointed(run, piece) for piece in pieces]
@@ -85,9 +92,15 @@ class _Tiles:
     first: Tensor  # the first piece's result
 
     def __init__(
-        self, run: Run, pieces: Sequence[slice], rows: int | None, device: torch.device
+        self,
+        run: Run,
+        pieces: Sequence[slice],
+        rows: int | None,
+        device: torch.device,
+        is_empty: Tensor | None,
     ) -> None:
         self.run, self.pieces, self.rows, self.device = run, pieces, rows, device
+        self.is_empty = is_empty
         self.inputs: list[Tensor] = []
         self.generators = [torch.random] + [torch.get_device_module(device)] * (
             device.type != "cpu"
@@ -137,6 +150,15 @@ class _Tiles:
         self.inputs = list(inputs.values())
         return out
 
+    def _if_unchanged(self, grad: Tensor, first: Tensor) -> Tensor:
+        """Raises if the first piece now gives another result, or on CUDA makes `grad` NaN."""
+        change = (first - self.first).nan_to_num(0, 0, 0).norm()
+        is_same = change <= 1e-3 * self.first.nan_to_num(0, 0, 0).norm()
+        verdict = holds_without_waiting(is_same)
+        if verdict is False:
+            raise RuntimeError(f"the kernel gives other values {_CHANGED}")
+        return grad if verdict else torch.where(is_same, grad, torch.nan)
+
     def backward(self, grad: Tensor) -> list[Tensor | None]:
         totals: dict[int, Tensor | None] = {}
         current, nested = self._random_states(self.states), torch.is_grad_enabled()
@@ -149,9 +171,7 @@ class _Tiles:
                 ):
                     result = self.run(piece)
                 if piece is self.pieces[0]:
-                    change = (result.detach() - self.first).nan_to_num(0, 0, 0).norm()
-                    if holds(change <= 1e-3 * self.first.nan_to_num(0, 0, 0).norm()) is False:
-                        raise RuntimeError(f"the kernel gives other values {_CHANGED}")
+                    grad = self._if_unchanged(grad, result.detach())
                 aliases = [alias for _, alias in watcher.read.values()]
                 grads: Sequence[Tensor | None] = [None] * len(aliases)
                 if result.requires_grad and aliases:
@@ -169,7 +189,10 @@ class _Tiles:
             self._random_states(current)
         if totals.keys() != {id(t) for t in self.inputs}:
             raise RuntimeError(f"the kernel reads other tensors {_CHANGED}")
-        return [totals[id(t)] for t in self.inputs]
+        found = [totals[id(t)] for t in self.inputs]
+        if self.is_empty is None:
+            return found
+        return [g if g is None else g.masked_fill(self.is_empty.to(g.device), 0) for g in found]
 
 
 class _Node(torch.autograd.Function):

@@ -1,7 +1,8 @@
 """Sums over pairs of any formula, in tiles that backward computes again.
 
-A sum that is causal or on a graph lists its pairs, so the formula never sees one that is left out.
-There it may well be infinite, and 0 times that would reach the gradients.
+The formula never sees a pair that is left out of a causal sum or a graph. There it may well be
+infinite, and 0 times that would reach the gradients. On the CPU a tile lists the pairs that it
+keeps. On CUDA the length of that list would be a wait, so one kept pair stands in for the others.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from .. import paths
 from ..registration import is_eager
-from .pairs import Pairs, Tile
+from .pairs import Pairs, Substitute, Tile
 from .recompute import recomputed_sum
 from .sides import Side, count_samples, filled
 
@@ -42,13 +43,16 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
 
     m, n, device = queries.points.shape[1], sources.points.shape[1], queries.points.device
     samples = count_samples(*queries, *sources)
+    pieces = pairs.pieces(m, n, samples * width // (8 if device.type == "cuda" else 1))
+    rows = m if pairs.offsets is None else None
     may_split = is_eager()
 
-    def run(piece: slice) -> Tensor:
+    def dense(piece: slice) -> Tensor:
         tile = pairs.tile(piece, m, device)
-        if is_dense:
-            sums = tile_sum(tile, queries, sources)
-            return sums.expand(-1, tile.rows.shape[0], -1)
+        return tile_sum(tile, queries, sources).expand(-1, tile.rows.shape[0], -1)
+
+    def listing(piece: slice) -> Tensor:
+        tile = pairs.tile(piece, m, device)
         kept, whole = _kept(tile, queries, sources), None
         if tile.columns is None and len(pieces) > 1 and may_split:
             # Most sources of a causal tile reach all its queries, and are far cheaper unlisted.
@@ -58,16 +62,36 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
                 some = Side._make(None if t is None else t[:, columns] for t in sources)
                 whole = tile_sum(Tile(tile.rows, None, tile.factor[..., columns]), queries, some)
         listed = _listed(tile, kept)
-        sums = tile_sum(listed, queries, sources).expand(-1, listed.rows.shape[0], -1)
         first, count = (
             (0, m) if tile.columns is not None else (piece.start or 0, tile.rows.shape[0])
         )
-        total = sums.new_zeros(sums.shape[0], count, sums.shape[2], dtype=_widest(sums))
-        total = total.index_add(1, listed.rows - first, sums.to(total.dtype)).to(sums.dtype)
+        total = _added(tile_sum(listed, queries, sources), listed.rows - first, count)
         return total if whole is None else total + whole
 
-    pieces = pairs.pieces(m, n, samples * width // (8 if device.type == "cuda" else 1))
-    return recomputed_sum(run, pieces, m if pairs.offsets is None else None, device)
+    if is_dense:
+        return recomputed_sum(dense, pieces, rows, device)
+    listed_pairs = m * n if pairs.indices is None else pairs.indices.shape[0]
+    if device.type != "cuda" or not may_split or listed_pairs == 0:
+        return recomputed_sum(listing, pieces, rows, device)
+    is_empty, row, column = _a_kept_pair(queries, sources, pairs, pieces)
+    dtype = sources.weights.dtype
+
+    def substituting(piece: slice) -> Tensor:
+        tile = pairs.tile(piece, m, device)
+        kept = _kept(tile, queries, sources)
+        factor = kept[None].to(dtype) if tile.factor is None else tile.factor.where(kept, 0)
+        tile = Tile(tile.rows, tile.columns, factor, Substitute(row, column, kept))
+        sums = tile_sum(tile, queries, sources)
+        return sums if tile.columns is None else _added(sums, tile.rows, m)
+
+    return recomputed_sum(substituting, pieces, rows, device, is_empty).masked_fill(is_empty, 0)
+
+
+def _added(terms: Tensor, rows: Tensor, count: int) -> Tensor:
+    """Adds each listed pair's term to its row."""
+    total = terms.new_zeros(terms.shape[0], count, terms.shape[2], dtype=_widest(terms))
+    terms_each = terms.expand(-1, rows.shape[0], -1).to(total.dtype)
+    return total.index_add(1, rows, terms_each).to(terms.dtype)
 
 
 def _widest(t: Tensor) -> torch.dtype:
@@ -90,6 +114,22 @@ def _kept(tile: Tile, queries: Side, sources: Side) -> Tensor:
     if sources.present is not None:
         kept = kept & tile.at_sources(sources.present)[..., 0]
     return kept.any(0)
+
+
+def _a_kept_pair(
+    queries: Side, sources: Side, pairs: Pairs, pieces: list[slice]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Whether the sum has no pair at all, and otherwise the row and the column of one."""
+    found = []
+    for piece in pieces:
+        tile = pairs.tile(piece, queries.points.shape[1], queries.points.device)
+        kept = _kept(tile, queries, sources)
+        is_kept, place = kept.flatten().to(torch.uint8).max(0, keepdim=True)
+        column = place % kept.shape[1] if tile.columns is None else tile.columns[place]
+        found.append(torch.cat([is_kept.long(), tile.rows[place // kept.shape[1]], column]))
+    table = torch.stack(found, 1)
+    is_kept, row, column = table[:, table[0].argmax(0, keepdim=True)]
+    return is_kept[0] == 0, row, column
 
 
 def _listed(tile: Tile, kept: Tensor) -> Tile:
@@ -126,9 +166,10 @@ def integrand_sum(function: Callable[..., Tensor], multiplies: bool) -> TileSum:
                 f"the kernel gave shape {tuple(k.shape)} for x of shape {tuple(x.shape)} and y of "
                 f"shape {tuple(y.shape)}. It must broadcast to {pairs}, followed by {forms}."
             )
-        if (
-            tile.columns is not None and k.dim() == 4
-        ):  # a product of single terms is no matrix product
+        if tile.substitute is not None:
+            k = tile.substitute.where_kept(k, 0)
+        # A product of single terms is no matrix product.
+        if tile.columns is not None and k.dim() == 4:
             return (k * values)[:, :, 0]
         return torch.einsum("sijc,sijc->sic" if k.dim() == 4 else "sijoc,sijc->sio", k, values)
 
