@@ -1,7 +1,7 @@
 """Every example in a docstring, the README and the manual runs."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
 from pathlib import Path
@@ -13,14 +13,7 @@ import api
 import fredholm as fh
 
 ROOT = Path(__file__).parents[2]
-DOCSTRINGS = [
-    test
-    for module in pkgutil.walk_packages(fh.__path__, "fredholm.")
-    for test in doctest.DocTestFinder().find(
-        importlib.import_module(module.name), globs={"fh": fh, "torch": torch}
-    )
-    if test.examples
-]
+MODULES = [module.name for module in pkgutil.walk_packages(fh.__path__, "fredholm.")]
 SNIPPETS = {
     page.name: snippets
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,9 +21,19 @@ SNIPPETS = {
 }
 
 
-@pytest.mark.parametrize("test", DOCSTRINGS, ids=lambda test: test.name)
-def test_docstring(test):
-    assert doctest.DocTestRunner().run(test).failed == 0
+def has_examples(name):
+    """From the source, since importing some modules needs neuraloperator."""
+    source = Path(importlib.util.find_spec(name).origin)
+    return source.suffix == ".py" and ">>>" in source.read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", [name for name in MODULES if has_examples(name)])
+def test_docstrings(name):
+    module, runner = importlib.import_module(name), doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(module, globs={"fh": fh, "torch": torch}):
+        torch.manual_seed(0)
+        runner.run(test)
+    assert runner.tries > 0 and runner.failures == 0
 
 
 @pytest.mark.parametrize("page", SNIPPETS)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import pywt
 import torch
 from torch import Tensor
 
@@ -12,6 +11,9 @@ from ..domains.constants import cached_constants
 from .basis import ProductBasis
 
 RESOLUTION = 1 << 12  # cells per unit length in the table of a mother wavelet
+
+_ORDERS = {"db": range(1, 39), "sym": range(2, 21), "coif": range(1, 18)}
+_NAMES = ("haar", *(f"{family}{order}" for family, orders in _ORDERS.items() for order in orders))
 
 
 class Wavelet(ProductBasis):
@@ -29,7 +31,7 @@ class Wavelet(ProductBasis):
 
     def __init__(self, modes: int | Sequence[int], wavelet: str = "db2") -> None:
         super().__init__(modes)
-        if not any(wavelet in pywt.wavelist(family) for family in ("haar", "db", "sym", "coif")):
+        if wavelet not in _NAMES:
             raise ValueError(
                 f"wavelet is {wavelet!r}, but it must name an orthogonal wavelet: 'haar', 'db1' to "
                 "'db38', 'sym2' to 'sym20' or 'coif1' to 'coif17'."
@@ -72,15 +74,28 @@ def is_dyadic(rule: str | None, nodes: int) -> bool:
     return rule == "left" and nodes & (nodes - 1) == 0
 
 
+def _filters(name: str) -> np.ndarray:
+    """The low and the high pass of the reconstruction, as (2, taps)."""
+    try:
+        import pywt
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"fh.bases.Wavelet takes the filters of {name!r} from PyWavelets, which is not "
+            "installed. Run `pip install PyWavelets`, or use another basis.",
+            name="pywt",
+        ) from error
+    wavelet = pywt.Wavelet(name)
+    return np.array([wavelet.rec_lo, wavelet.rec_hi])
+
+
 @cached_constants
 def _band(name: str, block: int, inverse: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
     """One level of the transform as a matrix, from a block and its margins to that block.
 
     Coarse and detail coefficients alternate. Tap m of pair i reads node 2 i + m + 1 - taps / 2.
     """
-    wavelet = pywt.Wavelet(name)
-    filters = np.array([wavelet.rec_lo, wavelet.rec_hi])
-    taps = wavelet.rec_len
+    filters = _filters(name)
+    taps = filters.shape[1]
     inputs, outputs = np.ogrid[-taps // 2 : block + taps // 2, :block]
     coefficient, node = (inputs, outputs) if inverse else (outputs, inputs)
     tap = node - coefficient // 2 * 2 - 1 + taps // 2
@@ -125,8 +140,7 @@ def mother_wavelet(name: str, dtype: torch.dtype, device: torch.device) -> tuple
     The values are exact: the scaling function at the integers is an eigenvector of the refinement
     equation, which then gives every dyadic point.
     """
-    wavelet = pywt.Wavelet(name)
-    low, high = (math.sqrt(2) * np.array(taps) for taps in (wavelet.rec_lo, wavelet.rec_hi))
+    low, high = math.sqrt(2) * _filters(name)
     support = len(low) - 1
 
     def refine(values: np.ndarray, taps: np.ndarray) -> np.ndarray:
