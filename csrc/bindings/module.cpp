@@ -12,6 +12,11 @@ PYBIND11_MODULE(FH_MODULE, module) {
 #else
   module.attr("cuda_architectures") = "";
 #endif
+#ifdef FH_CUDA_TOOLKIT
+  module.attr("cuda_toolkit") = FH_CUDA_TOOLKIT;
+#else
+  module.attr("cuda_toolkit") = "";
+#endif
   fredholm::bind_integral(module);
   fredholm::bind_partition(module);
   fredholm::bind_solver(module);

@@ -22,7 +22,7 @@ from . import (
     record_paths,
     solve,
 )
-from .ops import backend
+from .ops import availability, backend
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
 
@@ -134,6 +134,8 @@ def main() -> int:
         f"CUDA kernels: {backend.module.cuda_architectures or 'not built'}; "
         f"{torch.cuda.device_count()} GPUs"
     )
+    for problem in availability.problems(backend.module):
+        print(f"CUDA is unavailable. {problem}")
     passed = []
     try:
         for backend.instruction_set in sets:

@@ -9,6 +9,7 @@ from typing import Any
 import torch  # before the compiled module, so that both use torch's OpenMP library
 from torch import Tensor
 
+from . import availability
 from .precision import PRECISIONS
 
 module: Any = importlib.import_module("fredholm._C")
@@ -28,14 +29,10 @@ def serves(device: torch.device) -> bool:
 
 @functools.cache
 def _serves_card(index: int) -> bool:
-    with torch.cuda.device(index):
-        reason = (
-            module.cuda_refusal(index) if module.cuda_architectures else "it was built without nvcc"
-        )
+    reason = availability.why_card_is_not_served(module, index)
     if reason:
         warnings.warn(
-            f"fredholm has no kernels for cuda:{index} ({reason}) and uses its slower torch twins "
-            "there. Reinstall it with an nvcc that supports this card and driver.",
+            f"fredholm has no kernels for cuda:{index} and uses plain torch there. {reason}",
             stacklevel=2,
         )
     return not reason
