@@ -12,21 +12,23 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-if(FREDHOLM_CUDA STREQUAL "AUTO")
+if(FREDHOLM_CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE) # nvcc may have been installed since the last build
+  endif()
   include(CheckLanguage)
   check_language(CUDA)
-  if(NOT CMAKE_CUDA_COMPILER)
+  if(NOT CMAKE_CUDA_COMPILER AND FREDHOLM_CUDA STREQUAL "AUTO")
     set(FREDHOLM_CUDA OFF)
+  elseif(NOT CMAKE_CUDA_COMPILER)
+    message(FATAL_ERROR "FREDHOLM_CUDA is ${FREDHOLM_CUDA}, but no nvcc was found that works with "
+      "this C++ compiler. Put one on the PATH, or name it in CUDACXX.")
   endif()
 endif()
 if(FREDHOLM_CUDA)
-  if(FREDHOLM_CUDA STREQUAL "ALL")
-    # Machine code runs on all later cards of its major version, and the PTX on future ones.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100-real 110-real 120)
-  elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Machine code for Ampere to Hopper. The driver compiles the PTX for older and newer cards.
-    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90)
-  endif()
+  include(cmake/architectures.cmake)
+  fredholm_choose_architectures()
+  message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static) # so that the module imports without a driver
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
@@ -64,7 +66,9 @@ endif()
 if(FREDHOLM_CUDA)
   target_sources(_C PRIVATE ${cuda_sources})
   string(JOIN " " architectures ${CMAKE_CUDA_ARCHITECTURES})
-  target_compile_definitions(_C PRIVATE FH_CUDA="${architectures}")
+  target_compile_definitions(_C PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:FH_CUDA_TOOLKIT=\"${CMAKE_CUDA_COMPILER_VERSION}\">"
+    FH_CUDA="${architectures}")
 endif()
 
 install(TARGETS _C LIBRARY DESTINATION fredholm)
