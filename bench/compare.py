@@ -35,7 +35,8 @@ class Comparison:
 
     def run(self, rounds: int) -> list[Row]:
         """A baseline that fails is recorded and left out. A failure of ours is raised."""
-        torch.compiler.reset()
+        if self.options.compiled:
+            torch.compiler.reset()
         # Forms that share code share dynamo's limit, beyond which they would quietly run eagerly.
         limits = torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True)
         with on_threads(self.case.threads), limits:

@@ -37,6 +37,7 @@ def test_check_passes_on_every_instruction_set():
     assert result.returncode == 0, result.stderr
     for name in backend.module.instruction_sets():
         assert f"cpu {name}: ok" in result.stdout
+    assert torch.cuda.is_available() or "CUDA is unavailable" in result.stdout
 
 
 def test_check_reaches_every_kernel_and_fails_on_a_wrong_one(monkeypatch, capsys):
@@ -65,6 +66,9 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     for row in rows:
         assert row["spread"][0] <= row["ratio"] <= row["spread"][1]
         assert f"{row['ratio']:.2f}" in result.stdout
+    # Only what measures `accelerate` against the original, or our memory alone, lacks plain torch.
+    lacking = {row["case"] for row in rows} - {row["case"] for row in rows if row["best"]}
+    assert lacking == {"the same FNO after accelerate", "64 points, after accelerate", "24 points"}
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
