@@ -48,7 +48,7 @@ def standardised(u: Tensor) -> Tensor:
 def train(model: nn.Module, u: Tensor, v: Tensor, steps: int, rate: float) -> None:
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps)
-    for batch in torch.randint(len(u), (steps, 32)):
+    for batch in torch.randint(len(u), (steps, 32), device=u.device):
         optimizer.zero_grad()
         (model(u[batch]) - v[batch]).norm(dim=2).mean().backward()
         optimizer.step()

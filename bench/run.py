@@ -60,7 +60,7 @@ def _check(args: argparse.Namespace) -> None:
             f"--rounds is {args.rounds} and --threads {args.threads}; use at least 2 and 1."
         )
     if args.device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device is cuda, but torch sees no GPU. Use --device cpu.")
+        raise ValueError("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
     for flag, path in (("--json", args.json), ("--plot", args.plot)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{flag} is {path}. Name a file in a folder that exists.")

@@ -90,7 +90,11 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="folder of mini_car.pt")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--picture", type=Path, default=Path("cars.png"))
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
     if not (args.data / "mini_car.pt").is_file():
         parser.error(
             f"--data is {args.data}, which lacks mini_car.pt. That file is in neuraloperator's "
@@ -103,13 +107,12 @@ def main() -> None:
             f"--picture is {args.picture}. Name a png, svg or pdf in a folder that exists."
         )
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     records = torch.load(args.data / "mini_car.pt", weights_only=True)
-    *training, test = [prepare(record, device) for record in records]
+    *training, test = [prepare(record, args.device) for record in records]
     print(f"{test.surface} has {test.neighbors}")
     deviation, mean = torch.std_mean(torch.cat([car.pressure for car in training], 2))
 
-    model = Model().to(device)
+    model = Model().to(args.device)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-2, args.steps)
     start = time.perf_counter()

@@ -49,7 +49,7 @@ def amari(stimulus: Tensor, domain: fh.Domain) -> Tensor:
     return v
 
 
-def generated(solver: Operator, samples: int) -> Problem:
+def generated(solver: Operator, samples: int, device: str) -> Problem:
     """Inputs are sums of six cosines with uniform random coefficients."""
     known, unseen = (
         (2 * torch.rand(count, 1, 6) - 1) / (1 + torch.arange(6) / 2) for count in (samples, 400)
@@ -57,20 +57,21 @@ def generated(solver: Operator, samples: int) -> Problem:
 
     def split(coefficients: Tensor, nodes: int) -> Split:
         grid = fh.Grid(nodes, rule="midpoint")
-        inputs = fh.synthesize(coefficients, fh.bases.Cosine(6), grid)
+        inputs = fh.synthesize(coefficients.to(device), fh.bases.Cosine(6), grid)
         return Split(inputs, solver(inputs, grid), grid)
 
     tests = [split(unseen, 32), split(unseen, 64)]
     return Problem(split(known, 32), tests, fh.bases.Cosine(16), solver)
 
 
-def burgers(folder: Path) -> Problem:
+def burgers(folder: Path, device: str) -> Problem:
     """From the first state to the last."""
 
     def split(name: str) -> Split:
         data = torch.load(folder / f"burgers_{name}_16.pt", weights_only=True)
         grid = fh.Grid(data["x"].shape[1], rule="left")
-        return Split(data["x"][:, None].float(), data["y"][:, -1:].float(), grid)
+        first, last = (t.to(device, torch.float32) for t in (data["x"][:, None], data["y"][:, -1:]))
+        return Split(first, last, grid)
 
     return Problem(split("train"), [split("test")], fh.bases.Fourier(16), None)
 
@@ -90,7 +91,9 @@ def linear_map(train: Split) -> Operator:
 
     first, second = components(train.inputs), components(train.targets)
     images = fh.analyze(train.targets, second)[:, 0].double()
-    matrix = torch.linalg.lstsq(features(train.inputs, train.domain), images).solution
+    # On a GPU, lstsq takes the features to be independent, which the constant may not be.
+    known = features(train.inputs, train.domain).cpu()
+    matrix = torch.linalg.lstsq(known, images.cpu()).solution.to(images.device)
     return lambda u, domain: fh.synthesize(
         (features(u, domain) @ matrix).float()[:, None], second, domain
     )
@@ -121,10 +124,11 @@ def relative_error(
 
 
 def trained(model: nn.Module, train: Split, steps: int, norm: float | fh.Sobolev) -> nn.Module:
+    model.to(train.inputs.device)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=1e-4, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, steps)
     for _ in range(steps):
-        rows = torch.randperm(len(train.inputs))[:32]
+        rows = torch.randperm(len(train.inputs), device=train.inputs.device)[:32]
         prediction = model(train.inputs[rows], train.domain)
         optimizer.zero_grad()
         relative_error(prediction, train.targets[rows], train.domain, norm).backward()
@@ -133,19 +137,25 @@ def trained(model: nn.Module, train: Split, steps: int, norm: float | fh.Sobolev
     return model.eval()
 
 
+def clock(device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter()
+
+
 def report(name: str, build: Callable[[], Operator], problem: Problem) -> Operator:
-    start = time.perf_counter()
+    first, device = problem.tests[0], problem.train.inputs.device
+    start = clock(device)
     model = build()
-    built, first = time.perf_counter() - start, problem.tests[0]
+    built = clock(device) - start
     with torch.no_grad():
         errors = [
             relative_error(model(t.inputs, t.domain), t.targets, t.domain) for t in problem.tests
         ]
         times = []
         for _ in range(5):
-            start = time.perf_counter()
+            start = clock(device)
             prediction = model(first.inputs, first.domain)
-            times.append(time.perf_counter() - start)
+            times.append(clock(device) - start)
     errors.append(relative_error(prediction, first.targets, first.domain, fh.Sobolev(1)))
     cells = "".join(f"{error:10.4f}" for error in errors)
     print(f"{name:<30}{cells}{built:10.1f}{1e3 * min(times):10.1f}", flush=True)
@@ -177,18 +187,22 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--samples", type=int, default=1000, help="for the generated problems")
     parser.add_argument("--seed", type=int, default=0)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
     if args.steps < 1 or args.samples < 8:
         parser.error(f"--steps is {args.steps} and --samples {args.samples}; use at least 1 and 8.")
     problems = {
-        "urysohn": lambda: generated(urysohn, args.samples),
-        "amari": lambda: generated(amari, args.samples),
+        "urysohn": lambda: generated(urysohn, args.samples, args.device),
+        "amari": lambda: generated(amari, args.samples, args.device),
     }
     if args.data or args.only == "burgers":
         for name in ("burgers_train_16.pt", "burgers_test_16.pt"):
             if not args.data or not (args.data / name).is_file():
                 parser.error(f"--data is {args.data}, but it must be a folder that holds {name}.")
-        problems["burgers"] = lambda: burgers(args.data)
+        problems["burgers"] = lambda: burgers(args.data, args.device)
     for name in [args.only] if args.only else problems:
         torch.manual_seed(args.seed)
         compare(name, problems[name](), args.steps, fh.Sobolev(1) if args.loss == "sobolev" else 2)

@@ -87,7 +87,11 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--picture", type=Path, default=Path("darcy.png"))
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
     if min(args.samples, args.epochs) < 1:
         parser.error(f"--samples is {args.samples} and --epochs {args.epochs}; use at least 1.")
     if not args.picture.parent.is_dir() or args.picture.suffix not in (".png", ".svg", ".pdf"):
@@ -107,9 +111,8 @@ def main() -> None:
     else:
         sets = generate(args.samples)
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    (inputs, targets), *tests = [(a.to(device), u.to(device)) for a, u in sets]
-    model = fh.nn.NeuralOperator(1, 1, 32, fh.bases.Fourier((12, 12))).to(device)
+    (inputs, targets), *tests = [(a.to(args.device), u.to(args.device)) for a, u in sets]
+    model = fh.nn.NeuralOperator(1, 1, 32, fh.bases.Fourier((12, 12))).to(args.device)
     deviation, mean = torch.std_mean(targets)
 
     def predict(a: Tensor) -> Tensor:
@@ -121,7 +124,7 @@ def main() -> None:
     start = time.perf_counter()
     for epoch in range(1, args.epochs + 1):
         losses = []
-        for batch in torch.randperm(len(inputs)).split(32):
+        for batch in torch.randperm(len(inputs), device=args.device).split(32):
             losses.append(relative_error(predict(inputs[batch]), targets[batch]))
             losses[-1].backward()
             optimizer.step()

@@ -25,7 +25,7 @@ def train(flow: fh.nn.Flow, states: Tensor, held_back: Tensor, steps: int) -> No
     optimizer = torch.optim.AdamW(flow.parameters(), weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, steps)
     best, kept = 0.0, copy.deepcopy(flow.state_dict())
-    for step, batch in enumerate(torch.randint(len(states), (steps, 128)), 1):
+    for step, batch in enumerate(torch.randint(len(states), (steps, 128), device=states.device), 1):
         optimizer.zero_grad()
         (-flow.log_prob(states[batch]).mean()).backward()
         torch.nn.utils.clip_grad_norm_(flow.parameters(), 10)
@@ -41,7 +41,11 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="the folder of the Burgers files")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--picture", type=Path, default=Path("flow.png"))
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
     paths = [args.data / f"burgers_{part}_16.pt" for part in ("train", "test")]
     if not all(path.is_file() for path in paths):
         parser.error(f"--data is {args.data}, which lacks {paths[0].name} or {paths[1].name}.")
@@ -51,7 +55,7 @@ def main() -> None:
             "that exists."
         )
     torch.manual_seed(0)
-    states, test = map(last_states, paths)
+    states, test = (last_states(path).to(args.device) for path in paths)
     flow = fh.nn.Flow.from_data(states, None, BASIS, floor=1e-6)
     gaussian, split = copy.deepcopy(flow), len(states) // 8  # a flow starts as its Gaussian
     train(flow, states[split:], states[:split], args.steps)
@@ -71,12 +75,12 @@ def main() -> None:
     drawn = [a, *(fh.analyze(model.sample(len(a), grid), BASIS) for model in (gaussian, flow))]
     titles = ("test states", "the Gaussian", "the flow")
     for (top, bottom), title, b in zip(
-        figure.subplots(2, 3, sharey="row").T, titles, drawn, strict=True
+        figure.subplots(2, 3, sharey="row").T, titles, (b.cpu() for b in drawn), strict=True
     ):
         top.plot(grid.points, fh.synthesize(b[:6], BASIS, grid)[:, 0].T)
         top.set(title=title, xlabel="x")
         bottom.plot(b[:, 0, 1] * b[:, 0, 2], b[:, 0, 3], ".", markersize=3)
-        bottom.set(xlabel="a₁ b₁", ylabel="a₂" if b is a else None)
+        bottom.set(xlabel="a₁ b₁", ylabel="a₂" if title == titles[0] else None)
     figure.savefig(args.picture, dpi=100)
     print(f"saved {args.picture}")
 

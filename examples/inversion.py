@@ -31,7 +31,7 @@ def filtered(seen: Tensor, clean: Tensor) -> Tensor:
 def descended(model: nn.Module, seen: Tensor, inputs: Tensor, steps: int) -> Tensor:
     """The most probable input under the Gaussian of the training inputs."""
     known = fh.analyze(inputs, reaction.BASIS)
-    z = torch.zeros(len(seen), *known.shape[1:], requires_grad=True)
+    z = torch.zeros(len(seen), *known.shape[1:], device=seen.device, requires_grad=True)
 
     def state() -> Tensor:
         return fh.synthesize(known.mean(0) + known.std(0) * z, reaction.BASIS, GRID)
@@ -50,11 +50,20 @@ def error(found: Tensor, true: Tensor) -> Tensor:
     return fh.norm(found - true, GRID)
 
 
+def clock(device: str) -> float:
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--picture", type=Path, default=Path("inversion.png"))
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
     if args.steps < 1 or not args.picture.parent.is_dir():
         parser.error(
             f"--steps is {args.steps} and --picture {args.picture}; use at least 1, and a folder "
@@ -63,11 +72,12 @@ def main() -> None:
     torch.manual_seed(0)
     states = reaction.initial_states(1024 + 64, GRID)
     (inputs, u), (outputs, v) = (
-        reaction.standardised(t).split([1024, 64]) for t in (states, reaction.evolve(states))
+        reaction.standardised(t).to(args.device).split([1024, 64])
+        for t in (states, reaction.evolve(states))
     )
     chain, fno = reaction.bijective_model(), fh.nn.NeuralOperator(1, 1, 16, reaction.BASIS)
-    reaction.train(chain, inputs, outputs, args.steps, 0.2)
-    reaction.train(fno, inputs, outputs, args.steps, 1e-2)
+    reaction.train(chain.to(args.device), inputs, outputs, args.steps, 0.2)
+    reaction.train(fno.to(args.device), inputs, outputs, args.steps, 1e-2)
     for name, model in (("the chain", chain), ("the FNO", fno)):
         print(f"test error of {name}, forward: {error(model(u), v).mean():.4f}")
 
@@ -78,9 +88,9 @@ def main() -> None:
         ("descent on the FNO", lambda: descended(fno, seen, inputs, 200)),
     ):
         invert()  # the first call prepares the inverse's matrices
-        start = time.perf_counter()
+        start = clock(args.device)
         found[name] = invert()
-        elapsed = 1e3 * (time.perf_counter() - start)
+        elapsed = 1e3 * (clock(args.device) - start)
         print(f"test error of {name}, in {elapsed:.1f} ms: {error(found[name], u).mean():.4f}")
 
     # The inverse of y is within |y - chain(u)| / lower of u. That misfit holds the noise and the
@@ -93,11 +103,11 @@ def main() -> None:
 
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     (left, right), x = figure.subplots(1, 2), GRID.points
-    left.plot(x, seen[0, 0], ".", color="grey", label="measured")
-    left.plot(x, chain(best)[0, 0], label="the recovered state, forward")
-    right.plot(x, u[0, 0], "k", label="true")
+    left.plot(x, seen[0, 0].cpu(), ".", color="grey", label="measured")
+    left.plot(x, chain(best)[0, 0].cpu(), label="the recovered state, forward")
+    right.plot(x, u[0, 0].cpu(), "k", label="true")
     for name in list(found)[1:]:
-        right.plot(x, found[name][0, 0], "--", label=name)
+        right.plot(x, found[name][0, 0].cpu(), "--", label=name)
     for axes, title in ((left, "final state"), (right, "initial state")):
         axes.set(title=title, xlabel="x")
         axes.legend(fontsize=8)

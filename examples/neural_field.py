@@ -64,33 +64,37 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--picture", type=Path, default=Path("neural_field.png"))
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
     if args.steps < 1 or not args.picture.parent.is_dir():
         parser.error(
             f"--steps is {args.steps} and --picture {args.picture}; use at least 1, and a folder "
             "that exists."
         )
     torch.manual_seed(0)
-    truth, model = field(mexican_hat), field(learned := Connectivity())
-    inputs, unseen = stimuli(64), stimuli(64)
+    truth, model = field(mexican_hat), field(learned := Connectivity()).to(args.device)
+    inputs, unseen = stimuli(64).to(args.device), stimuli(64).to(args.device)
     seen = truth(inputs, GRID)[..., SENSORS]
     train(model, inputs, seen + NOISE * torch.randn_like(seen), args.steps)
 
-    x, origin = GRID.points.float(), torch.zeros(1)
+    x, origin = GRID.points.to(inputs), inputs.new_zeros(1)
     with torch.no_grad():
-        kernels = mexican_hat(x, origin), learned(x, origin)
-        states = truth(unseen, GRID), model(unseen, GRID)
+        kernels = mexican_hat(x, origin).cpu(), learned(x, origin).cpu()
+        states = truth(unseen, GRID).cpu(), model(unseen, GRID).cpu()
     for name, (exact, found) in (("the kernel", kernels), ("unseen states", states)):
         print(f"test error of {name}: {(found - exact).norm() / exact.norm():.4f}")
 
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     left, right = figure.subplots(1, 2)
-    right.plot(x, unseen[0, 0], ":", color="grey", label="stimulus")
+    right.plot(GRID.points, unseen[0, 0].cpu(), ":", color="grey", label="stimulus")
     for label, style, kernel, state in zip(
         ("true", "recovered"), ("-", "--"), kernels, states, strict=True
     ):
-        left.plot(x, kernel, style, label=label)
-        right.plot(x, state[0, 0], style, label=label)
+        left.plot(GRID.points, kernel, style, label=label)
+        right.plot(GRID.points, state[0, 0], style, label=label)
     left.set(title="connectivity", xlabel="distance")
     right.set(title="steady state for an unseen stimulus", xlabel="x")
     right.legend()

@@ -44,13 +44,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, default=20_000)
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda with a card each")
     args = parser.parse_args()
     if "LOCAL_RANK" not in os.environ:
         parser.error("this example needs its ranks. Start it with torchrun.")
     if args.steps < 1 or args.points < 100:
         parser.error(f"--steps is {args.steps} and --points {args.points}; use at least 1 and 100.")
+    cards, ranks = torch.cuda.device_count(), int(os.environ["LOCAL_WORLD_SIZE"])
+    if args.device == "cuda" and cards < ranks:
+        parser.error(f"--device is cuda, but {ranks} ranks have {cards} GPUs. Give each its own.")
     device = torch.device("cpu")
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+    if args.device != "cpu" and cards >= ranks:
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     train(args.points, args.steps, device)

@@ -18,6 +18,7 @@ BASIS = fh.bases.Cosine(5)
 def examples(domain: fh.Points) -> tuple[Tensor, Tensor]:
     """A random smooth function on each mesh, and its image to the accuracy of float32."""
     coefficients = torch.randn(len(domain.points), 1, 5) / torch.arange(2, 7)
+    coefficients = coefficients.to(domain.points.device)
     exact = fh.Grid(32, rule="gauss")
     image = fh.kernel_integral(
         TRUTH, fh.synthesize(coefficients, BASIS, exact), exact, query=domain
@@ -25,8 +26,8 @@ def examples(domain: fh.Points) -> tuple[Tensor, Tensor]:
     return fh.synthesize(coefficients, BASIS, domain), image
 
 
-def meshes(points: Tensor) -> fh.Points:
-    return fh.Points.from_samples(points, bounds=(0, 1))
+def meshes(points: Tensor, device: str) -> fh.Points:
+    return fh.Points.from_samples(points.to(device), bounds=(0, 1))
 
 
 def relative_error(prediction: Tensor, truth: Tensor, domain: fh.Points) -> Tensor:
@@ -36,17 +37,21 @@ def relative_error(prediction: Tensor, truth: Tensor, domain: fh.Points) -> Tens
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1500)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
     if args.steps < 1:
         parser.error(f"--steps is {args.steps}; use at least 1.")
     torch.manual_seed(0)
 
     net = nn.Sequential(nn.Linear(3, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1))
-    model = fh.nn.KernelIntegral(fh.kernels.MLP(net, inputs=("x", "y", "u_y")))
+    model = fh.nn.KernelIntegral(fh.kernels.MLP(net, inputs=("x", "y", "u_y"))).to(args.device)
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-2, args.steps)
     for step in range(1, args.steps + 1):
-        domain = meshes(torch.rand(32, 32, 1))
+        domain = meshes(torch.rand(32, 32, 1), args.device)
         u, image = examples(domain)
         loss = relative_error(model(u, domain), image, domain)
         optimizer.zero_grad()
@@ -56,8 +61,9 @@ def main() -> None:
         if step % 100 == 0:
             print(f"step {step:5} of {args.steps}: training error {loss.item():.4f}", flush=True)
 
-    uniform, clustered = meshes(torch.rand(256, 32, 1)), meshes(torch.rand(256, 128, 1) ** 3)
-    unweighted = fh.Points(clustered.points, torch.full((128,), 1 / 128))
+    uniform = meshes(torch.rand(256, 32, 1), args.device)
+    clustered = meshes(torch.rand(256, 128, 1) ** 3, args.device)
+    unweighted = fh.Points(clustered.points, torch.full((128,), 1 / 128, device=args.device))
     for name, domain, given in (
         ("32 random nodes", uniform, uniform),
         ("128 clustered nodes", clustered, clustered),
