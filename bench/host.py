@@ -23,7 +23,7 @@ def host(options: Options) -> Cases:
 
     def neural_operator() -> Case:
         u = torch.randn(_TINY.batch, 1, *_TINY.grid, device=options.device, requires_grad=True)
-        grad = torch.randn_like(u)
+        grad = torch.rand_like(u)  # of one sign, or the few biases would get sums that cancel
         return _steady(
             operator_case(_TINY, u, lambda m: both_ways([u, *m.parameters()], grad), 2, options)
         )

@@ -173,7 +173,7 @@ class _Network:
 
 def mlp(options: Options) -> Cases:
     """MLP kernel 36-64-64-16 on all pairs, batch 4, forward and backward"""
-    small, large = options.sized(quick=(16, 24), cpu=(512, 5120), gpu=(1024, 4096))
+    small, large = options.sized(quick=(4, 6), cpu=(512, 5120), gpu=(1024, 4096))
 
     def build(count: int) -> Case:
         problem = _Network(4, count, 2, options.device)
@@ -228,7 +228,7 @@ def _gno_block(count: int, device: torch.device) -> Case:
 
 def graph(options: Options) -> Cases:
     """MLP kernel 38-64-64-16 on about 40 neighbours in 3-D, batch 1, forward and backward"""
-    count = options.sized(quick=256, cpu=32768, gpu=131072)
+    count = options.sized(quick=16, cpu=32768, gpu=131072)
     radius = _radius_for(count)
 
     def build(how: str) -> Case:

@@ -68,7 +68,7 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
         assert f"{row['ratio']:.2f}" in result.stdout
     # Only what measures `accelerate` against the original, or our memory alone, lacks plain torch.
     lacking = {row["case"] for row in rows} - {row["case"] for row in rows if row["best"]}
-    assert lacking == {"the same FNO after accelerate", "64 points, after accelerate", "24 points"}
+    assert lacking == {"the same FNO after accelerate", "64 points, after accelerate", "6 points"}
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
