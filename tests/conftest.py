@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import standin
-from fredholm.ops import backend
+from fredholm.ops import backend, trial
 
 # A graph cached by an earlier run would hide a changed backward.
 _compile_cache = tempfile.TemporaryDirectory()
@@ -104,7 +104,8 @@ def emulated_module():
 @pytest.fixture(params=[*backend.module.instruction_sets(), "emulator", "cuda"])
 def device(request, monkeypatch):
     """Runs a test on every back end. The emulator takes CPU tensors through the CUDA kernels."""
-    if request.param == "cuda":
+    if request.param == "cuda":  # by the fixed rule, or a trial could pass over the kernel
+        monkeypatch.setattr(trial, "ranking", lambda choice, order, args: order)
         return torch.device("cuda")
     if request.param == "emulator":
         monkeypatch.setattr(backend, "module", request.getfixturevalue("emulated_module"))

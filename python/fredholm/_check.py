@@ -1,9 +1,11 @@
-"""The `check` command: every native op against its float64 twin, on every back end present."""
+"""The `check` command: each op against its float64 twin on each back end, and a card's choices."""
 
 import copy
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +24,33 @@ from . import (
     record_paths,
     solve,
 )
-from .ops import availability, backend
+from .ops import availability, backend, trial
 
-_TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
+
+class _Precision(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    tolerance: float
+    autocast: torch.dtype | None = None
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        setting = torch.backends.cuda.matmul
+        previous = setting.fp32_precision
+        setting.fp32_precision = "tf32" if self.name == "tf32" else "ieee"
+        try:
+            with torch.autocast("cuda", self.autocast) if self.autocast else nullcontext():
+                yield
+        finally:
+            setting.fp32_precision = previous
+
+
+_EXACT = [_Precision("float32", torch.float32, 1e-4), _Precision("float64", torch.float64, 1e-10)]
+_ROUNDED = [  # on tensor cores
+    _Precision("tf32", torch.float32, 2e-2),
+    _Precision("bfloat16", torch.float32, 1e-1, torch.bfloat16),
+    _Precision("float16", torch.float32, 2e-2, torch.float16),
+]
 
 
 def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
@@ -40,7 +66,7 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
         (bases.Legendre((4, 5)), cloud, "native"),
         (bases.Wavelet((4, 5), "db4"), cloud, "native"),
     ):
-        name = f"{type(basis).__name__} on {type(domain).__name__}{list(domain.shape)}, {path}"
+        name = f"{type(basis).__name__} on {type(domain).__name__}{list(domain.shape)}"
         yield name, nn.NeuralOperator(2, 3, 7, basis, n_layers=2), domain, path
     few = Points(torch.rand(70, 2), torch.rand(70) / 35)
     for kernel, (radius, causal) in itertools.product(
@@ -90,43 +116,83 @@ def _kernels() -> Iterator[kernels.Kernel]:
 
 
 def _results(
-    model: torch.nn.Module, u: Tensor, domain: Domain, device: torch.device, dtype: torch.dtype
+    model: torch.nn.Module, u: Tensor, domain: Domain, device: torch.device, precision: _Precision
 ) -> list[Tensor]:
-    model, u = (
-        copy.deepcopy(model).to(device, dtype),
-        u.to(device, dtype, copy=True).requires_grad_(),
-    )
-    out = model(u, domain.to(device) if isinstance(domain, Points) else domain)
-    gradients = torch.autograd.grad(out.sin().sum(), [u, *model.parameters()])
+    model = copy.deepcopy(model).to(device, precision.dtype)
+    u = u.to(device, precision.dtype, copy=True).requires_grad_()
+    with precision.applied():
+        out = model(u, domain.to(device) if isinstance(domain, Points) else domain)
+        gradients = torch.autograd.grad(out.sin().sum(), [u, *model.parameters()])
     return [t.detach().cpu().double() for t in (out, *gradients)]
+
+
+def _has_tensor_cores(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _rounds(model: torch.nn.Module) -> bool:
+    """Whether it has kernels with a form for tensor cores."""
+    return any(isinstance(part, nn.OperatorLayer | kernels.MLP) for part in model.modules())
 
 
 def _check_device(label: str, device: torch.device) -> bool:
     torch.manual_seed(0)
-    worst, ops, passed = dict.fromkeys(_TOLERANCE, 0.0), set(), True
-    for name, model, domain, path in _cases():
+    worst: dict[str, float] = {}
+    ops, passed = set(), True
+    for name, model, domain, own_path in _cases():
         u = torch.randn(3, 2, *domain.shape)
         with force_path("reference"):
-            expected = _results(model, u, domain, torch.device("cpu"), torch.float64)
-        for dtype, tolerance in _TOLERANCE.items():
+            expected = _results(model, u, domain, torch.device("cpu"), _EXACT[-1])
+        precisions = _EXACT + (_ROUNDED if _has_tensor_cores(device) and _rounds(model) else [])
+        paths = [own_path, "matmul"] if device.type == "cuda" else [own_path]
+        for path, precision in itertools.product(paths, precisions):
             with force_path(path), record_paths() as taken:
-                actual = _results(model, u, domain, device, dtype)
-            ops |= {op for op, used in taken if used != "reference"}
+                actual = _results(model, u, domain, device, precision)
+            ops |= {op for op, used in taken if used not in ("matmul", "reference")}
             errors = [(a - e).norm() / e.norm() for a, e in zip(actual, expected, strict=True)]
             error = torch.stack(errors).max().item()
-            worst[dtype] = max(worst[dtype], error)
-            if not error < tolerance:
-                print(f"{label}: MISMATCH of {error:.1e} in {dtype} for {name}")
+            worst[precision.name] = max(worst.get(precision.name, 0), error)
+            if not error < precision.tolerance:
+                print(f"{label}: MISMATCH of {error:.1e} in {precision.name} for {name}, {path}")
                 passed = False
-    errors_text = ", ".join(f"{error:.1e} in {dtype}" for dtype, error in worst.items())
+    errors_text = ", ".join(f"{error:.1e} in {name}" for name, error in worst.items())
     print(
         f"{label}: {'ok' if passed else 'FAILED'}; {len(ops)} native ops; largest error "
-        f"{errors_text}"
+        f"{errors_text}",
+        flush=True,
     )
     return passed
 
 
-def main() -> int:
+def _usual_calls(shrink: int) -> Iterator[tuple[torch.nn.Module, Domain, tuple[int, int]]]:
+    """Models at the sizes of training, with their batch size and channels."""
+    grid = Grid((128 // shrink,) * 2, rule="left")
+    basis = bases.Fourier((max(2, 24 // shrink),) * 2)
+    yield nn.NeuralOperator(1, 1, max(4, 64 // shrink), basis, n_layers=2), grid, (8, 1)
+    count = 4096 // shrink
+    cloud = Points(torch.rand(count, 2), torch.ones(count) / count, (0, 1))
+    yield nn.FiniteRank(16, 16, bases.Cosine(basis.modes)), cloud, (8, 16)
+    yield nn.KernelIntegral(kernels.Gaussian(0.1)), cloud, (1, 4)
+    linear, gelu = torch.nn.Linear, torch.nn.GELU()
+    net = torch.nn.Sequential(linear(36, 64), gelu, linear(64, 64), gelu, linear(64, 16))
+    yield nn.KernelIntegral(kernels.MLP(net, output="diagonal"), radius=0.1), cloud, (1, 16)
+
+
+def _print_choices(device: torch.device, shrink: int) -> None:
+    precisions = [_EXACT[0], *(_ROUNDED[:2] if _has_tensor_cores(device) else [])]
+    for (model, domain, sizes), precision in itertools.product(_usual_calls(shrink), precisions):
+        _results(model, torch.randn(*sizes, *domain.shape), domain, device, precision)
+    print(f"The trials' choices on {device}, with each path's milliseconds on a slice:")
+    for outcome in trial.outcomes.values():
+        if outcome.device == device:
+            shape = "x".join(map(str, outcome.shapes[0]))
+            times = ", ".join(f"{path} {1e3 * s:.3g}" for path, s in outcome.seconds.items())
+            chosen = (*outcome.ranking, "reference")[0]
+            print(f"  {outcome.op:<17}{outcome.precision:<10}{shape:<18}{chosen:<10}{times}")
+
+
+def main(*, is_quick: bool = False) -> int:
+    """With `is_quick`, the trials get tiny sizes."""
     sets, chosen = backend.module.instruction_sets(), backend.instruction_set
     print(f"fredholm {__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     print(f"CPU kernels: {', '.join(sets)}; using {chosen}")
@@ -143,9 +209,7 @@ def main() -> int:
     finally:
         backend.instruction_set = chosen
     for index in range(torch.cuda.device_count()):
-        passed.append(
-            _check_device(
-                f"cuda:{index} {torch.cuda.get_device_name(index)}", torch.device("cuda", index)
-            )
-        )
+        card = torch.device("cuda", index)
+        passed.append(_check_device(f"{card} {torch.cuda.get_device_name(index)}", card))
+        _print_choices(card, shrink=32 if is_quick else 1)
     return 0 if all(passed) else 1

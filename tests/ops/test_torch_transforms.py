@@ -15,6 +15,7 @@ from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix
 from fredholm.ops.spectral.mlp import mlp
 from fredholm.ops.spectral.sampling import grid_spec
+from fredholm.ops.spectral.whole import finite_rank, operator_layer
 from integral_oracles import (
     RADIAL,
     dense,
@@ -28,6 +29,8 @@ from oracles import as_function, assert_close, linear
 BASIS = fh.bases.Fourier((2, 3))
 GRID = fh.Grid((5, 4), rule="left")
 SPEC = grid_spec(BASIS._key, GRID, GRID._box, "evaluate")
+SPECS = (grid_spec(BASIS._key, GRID, GRID._box, "measure"), SPEC, "float32")
+MATRICES = (1, 2, 3, 3)
 gelu = torch.nn.functional.gelu
 
 
@@ -38,6 +41,11 @@ def on_points(op):
 def complex_product(a, b):
     (p, q), (r, s) = a[:, :, None].unbind(-1), b.unbind(-1)
     return torch.stack([p * r + q * s, p * s - q * r], -1).sum(1)
+
+
+def of_finite_rank(u, matrices):
+    mixed = (oracles.analyze(u, BASIS, GRID)[:, :, None] * matrices).sum(1)
+    return oracles.synthesize(mixed, BASIS, GRID)
 
 
 NET = sequential([6, 3, 2, 1]).double()
@@ -145,17 +153,27 @@ CASES = {
     "blend_shared": blending(1),
     "blend": blending(2),
     "mix": (
-        lambda a, b: mix(a, b, True, True, False),
+        lambda a, b: mix(a, b, is_complex=True, conj_a=True),
         complex_product,
         [(2, 3, 2, 2), (3, 2, 2, 2)],
     ),
     "layer": (
-        lambda *t: layer(*t, SPEC, "gelu", 0.0),
+        lambda *t: layer(*t, SPEC, "gelu", 0.0, "float32"),
         lambda u, w, b, c: gelu(linear(u, w, b) + oracles.synthesize(c, BASIS, GRID)),
         [(1, 1, 5, 4), (2, 1), (2,), (1, 2, 3, 3)],
     ),
+    "finite_rank": (
+        lambda u, matrices: finite_rank(u, matrices, GRID.shape, *SPECS)[0],
+        of_finite_rank,
+        [(2, 1, 5, 4), MATRICES],
+    ),
+    "operator_layer": (
+        lambda *t: operator_layer(*t, "gelu", 0.0, *SPECS)[0],
+        lambda u, matrices, w, b: gelu(linear(u, w, b) + of_finite_rank(u, matrices)),
+        [(2, 1, 5, 4), MATRICES, (2, 1), (2,)],
+    ),
     "mlp": (
-        lambda *t: mlp(*t, "gelu", 0.0),
+        lambda *t: mlp(*t, "gelu", 0.0, "float32"),
         lambda u, w1, b1, w2, b2: linear(gelu(linear(u, w1, b1)), w2, b2),
         [(2, 2, 3), (3, 2), (3,), (2, 3), (2,)],
     ),
@@ -233,7 +251,9 @@ def test_transform_in_each_argument_and_in_all(name, transform):
 @pytest.mark.parametrize(
     ("name", "transform"),
     [
-        *itertools.product(["analyze", "mix", "layer"], ["jvp_of_jvp", "vmap_of_grad", "jacfwd"]),
+        *itertools.product(
+            ["analyze", "mix", "layer", "operator_layer"], ["jvp_of_jvp", "vmap_of_grad", "jacfwd"]
+        ),
         *itertools.product(["radial", "leray_schauder"], ["vmap_of_grad", "jacfwd"]),
     ],
 )
@@ -248,11 +268,12 @@ RADIAL_SHAPES = [(1, 2, 2), (1, 3, 2), (2,), (1, 3, 4)]
 NETWORK_SHAPES = [(2, 2, 4), (2, 3, 4), (2, 3, 5, 2), (10,)]
 STAGES = [None, [4, 2], "gelu identity", [0.0, 0.0]]
 ON_GRAPH = [None, None, GRAPH.offsets, GRAPH.indices]
+BOTH = [True, True]
 OPS = {
     "radial": (RADIAL_SHAPES, [*ON_GRAPH, "gaussian", False]),
     "radial_moments": ([(1, 2, 4), *RADIAL_SHAPES], [*[None] * 4, "cauchy"]),
-    "network": (NETWORK_SHAPES, [*[None] * 4, *STAGES]),
-    "network_backward": ([(2, 2, 5, 2), *NETWORK_SHAPES], [*ON_GRAPH, *STAGES, True]),
+    "network": (NETWORK_SHAPES, [*[None] * 4, *STAGES, "float32"]),
+    "network_backward": ([(2, 2, 5, 2), *NETWORK_SHAPES], [*ON_GRAPH, *STAGES, True, "float32"]),
     "distances": ([(2, 4), (3, 4), (4,)], [2.0]),
     "distances_backward": ([(2, 3), (2, 4), (3, 4), (4,), (2, 3)], [1.0, True, False]),
     "distance_labels": ([(2, 4), (3, 4), (4,), (2, 3)], []),
@@ -264,11 +285,18 @@ OPS = {
     "expand": ([(2, 3, 3, 3)], [SPEC, [5, 4]]),
     "project_points": ([(2, 3, 7), (2, 7, 2)], [BASIS._key, [0, 1]]),
     "expand_points": ([(2, 3, 3, 3), (2, 7, 2)], [BASIS._key, [0, 0]]),
-    "mix": (CASES["mix"][2], [True, False, True]),
-    "layer": (CASES["layer"][2], [SPEC, "gelu", 0.0]),
-    "layer_backward": ([(1, 2, 5, 4), *CASES["layer"][2]], [SPEC, "gelu", 0.0, True]),
-    "mlp": (CASES["mlp"][2], ["silu", 0.0]),
-    "mlp_backward": ([(2, 2, 3), *CASES["mlp"][2]], ["silu", 0.0, True]),
+    "mix": (CASES["mix"][2], [True, False, True, "float32"]),
+    "layer": (CASES["layer"][2], [SPEC, "gelu", 0.0, "float32"]),
+    "layer_backward": ([(1, 2, 5, 4), *CASES["layer"][2]], [SPEC, "gelu", 0.0, True, "float32"]),
+    "finite_rank": ([(2, 1, 5, 4), MATRICES], [[3, 6], *SPECS]),
+    "finite_rank_backward": ([(2, 2, 3, 6), (2, 1, 3, 3), MATRICES], [[5, 4], BOTH, *SPECS]),
+    "operator_layer": (CASES["operator_layer"][2], ["gelu", 0.0, *SPECS]),
+    "operator_layer_backward": (
+        [(2, 2, 5, 4), (2, 1, 3, 3), (2, 2, 3, 3), *CASES["operator_layer"][2]],
+        ["gelu", 0.0, *SPECS, BOTH],
+    ),
+    "mlp": (CASES["mlp"][2], ["silu", 0.0, "float32"]),
+    "mlp_backward": ([(2, 2, 3), *CASES["mlp"][2]], ["silu", 0.0, True, "float32"]),
 }
 
 

@@ -220,9 +220,8 @@ def test_the_layer_solves_reloads_and_nests():
 @pytest.mark.parametrize("shape", [(1, 1, 30), (5, 2, 67), (3, 1, 2100)], ids=str)
 def test_the_anderson_kernel_matches_its_twin(shape, dtype, device):
     f, roots = torch.randn(shape, dtype=dtype), torch.rand(shape[0], 1, shape[2], dtype=dtype)
-    ours = AndersonSteps(f.to(device), roots.to(device), 0.7)
-    with fh.force_path("reference"):
-        twin = AndersonSteps(f, roots, 0.7)
+    ours = AndersonSteps.on_best_path(f.to(device), roots.to(device), 0.7)
+    twin = AndersonSteps(f, roots, 0.7, is_native=False)
     for step in range(20):  # the rings wrap twice
         if step != 3:  # a repeat gives differences of 0
             u, image = torch.randn(2, *shape, dtype=dtype)

@@ -106,7 +106,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(working_dtype(tensor.dtype))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def holds(condition: Tensor) -> bool | None:

@@ -41,6 +41,12 @@ def check_nodes(rule: str, nodes: int) -> None:
         )
 
 
+def coarser_count(rule: str, nodes: int) -> int:
+    """A count near `nodes` that the rule takes, with a power of 2 as its number of cells."""
+    cells = 1 << max(2, nodes.bit_length() - 1)
+    return cells + (cells - cell_count(rule, cells))
+
+
 def cell_count(rule: str, nodes: int) -> int:
     """One over the spacing of an equispaced rule."""
     return nodes if rule in ("left", "midpoint") else nodes - 1

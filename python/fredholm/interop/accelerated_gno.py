@@ -17,6 +17,7 @@ from ..domains.tiles import tiles
 from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, mlp_sum, runs_bare
 from ..ops.integral.pairs import Pairs
 from ..ops.integral.search import search_with_rim
+from ..ops.precision import requested_precision, without_autocast
 
 
 def _layers(net: Any) -> Layers | None:
@@ -75,7 +76,8 @@ class AcceleratedIntegralTransform(IntegralTransform):
             f = widened(f_y if f_y.dim() == 3 else f_y[None])
             inputs += [(False, f)] * reads_f
             values = f if multiplies else values
-        with torch.autocast(y.device.type, enabled=False):
+        precision = requested_precision(values)
+        with without_autocast(y.device):
             out = mlp_sum(
                 layers,
                 inputs,
@@ -83,6 +85,7 @@ class AcceleratedIntegralTransform(IntegralTransform):
                 values,
                 len(queries),
                 pairs,
+                precision,
             )
         if factors is None and self.reduction == "mean":
             out = out / offsets.diff().clamp(min=1)[:, None]

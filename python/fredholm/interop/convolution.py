@@ -84,7 +84,7 @@ def convolve(
     spectrum = project(
         widened(x), grid_spec(spectrum_key(kept, lowest, "whole"), source, source._box, "measure")
     )
-    spectrum = mix(spectrum, weight, True, False, False)
+    spectrum = mix(spectrum, weight, is_complex=True)
     if bias is not None and not any(shifts):  # as the constant mode, it saves a pass over the grid
         padding = [0, 1]
         for count, first in zip(reversed(kept), reversed(lowest), strict=True):

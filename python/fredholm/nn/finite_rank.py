@@ -10,9 +10,11 @@ from ..bases.basis import ProductBasis
 from ..domains import Domain, Grid
 from ..domains.checks import check_count, widened
 from ..domains.domain import check_query
+from ..ops.precision import requested_precision
 from ..ops.spectral import analysis
 from ..ops.spectral.mix import mix
 from ..ops.spectral.sampling import grid_spec
+from ..ops.spectral.whole import finite_rank
 from .inputs import check_input
 
 _COUPLINGS = ("dense", "low_rank", "diagonal", "convolution")
@@ -93,7 +95,12 @@ class FiniteRank(nn.Module):
         domain = self._checked_domain(u, domain)
         if query is None:
             query = domain
-        check_query(u, domain, query, sharded=True)
+        else:
+            check_query(u, domain, query, sharded=True)
+        if specs := self._specs(domain, query):
+            x, matrices = widened(u), widened(self.weight)
+            out = finite_rank(x, matrices, query.shape, *specs, requested_precision(u))[0]
+            return out if x is u else out.to(u.dtype)
         mixed = self._mixed(widened(u), domain)
         if isinstance(self.basis, Fourier) and self.coupling == "convolution":
             return analysis.from_spectrum(mixed, self.basis, self._key, domain, query).to(u.dtype)
@@ -108,18 +115,27 @@ class FiniteRank(nn.Module):
 
     def _mixed(self, u: Tensor, domain: Domain) -> Tensor:
         """The output's coefficients, or its half spectrum."""
+        precision = requested_precision(u)
         if isinstance(self.basis, Fourier) and self.coupling == "convolution":
             spectrum = analysis.to_spectrum(u, self.basis, self._key, domain)
-            return mix(spectrum, widened(self.weight), True, False, False)
+            return mix(spectrum, widened(self.weight), is_complex=True, precision=precision)
         coefficients = analysis.to_coefficients(u, self.basis, domain)
         if self.coupling == "diagonal":
-            return mix(coefficients, widened(self.weight), False, False, False)
+            return mix(coefficients, widened(self.weight), is_complex=False, precision=precision)
         flat = coefficients.flatten(1)
         if self.coupling == "dense":
             flat = flat @ widened(self.weight).flatten(2).flatten(0, 1)
         else:
             flat = flat @ widened(self.left).flatten(0, 1) @ widened(self.right).flatten(1)
         return flat.to(u.dtype).unflatten(1, (self.out_channels, *self.basis.shape))
+
+    def _specs(self, domain: Domain, query: Domain) -> tuple[str, str] | None:
+        """Those of both transforms, if the whole layer is one op."""
+        if self.coupling not in ("diagonal", "convolution") or not isinstance(domain, Grid):
+            return None
+        if not (synthesis := self._expansion(domain, query)):
+            return None
+        return grid_spec(self._key, domain, domain._box, "measure"), synthesis
 
     def _expansion(self, domain: Domain, query: Domain) -> str:
         """The spec with which the fused layer can expand `_mixed`, or "" if it cannot."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from ..bases import Basis, Custom
 from ..domains import Domain
 from ..domains.checks import check_count, widened
+from ..ops.precision import requested_precision
 from ..ops.spectral.analysis import check_basis, checked_domain
 from ..ops.spectral.mlp import mlp
 from .finite_rank import FiniteRank
@@ -23,7 +24,7 @@ class PointwiseNetwork(nn.Module):
 
     def forward(self, u: Tensor) -> Tensor:
         parameters = (self.first.weight, self.first.bias, self.second.weight, self.second.bias)
-        return mlp(u, *[widened(p) for p in parameters], "gelu", 0.0)
+        return mlp(u, *[widened(p) for p in parameters], "gelu", 0.0, requested_precision(u))
 
 
 class NeuralOperator(nn.Module):

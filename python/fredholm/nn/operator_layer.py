@@ -9,7 +9,9 @@ from ..domains import Domain, resample
 from ..domains.checks import widened
 from ..domains.domain import check_function, check_query
 from ..ops.activation import activate, activation_code
+from ..ops.precision import requested_precision
 from ..ops.spectral.layer import layer
+from ..ops.spectral.whole import operator_layer
 from .fields import field
 from .finite_rank import FiniteRank
 from .inputs import channels_of, check_input
@@ -91,17 +93,14 @@ class OperatorLayer(nn.Module):
     def forward(
         self, u: Tensor, domain: Domain | None = None, query: Domain | None = None
     ) -> Tensor:
-        integral = self.integral
-        check_input(u, self.in_channels, self.weight if isinstance(self.weight, Tensor) else u)
+        integral, weight, bias = self.integral, self.weight, self.bias
+        has_fields = isinstance(weight, nn.Module) or isinstance(bias, nn.Module)
+        check_input(u, self.in_channels, weight if isinstance(weight, Tensor) else u)
         if isinstance(integral, FiniteRank):
             domain = integral._checked_domain(u, domain)
         elif domain is not None:
             check_function(u, domain, sharded=True)
-        elif (
-            query is not None
-            or isinstance(self.weight, nn.Module)
-            or isinstance(self.bias, nn.Module)
-        ):
+        elif query is not None or has_fields:
             raise ValueError(
                 "domain is None, but a query, W(x) and b(x) need it. Pass the domain of u."
             )
@@ -112,12 +111,13 @@ class OperatorLayer(nn.Module):
             check_query(u, domain, query)
             skip = resample(x, domain, query)
         spec = ""
-        if (
-            type(integral) is FiniteRank
-            and isinstance(self.weight, Tensor)
-            and not isinstance(self.bias, nn.Module)
-        ):
-            assert domain is not None and target is not None
+        if type(integral) is FiniteRank and not has_fields:
+            assert domain is not None and target is not None and isinstance(weight, Tensor)
+            if query is None and (specs := integral._specs(domain, domain)):
+                tensors = (x, widened(integral.weight), widened(weight), self._constant(bias, x))
+                pointwise = (self._fused_activation, self.negative_slope)
+                out = operator_layer(*tensors, *pointwise, *specs, requested_precision(x))[0]
+                return self._finished(out, u)
             spec = integral._expansion(domain, target)
             if spec:
                 term = integral._mixed(x, domain)
@@ -130,21 +130,29 @@ class OperatorLayer(nn.Module):
                     f"the integral returned shape {tuple(term.shape)}, but the layer has "
                     f"out_channels={self.out_channels} on points of shape {tuple(skip.shape[2:])}."
                 )
-        out = self._combine(skip, term, spec, target)
-        return (self.activation(out) if callable(self.activation) else out).to(u.dtype)
+        return self._finished(self._combine(skip, term, spec, target), u)
 
     def extra_repr(self) -> str:
         return "" if isinstance(self.activation, nn.Module) else f"activation={self.activation!r}"
 
+    @property
+    def _fused_activation(self) -> str:
+        return self.activation if isinstance(self.activation, str) else "identity"
+
+    def _finished(self, out: Tensor, u: Tensor) -> Tensor:
+        out = self.activation(out) if callable(self.activation) else out
+        return out if out.dtype == u.dtype else out.to(u.dtype)
+
+    def _constant(self, bias: Tensor | nn.Module | None, like: Tensor) -> Tensor:
+        return widened(bias) if isinstance(bias, Tensor) else like.new_zeros(self.out_channels)
+
     def _combine(self, u: Tensor, term: Tensor, spec: str, where: Domain | None) -> Tensor:
-        name = self.activation if isinstance(self.activation, str) else "identity"
-        bias = (
-            widened(self.bias) if isinstance(self.bias, Tensor) else u.new_zeros(self.out_channels)
-        )
+        name, bias = self._fused_activation, self._constant(self.bias, u)
         if isinstance(self.bias, nn.Module):
             term = term + field("bias", self.bias, where, u, (self.out_channels,))
         if isinstance(self.weight, Tensor):
-            return layer(u, widened(self.weight), bias, term, spec, name, self.negative_slope)
+            options = (spec, name, self.negative_slope, requested_precision(u))
+            return layer(u, widened(self.weight), bias, term, *options)
         matrices = field("weight", self.weight, where, u, (self.out_channels, self.in_channels))
         z = (
             torch.einsum("boi...,bi...->bo...", matrices, u)

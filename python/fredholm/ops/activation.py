@@ -61,3 +61,24 @@ def activation_slope(z: Tensor, name: str, slope: float) -> Tensor:
         return s + z * s * (1 - s) * linear * (1 + 3 * cubic)
     s = z.sigmoid()
     return s * (1 - s) if name == "sigmoid" else s + z * s * (1 - s)
+
+
+def pulled_back(grad: Tensor, z: Tensor, name: str, slope: float) -> Tensor:
+    """grad times the activation's slope at z, by torch's fused kernels."""
+    aten = torch.ops.aten
+    if name == "identity":
+        return grad
+    if name == "relu":
+        return aten.threshold_backward(grad, z, 0)
+    if name == "leaky_relu":
+        return aten.leaky_relu_backward(grad, z, slope, self_is_result=False)
+    if name in ("gelu", "gelu_tanh"):
+        return aten.gelu_backward(grad, z, approximate="tanh" if name == "gelu_tanh" else "none")
+    if name == "silu":
+        return aten.silu_backward(grad, z)
+    return getattr(aten, f"{name}_backward")(grad, activate(z, name, slope))
+
+
+def has_kink(name: str) -> bool:
+    """Whether its slope jumps."""
+    return name in ("relu", "leaky_relu")

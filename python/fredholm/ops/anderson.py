@@ -6,7 +6,7 @@ It keeps state and has no derivative, so it is not registered with torch.
 import torch
 from torch import Tensor
 
-from . import backend, paths
+from . import backend, paths, trial
 
 _DEPTH = 8  # Anderson::kDepth
 _LONGEST_FOR_A_WARP = 1 << 12
@@ -15,17 +15,23 @@ _LONGEST_FOR_A_WARP = 1 << 12
 class AndersonSteps:
     """For u = f + K(u), in the norm whose weights are roots²."""
 
-    def __init__(self, f: Tensor, roots: Tensor, damping: float) -> None:
+    def __init__(self, f: Tensor, roots: Tensor, damping: float, *, is_native: bool) -> None:
         self._f, self._roots = f.contiguous(), roots.expand_as(f).contiguous()
         self._damping, self._step = damping, 0
         rows, length = f.flatten(1).shape
         self._history = f.new_empty(rows, 2 * _DEPTH + 2, length)
         self._gram = f.new_empty(rows, _DEPTH, _DEPTH, dtype=torch.float64)
-        self._is_native = (
+        self._is_native = is_native
+
+    @classmethod
+    def on_best_path(cls, f: Tensor, roots: Tensor, damping: float) -> "AndersonSteps":
+        is_native = (
             paths.forced != "reference"
             and backend.serves(f.device)
-            and (backend.name_for(f) != "cuda" or length <= _LONGEST_FOR_A_WARP)
+            and (backend.name_for(f) != "cuda" or f[:1].numel() <= _LONGEST_FOR_A_WARP)
+            and trial.verified("anderson", f, lambda: _kernel_agrees(f))
         )
+        return cls(f, roots, damping, is_native=is_native)
 
     def __call__(self, u: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
         """From u and K(u) to the next u, and the norms of the residual and of u, as (batch, 2)."""
@@ -59,3 +65,15 @@ class AndersonSteps:
             following = target - (mix[:, None].to(u.dtype) @ moves[:, :count])[:, 0]
         latest[:, 0], latest[:, 1] = target, residual
         return following.reshape(u.shape), norms
+
+
+def _kernel_agrees(like: Tensor) -> bool:
+    """Both forms take the same three steps, far from convergence."""
+    f = torch.arange(140, dtype=like.dtype, device=like.device).cos().view(2, 1, 70)
+    results = []
+    for is_native in (True, False):
+        steps, u = AndersonSteps(f, torch.ones_like(f), 1.0, is_native=is_native), f
+        for _ in range(3):
+            u, norms = steps(u, (u.roll(1, 2) * f.flip(2)).sin())
+        results.append(torch.cat([u.flatten(), norms.flatten()]))
+    return bool((results[0] - results[1]).norm() <= 1e-3 * results[1].norm())

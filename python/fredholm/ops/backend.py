@@ -10,7 +10,7 @@ import torch  # before the compiled module, so that both use torch's OpenMP libr
 from torch import Tensor
 
 from . import availability
-from .precision import PRECISIONS
+from .precision import PRECISIONS, card_precision
 
 module: Any = importlib.import_module("fredholm._C")
 
@@ -49,18 +49,35 @@ def takes_channels(like: Tensor, *channels: int) -> bool:
     )
 
 
+def precision_for(like: Tensor, precision: str) -> str:
+    """One of `PRECISIONS`, for an op's argument of that name. The CPU kernels round nothing."""
+    return card_precision(precision, like.dtype) if name_for(like) == "cuda" else "full"
+
+
 def call(kernel: str, like: Tensor, *args: Any, precision: str = "full") -> None:
-    """Runs a kernel in the dtype of `like` and on its device. CPU kernels ignore `precision`."""
+    """Runs a kernel in the dtype of `like` and on its device, at one of `PRECISIONS`."""
 
     def allocate(size: int) -> Tensor:
         return like.new_empty(size, dtype=torch.uint8)
 
     run = getattr(module, kernel)
     is_double, code = like.dtype == torch.float64, PRECISIONS.index(precision)
-    if like.is_cuda:
-        with torch.cuda.device(like.device):
-            stream = torch.cuda.current_stream().cuda_stream
-            run(("cuda", is_double, 1, like.device.index, stream, code, allocate), *args)
-    else:
+    if not like.is_cuda:
         # Never cached: a forked DataLoader worker has its own count, and hangs with its parent's.
         run((instruction_set, is_double, torch.get_num_threads(), 0, 0, code, allocate), *args)
+        return
+    index = like.get_device()
+    call = ("cuda", is_double, 1, index, current_stream(index), code, allocate)
+    if index == torch.cuda.current_device():
+        run(call, *args)
+    else:
+        with torch.cuda.device(index):  # torch's way back creates no context on an unused card
+            run(call, *args)
+
+
+def _public_stream(index: int) -> int:
+    return torch.cuda.current_stream(index).cuda_stream
+
+
+# The public way builds a Stream object, which takes about as long as a launch.
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)

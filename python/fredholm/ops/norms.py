@@ -81,7 +81,8 @@ def _norm(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
     if u.numel() == 0:
         return u.flatten(1).sum(1)
     with torch.autocast(u.device.type, enabled=False):
-        terms = norm_terms(widened(u), domain, k)
+        # On a card, TF32 could round the products that differentiate.
+        terms = norm_terms(u.double() if k > 0 and u.is_cuda else widened(u), domain, k)
         result = lebesgue(terms.flatten(1, 2), domain._measure(u).flatten(2), p)
         if isinstance(norm, Holder):
             result = result + _seminorm(highest_terms(terms, domain, k), domain, norm.alpha)

@@ -3,18 +3,22 @@
 Both settings hold for the whole process, because autograd runs backward on threads of its own.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-PATHS = ("native", "fft", "filter_bank", "reference")
+PATHS = ("native", "matmul", "fft", "filter_bank", "reference")
 
 forced: str | None = None
 _records: dict[int, list[tuple[str, str]]] = {}
+_thread = threading.local()
 
 
 @contextmanager
 def force_path(path: str | None) -> Iterator[None]:
-    """Makes ops take `path` wherever it applies: native, fft, filter_bank or reference.
+    """Makes ops take `path` wherever it applies: native, matmul, fft, filter_bank or reference.
+
+    `matmul` uses torch's matrix products, on any device. On a GPU no trial runs meanwhile.
 
     >>> with fh.force_path("reference"), fh.record_paths() as taken:
     ...     _ = fh.analyze(torch.ones(1, 1, 8), fh.bases.Fourier(4))
@@ -49,5 +53,16 @@ def record_paths() -> Iterator[list[tuple[str, str]]]:
 
 
 def record(op: str, path: str) -> None:
-    for taken in tuple(_records.values()):
-        taken.append((op, path))
+    if _records and not getattr(_thread, "is_muted", False):
+        for taken in tuple(_records.values()):
+            taken.append((op, path))
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keeps this thread's calls out of every record."""
+    previous, _thread.is_muted = getattr(_thread, "is_muted", False), True
+    try:
+        yield
+    finally:
+        _thread.is_muted = previous

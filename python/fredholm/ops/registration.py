@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,12 +17,13 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from . import backend, paths
+from .choice import Choice
 
 Shape = tuple[int, ...]
 Op = Callable[..., Any]
 
 _library = torch.library.Library("fredholm", "FRAGMENT")
+_REMEMBERED_CALLS = 256
 
 # Every op takes this as an unused last argument. torch.compile's disk cache knows an op by its name
 # and arguments alone, and would otherwise serve the backward graph of an older version.
@@ -35,13 +36,13 @@ def define(
     schema: str,
     *,
     shapes: Callable[..., Shape | list[Shape]],
-    native: Callable[..., tuple[Any, str] | None],
-    reference: Callable[..., Any],
+    compute: Callable[..., Any],
+    reference: Callable[..., Any] | None = None,
     vjp: Callable[..., Sequence[Tensor | None] | None] | None = None,
     jvp: Callable[..., Tensor | None] | None = None,
     batched: Sequence[int] = (),
-    linear: bool = False,
-    keeps_output: bool = False,
+    unsaved: Sequence[int] = (),
+    kept: Sequence[int] = (),
 ) -> Op:
     """Registers fredholm::`schema`, whose tensor arguments come first, and returns its caller.
 
@@ -50,15 +51,17 @@ def define(
     Args:
         shapes: (*args) checks the arguments and gives the shape of the output, or a list of them.
             Outputs are contiguous, and zero if any input that is not optional is empty.
-        native: (shapes, *args) gives the output and its path's name, or None to decline.
-        reference: (*args), the twin. It serves other devices and the derivatives not given here.
-        vjp: (needs, *grads, *args), made of ops, so that it can be differentiated again. It
-            may return None to leave a case to the twin.
+        compute: (*args) gives the output. It is a `Choice`, whose twin serves the derivatives not
+            given here, unless the op joins several others.
+        reference: for an op that joins others, (*args) gives the same by calling them. Transforms
+            then see those ops, and `vjp` gets None for an output without a gradient.
+        vjp: (needs, *grads, *args, *kept outputs), made of ops, so that it can be differentiated
+            again. It may return None to leave a case to the twin.
         jvp: (tangents, *args), likewise. A tangent may be None.
         batched: the arguments whose first axis is the output's and holds independent samples.
             `vmap` over these is one call; over any other it is a loop.
-        linear: keep no input alive for backward, and give `vjp` their shapes instead.
-        keeps_output: give `vjp` the output, detached, as its last argument.
+        unsaved: the arguments that backward does not keep alive. `vjp` gets their shapes instead.
+        kept: the outputs that `vjp` gets.
     """
     arguments, returns = schema.split(") -> ")
     name = _library.define(
@@ -69,6 +72,9 @@ def define(
     count = len(declared)
     required = [i for i, (optional, _) in enumerate(declared) if not optional]
     integers = [name in ("offsets", "indices") for _, name in declared]
+    joins_ops = reference is not None
+    twin = reference if reference is not None else cast(Choice, compute).reference
+    passed: set[tuple[Any, ...]] = set()  # recent calls that need no second check
 
     def apply(*args: Any) -> Any:
         return op(*args, REVISION)
@@ -93,25 +99,18 @@ def define(
 
     def kernel(*args: Any) -> Any:
         args = args[:-1]
-        sizes = checked_shapes(args)
-        if any(args[i].numel() == 0 for i in required):
-            return _each(args[0].new_zeros, sizes)
-        result = None
-        if paths.forced != "reference" and backend.serves(args[0].device):
-            result = native(sizes, *args)
-        if result is None:
-            with torch.autocast(args[0].device.type, enabled=False):
-                out = reference(*args)
-            # A copy, because an op's output may neither alias an input nor have other strides.
-            result = (
-                _each(
-                    lambda t: t.clone(memory_format=torch.contiguous_format),
-                    out if isinstance(out, Tensor) else list(out),
-                ),
-                "reference",
-            )
-        paths.record(name, result[1])
-        return result[0]
+        signature = (
+            *[t if t is None else (t.shape, t.dtype, t.device) for t in args[:count]],
+            *[tuple(option) if type(option) is list else option for option in args[count:]],
+        )
+        if signature not in passed:
+            sizes = checked_shapes(args)
+            if any(args[i].numel() == 0 for i in required):
+                return _each(args[0].new_zeros, sizes)
+            if len(passed) >= _REMEMBERED_CALLS:
+                passed.clear()
+            passed.add(signature)
+        return compute(*args)
 
     def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         tensors, rest = list(args[:count]), args[count:-1]
@@ -131,10 +130,13 @@ def define(
         return apply(*tensors, *rest).unflatten(0, (info.batch_size, samples)), 0
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    autograd = _autograd_kernel(name, op, count, reference, vjp, jvp, linear, keeps_output)
-    _library.impl(name, autograd, "Autograd")
+    derivatives = _Derivatives(twin, vjp, jvp, unsaved, kept, takes_none=joins_ops and bool(vjp))
+    _library.impl(name, _autograd_kernel(name, op, count, derivatives), "Autograd")
     torch.library.register_fake(op, fake, lib=_library)
-    torch.library.register_vmap(op, vmap, lib=_library)
+    if joins_ops:
+        _library.impl(name, lambda *args: twin(*args[:-1]), "FuncTorchBatched")
+    else:
+        torch.library.register_vmap(op, vmap, lib=_library)
     for device in ("cpu", "cuda"):
         torch.library.register_autocast(op, device, torch.float32, lib=_library)
     return apply
@@ -144,37 +146,50 @@ def _each(function: Callable[[Any], Tensor], outputs: Any) -> Any:
     return tuple(map(function, outputs)) if isinstance(outputs, list) else function(outputs)
 
 
+class _Derivatives(NamedTuple):
+    reference: Callable[..., Any]
+    vjp: Callable[..., Sequence[Tensor | None] | None] | None
+    jvp: Callable[..., Tensor | None] | None
+    unsaved: Sequence[int]
+    kept: Sequence[int]
+    takes_none: bool  # for an output without a gradient
+
+
 def _autograd_kernel(
-    name: str,
-    op: Callable[..., Any],
-    count: int,
-    reference: Callable[..., Any],
-    vjp: Callable[..., Sequence[Tensor | None] | None] | None,
-    jvp: Callable[..., Tensor | None] | None,
-    linear: bool,
-    keeps_output: bool,
+    name: str, op: Callable[..., Any], count: int, derivatives: _Derivatives
 ) -> Callable[..., Any]:
+    reference, vjp, jvp, unsaved, kept, takes_none = derivatives
+
     def below(*args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
 
     def forward(ctx: Any, *args: Any) -> Any:
         ctx.options = args[count:-1]
-        # Function.apply turns both modes off, but outer levels of torch.func still need them.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-            out = below(*args)
-        if linear:
-            ctx.shapes = [t.shape for t in args[:count]]
+        if torch._C._are_functorch_transforms_active():
+            # Function.apply turns both modes off, but outer levels of torch.func still need them.
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+                out = below(*args)
         else:
-            ctx.save_for_backward(*args[:count], *[out] * keeps_output)
+            out = below(*args)
+        saved = list(args[:count])
+        ctx.shapes = {i: saved[i].shape for i in unsaved}
+        for i in unsaved:
+            saved[i] = None
+        outputs = (out,) if isinstance(out, Tensor) else out
+        ctx.save_for_backward(*saved, *[outputs[i] for i in kept])
+        if takes_none:
+            ctx.set_materialize_grads(False)
         return out
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, options = ctx.shapes if linear else ctx.saved_tensors, ctx.options
-        tensors, kept = saved[:count], [t.detach() for t in saved[count:]]
-        out = None if vjp is None else vjp(ctx.needs_input_grad, *grads, *tensors, *options, *kept)
+        saved, options = list(ctx.saved_tensors), ctx.options
+        for i, shape in ctx.shapes.items():
+            saved[i] = shape
+        tensors, outputs, needs = saved[:count], saved[count:], ctx.needs_input_grad
+        out = None if vjp is None else vjp(needs, *grads, *tensors, *options, *outputs)
         if out is None:
-            wanted = {i: t for i, t in enumerate(tensors) if ctx.needs_input_grad[i]}
+            wanted = {i: t for i, t in enumerate(tensors) if needs[i]}
 
             def twin(moved: dict[int, Tensor]) -> Any:
                 return reference(*[moved.get(i, t) for i, t in enumerate(tensors)], *options)
@@ -198,6 +213,8 @@ def _autograd_kernel(
             torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in args[:count])
         ):
             return below(*args)
+        if not torch._C._are_functorch_transforms_active():
+            return function.apply(*args)
         with enable_single_level_autograd_function():
             return function.apply(*args)
 
@@ -220,5 +237,9 @@ def keeps_graph() -> bool:
 
 
 def expect(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-    if tuple(tensor.shape) != tuple(shape):
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but it must be {tuple(shape)}.")
+    expect_shape(name, tensor.shape, shape)
+
+
+def expect_shape(name: str, found: Sequence[int], shape: Sequence[int]) -> None:
+    if tuple(found) != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(found)}, but it must be {tuple(shape)}.")

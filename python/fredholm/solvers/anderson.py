@@ -10,7 +10,7 @@ def anderson(progress: Progress, damping: float, patience: int = 30) -> None:
     u, residual = progress.begin(steps=300, patience=patience)
     if not progress.active.any():
         return
-    step = AndersonSteps(progress.f, progress.roots, damping)
+    step = AndersonSteps.on_best_path(progress.f, progress.roots, damping)
     following, _ = step(u, residual - (progress.f - u))
     while progress.active.any():
         u = progress.held(following)

@@ -20,7 +20,7 @@ Inverse = Callable[[Tensor, Tensor], Tensor]
 def chord(progress: Progress, function: Map, inverse: Inverse) -> None:
     """`function` is u - K(u), for any subset of the samples."""
     u, residual = progress.begin(steps=60, patience=5)
-    mixed = AndersonSteps(torch.zeros_like(u), progress.roots, 1.0)
+    mixed = AndersonSteps.on_best_path(torch.zeros_like(u), progress.roots, 1.0)
     while (active := progress.active).any():
         rows = torch.from_numpy(active.nonzero()[0]).to(u.device)
         if active.all():

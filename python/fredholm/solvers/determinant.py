@@ -17,6 +17,7 @@ from ..ops.integral.dense import jacobian
 from ..ops.integral.dispatch import check_causal
 from ..ops.integral.prepared import Integral, prepare
 from ..ops.modules import pinned
+from ..ops.precision import full_precision
 from .direct import by_matrix
 from .marching import BLOCK
 from .operator import MOST_DENSE, IntegralOperator
@@ -103,7 +104,7 @@ def logdet(
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(tracks),
-            torch.autocast(u.device.type, enabled=False),
+            full_precision(u.device),
         ):
             point = point.clone()
             integral = prepare(kernel, domain, domain, point, radius, causal)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from ..ops.precision import full_precision
 from ..ops.registration import is_transformed
 
 Arguments = ParamSpec("Arguments")
@@ -50,7 +51,7 @@ def iterating(like: Tensor) -> Iterator[None]:
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(like.device.type, enabled=False),
+        full_precision(like.device),
         saved_tensors_hooks(Tensor.detach, lambda t: t),
         np.errstate(all="ignore"),
     ):

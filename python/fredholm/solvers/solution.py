@@ -13,6 +13,7 @@ from ..kernels.kernel import Kernel
 from ..ops.integral import Neighbors
 from ..ops.integral.prepared import prepare
 from ..ops.modules import snapshot
+from ..ops.precision import full_precision
 from .adjoint import with_gradient
 from .failure import ConvergenceError
 from .operator import Operator
@@ -83,7 +84,7 @@ class Solution:
         valid = per_sample(checked_samples("f", known, problem.throw), u) & self.converged.view(
             -1, 1, 1
         )
-        with torch.autocast(u.device.type, enabled=False):
+        with full_precision(u.device):
             integral = prepare(
                 problem.kernel, problem.domain, query, u, problem.radius, problem.causal
             )

@@ -13,6 +13,7 @@ from ..kernels.kernel import Kernel
 from ..kernels.radial import Radial
 from ..ops.integral.prepared import Integral, prepare
 from ..ops.modules import snapshot
+from ..ops.precision import full_precision
 from .adjoint import with_gradient
 from .failure import ConvergenceError
 from .methods import iterate
@@ -99,7 +100,7 @@ def solve(
         u = _with_stand_ins(progress, integral)
 
     if torch.is_grad_enabled():
-        with torch.autocast(f.device.type, enabled=False):
+        with full_precision(f.device):
             if known.requires_grad or _may_have_graph(kernel, domain, integral, u):
                 tracked = prepare(kernel, domain, domain, u, None, causal, integral.neighbors)
                 u = with_gradient(progress, u, known + tracked(u), inverse, throw)

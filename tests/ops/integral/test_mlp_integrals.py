@@ -123,10 +123,10 @@ def test_tensor_cores_only_when_torch_allows_tf32(device, request, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["emulator", "cuda"], indirect=True)
-def test_cuda_leaves_deterministic_mode_to_the_twin(device):
+def test_cuda_leaves_deterministic_mode_to_torch(device):
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        assert check_mlp([5], INPUTS, "diagonal", torch.float32, device) == {"reference"}
+        assert check_mlp([5], INPUTS, "diagonal", torch.float32, device) == {"matmul"}
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -1,5 +1,6 @@
 """The per-mode product, the fused layer and the pointwise network, against autograd in float64."""
 
+import functools
 import math
 
 import pytest
@@ -31,16 +32,17 @@ def test_mix(device, dtype, sizes, flags):
         return torch.view_as_real(torch.einsum("prk,rqk->pqk", a, b))
 
     inputs = [torch.randn(rows, depth, modes, *parts), torch.randn(depth, columns, modes, *parts)]
-    assert assert_matches(lambda a, b: mix(a, b, *flags), oracle, inputs, dtype, device) == {
-        "native"
-    }
+    ours = functools.partial(mix, is_complex=flags[0], conj_a=flags[1], conj_b=flags[2])
+    assert assert_matches(ours, oracle, inputs, dtype, device) == {"native"}
+    with fh.force_path("matmul"):
+        assert assert_matches(ours, oracle, inputs, dtype, device) == {"matmul"}
 
 
 def test_mix_takes_any_strides(device):
     a = torch.randn(1, 4, 6, 10, device=device).expand(3, -1, -1, -1)[..., ::2]
     b = torch.randn(5, 4, 6, 5, device=device).transpose(0, 1)
     assert_close(
-        mix(a, b, False, False, False), torch.einsum("pr...,rq...->pq...", a.double(), b.double())
+        mix(a, b, is_complex=False), torch.einsum("pr...,rq...->pq...", a.double(), b.double())
     )
 
 
@@ -63,7 +65,7 @@ def check_layer(basis, grid, channels, activation, dtype, device, batch=2):
         )
 
     return assert_matches(
-        lambda *t: layer(*t, spec, activation, 0.2), oracle, inputs, dtype, device
+        lambda *t: layer(*t, spec, activation, 0.2, "float32"), oracle, inputs, dtype, device
     )
 
 
@@ -91,7 +93,7 @@ def test_layer_tile_edges_and_rows_shared_by_threads(threads, count, shape):
         )
 
 
-@pytest.mark.parametrize("path", ["fft", "reference"])
+@pytest.mark.parametrize("path", ["fft", "matmul", "reference"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_layer_on_other_paths(path, activation):
     with fh.force_path(path):
@@ -112,7 +114,14 @@ def test_activations_over_their_whole_range(device, dtype, activation):
 
     def run(z):
         return layer(
-            z[None, None], ones, 0 * ones[0], torch.zeros_like(z)[None, None], "", activation, 0.2
+            z[None, None],
+            ones,
+            0 * ones[0],
+            torch.zeros_like(z)[None, None],
+            "",
+            activation,
+            0.2,
+            "float32",
         )[0, 0]
 
     out, expected = run(z), ACTIVATIONS[activation](exact)
@@ -138,7 +147,9 @@ def check_mlp(sizes, points, activation, dtype, device):
     def oracle(u, w1, b1, w2, b2):
         return linear(ACTIVATIONS[activation](linear(u, w1, b1)), w2, b2)
 
-    return assert_matches(lambda *t: mlp(*t, activation, 0.2), oracle, tensors, dtype, device)
+    return assert_matches(
+        lambda *t: mlp(*t, activation, 0.2, "float32"), oracle, tensors, dtype, device
+    )
 
 
 @given(
@@ -150,9 +161,11 @@ def test_mlp(device, dtype, sizes, points, activation):
     assert check_mlp(sizes, points, activation, dtype, device) == {"native"}
 
 
-def test_mlp_twin():
-    with fh.force_path("reference"):
-        assert check_mlp((3, 5, 2), 11, "gelu", torch.float64, "cpu") == {"reference"}
+@pytest.mark.parametrize("path", ["matmul", "reference"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_mlp_on_other_paths(path, activation):
+    with fh.force_path(path):
+        assert check_mlp((3, 5, 2), 11, activation, torch.float64, "cpu") == {path}
 
 
 def test_more_channels_than_shared_memory_holds(device):
@@ -166,7 +179,7 @@ def test_weight_gradients_keep_float32_accuracy_and_repeat():
     u = 1 + torch.rand(1, 2, 2_000_000)
     weight, bias = torch.eye(2, requires_grad=True), torch.zeros(2, requires_grad=True)
     first, second = (
-        torch.autograd.grad(layer(u, weight, bias, u, "", "relu", 0.0), weight, u)[0]
+        torch.autograd.grad(layer(u, weight, bias, u, "", "relu", 0.0, "float32"), weight, u)[0]
         for _ in range(2)
     )
     assert_close(first, u[0].double() @ u[0].double().T, 1e-6)

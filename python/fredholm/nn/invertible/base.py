@@ -8,6 +8,7 @@ from ...domains import Domain
 from ...domains.checks import check_parameter, check_real, checked_finite, holds, widened
 from ...domains.domain import check_function
 from ...ops import norm
+from ...ops.precision import full_precision
 from ..certificates import Certificate, certify
 
 Pushed = tuple[Tensor, Tensor | None]
@@ -28,7 +29,7 @@ class Invertible(nn.Module):
 
     def forward(self, u: Tensor, domain: Domain | None = None) -> Tensor:
         x, domain = self._checked("u", u, domain, self.in_channels)
-        with torch.autocast(u.device.type, enabled=False):
+        with full_precision(u.device):
             return self._push(x, domain, False)[0].to(u.dtype)
 
     def inverse(self, v: Tensor, domain: Domain | None = None, *, project: bool = False) -> Tensor:
@@ -38,7 +39,7 @@ class Invertible(nn.Module):
         the part of its output that it can explain.
         """
         y, domain = self._checked("v", v, domain, self.out_channels)
-        with torch.autocast(v.device.type, enabled=False):
+        with full_precision(v.device):
             u = self._pull(y, domain)
             if not self._is_square and not project:
                 u = self._in_range("v", u, y, domain, v.dtype)
@@ -56,7 +57,7 @@ class Invertible(nn.Module):
                 "determinant. For a density on its range, pass it to fh.nn.Flow as the decoder."
             )
         x, domain = self._checked("u", u, domain, self.in_channels)
-        with torch.autocast(u.device.type, enabled=False):
+        with full_precision(u.device):
             log = self._push(x, domain, True)[1]
         assert log is not None
         return log.expand(len(u)).contiguous()

@@ -12,6 +12,7 @@ from ...domains import Domain, Grid
 from ...domains.checks import check_count, working_dtype
 from ...domains.domain import check_domain, check_one_mesh
 from ...ops.pointwise import linear
+from ...ops.precision import full_precision
 from ...ops.spectral import analysis
 from ...ops.spectral.layer import layer
 from ...ops.spectral.modes import Modes
@@ -79,7 +80,7 @@ class BijectiveFiniteRank(Invertible):
         """
         check_domain("domain", domain)
         check_one_mesh("the singular values", domain)
-        with torch.autocast(self.mixing.weight.device.type, enabled=False):
+        with full_precision(self.mixing.weight.device):
             return self._singular_values(domain)
 
     def _singular_values(self, domain: Domain) -> Tensor:
@@ -154,7 +155,7 @@ class BijectiveFiniteRank(Invertible):
         a = linear(analysed(z), matrix).addcmul(
             of_ones, offset.view(-1, *[1] * (of_ones.dim() - 2))
         )
-        return layer(z, matrix, offset, changed(a, True), spec, "identity", 0.0)
+        return layer(z, matrix, offset, changed(a, True), spec, "identity", 0.0, "float32")
 
     def _certify(self, domain: Domain, like: Tensor) -> Certificate:
         Modes(self.basis, domain, like)

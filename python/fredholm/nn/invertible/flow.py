@@ -12,6 +12,7 @@ from ...domains import Domain, Grid
 from ...domains.checks import check_count, check_parameter, checked_finite, widened
 from ...domains.domain import check_domain
 from ...domains.grid import unit_grid
+from ...ops.precision import full_precision
 from ...ops.spectral import analysis
 from ...ops.spectral.modes import Modes, degrees
 from .base import Invertible
@@ -90,7 +91,7 @@ class Flow(nn.Module):
         domain = analysis.checked_domain(samples, basis, domain)
         channels = getattr(options.get("decoder"), "in_channels", None) or samples.shape[1]
         flow = cls(basis, channels, layers, **options).to(samples.device, widened(samples).dtype)
-        with torch.no_grad(), torch.autocast(samples.device.type, enabled=False):
+        with torch.no_grad(), full_precision(samples.device):
             a = flow._coefficients("samples", samples, domain, True)[0]
             flow.reference.fit(a.unflatten(1, (channels, -1)), floor)
         return flow
@@ -127,7 +128,7 @@ class Flow(nn.Module):
                 "out."
             )
         domain = analysis.checked_domain(u, self.basis, domain)
-        with torch.autocast(u.device.type, enabled=False):
+        with full_precision(u.device):
             a, latent = self._coefficients("u", u, domain, project)
             z = self.reference.whiten(a)
             noise, log = self.layers._push(self._on_grid(z), self.grid, True)
@@ -148,7 +149,7 @@ class Flow(nn.Module):
         mean = widened(self.reference.mean)
         shape = (check_count("count", count, least=0), len(mean))
         noise = torch.randn(shape, generator=generator, dtype=mean.dtype, device=mean.device)
-        with torch.autocast(mean.device.type, enabled=False):
+        with full_precision(mean.device):
             z = self._off_grid(self.layers._pull(self._on_grid(noise), self.grid))
             a = self.reference.colour(z).unflatten(1, (self.channels, *self.basis.shape))
             u = domain._masked(analysis.synthesize(a, self.basis, domain))

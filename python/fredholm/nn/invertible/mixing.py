@@ -51,7 +51,7 @@ class Mixing(nn.Module):
             return from_frequencies(mixed, self.basis)
         weight = self._weight(inverse)
         if self.coupling == "diagonal":
-            return mix(a, weight, False, False, False)
+            return mix(a, weight, is_complex=False)
         if self.coupling == "dense":
             return (a.flatten(1) @ weight).view(a.shape)
         frame = self._frame()
@@ -59,7 +59,7 @@ class Mixing(nn.Module):
 
     def change_of_spectrum(self, spectrum: Tensor, inverse: bool) -> Tensor:
         """The same for a convolution, on the half spectrum."""
-        return mix(spectrum, self._weight(inverse), True, False, False)
+        return mix(spectrum, self._weight(inverse), is_complex=True)
 
     def log_det(self) -> Tensor:
         return self._with_conjugates(log_det(self._matrices())[..., None]).sum()

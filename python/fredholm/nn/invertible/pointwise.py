@@ -78,7 +78,9 @@ class Pointwise(nn.Module):
         if spec:
             assert term is not None
             name = activation.name if is_fused else "identity"
-            z = layer(u, matrix, offset, linear(term, matrix), spec, name, activation.slope)
+            z = layer(
+                u, matrix, offset, linear(term, matrix), spec, name, activation.slope, "float32"
+            )
         else:
             z = pointwise_product(matrix, u if term is None else u + term) + _spread_out(offset, u)
         v = domain._masked(z if is_fused else activation(z))

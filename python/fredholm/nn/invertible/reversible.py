@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from ...domains import Domain
 from ...ops.graphs import leaves_beside
 from ...ops.modules import snapshot
+from ...ops.precision import full_precision
 from ..certificates.spaces import noise
 from .base import Pushed
 
@@ -78,7 +79,7 @@ class _Reversible(torch.autograd.Function):
         first, v = (t.detach() for t in ctx.saved_tensors[:2])
         layers, domain, sketch = list(ctx.layers), ctx.domain, _sketcher(first)
         totals: list[Tensor | None] = [None] * len(ctx.sources)
-        with torch.autocast(v.device.type, enabled=False):
+        with full_precision(v.device):
             for index, layer in reversed(list(enumerate(layers))):
                 v = layer._pull(v, domain) if index > 0 else first
                 if index > 0 and _has_drifted(sketch(v), ctx.sketches[index], domain):

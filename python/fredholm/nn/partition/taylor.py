@@ -12,6 +12,7 @@ from ...domains.domain import check_one_mesh
 from ...ops import distances
 from ...ops.norms import Norm
 from ...ops.partition.metric import check_vectors
+from ...ops.precision import full_precision
 from ..inputs import takes_domain
 from .base import ExpandingModel
 from .centers import choose_centers, default_count
@@ -100,7 +101,7 @@ class TaylorPatches(ExpandingModel):
                 raise ValueError(f"operator gave {len(out)} outputs for {len(u)} samples.")
             return widened(out if target is None else target._masked(out))
 
-        with torch.no_grad(), torch.autocast(samples.device.type, enabled=False):
+        with torch.no_grad(), full_precision(samples.device):
             image = run(centers[:1].clone())
             functions, spread = _directions(samples, domain, rank, len(centers) * image.numel())
             images = torch.cat([run(some.clone()) for some in centers.split(batch_size)])

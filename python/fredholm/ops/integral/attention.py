@@ -1,5 +1,7 @@
 """The integral softmax, on torch's fused attention."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,22 +9,34 @@ from torch.nn import functional
 from ...kernels import Attention
 from .. import paths
 from ..modules import pinned
+from ..precision import HALVES
 from ..registration import is_transformed
 from .pairs import Pairs, Tile
 from .recompute import recomputed_sum
 from .sides import Side
 from .tiled import tiled_sum
 
+# The logarithm of 0: so low that no score makes up for it, yet finite, since gradients multiply it
+# by 0. A weight's and a mask's together still fit float16.
+_FLOOR = -1e30
+_HALF_FLOOR = -3e4
 
-def attention_sum(kernel: Attention, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
-    q, k, v = (
-        pinned(layer)(u).unflatten(2, (kernel.heads, layer.out_features // kernel.heads))
-        for layer, u in (
-            (kernel.query, queries.u),
-            (kernel.key, sources.u),
-            (kernel.value, sources.u),
-        )
-    )
+
+def attention_sum(
+    kernel: Attention, queries: Side, sources: Side, pairs: Pairs, precision: str
+) -> Tensor:
+    # The fused attention has no forward mode, and does not take a graph.
+    is_fused = pairs.offsets is None and paths.forced != "reference" and not is_transformed()
+    half = HALVES.get(precision) if is_fused else None
+    with nullcontext() if half is None else torch.autocast("cuda", half):
+        q, k, v = [
+            pinned(layer)(u).unflatten(2, (kernel.heads, layer.out_features // kernel.heads))
+            for layer, u in (
+                (kernel.query, queries.u),
+                (kernel.key, sources.u),
+                (kernel.value, sources.u),
+            )
+        ]
     q = q * q.shape[3] ** -0.5
     if q.numel() == 0 or k.numel() == 0:  # zeros, which still depend on the inputs
         return (
@@ -30,32 +44,46 @@ def attention_sum(kernel: Attention, queries: Side, sources: Side, pairs: Pairs)
             .mul(v.sum(1, keepdim=True))
             .flatten(2)
         )
-    # The fused attention has no forward mode, and does not take a graph.
-    if pairs.offsets is not None or paths.forced == "reference" or is_transformed():
+    if not is_fused:
         return _in_tiles(q, k, v, queries, sources, pairs)
     paths.record("kernel_integral", "attention")
-    return _fused(q, k, v, sources.weights, pairs)
+    return _fused(q, k, v, sources.weights, pairs).to(sources.weights.dtype)
 
 
-def _log(weights: Tensor) -> Tensor:
-    """So low at 0 that no score makes up for it, yet finite, since gradients multiply it by 0."""
+def _log(weights: Tensor, floor: float = _FLOOR) -> Tensor:
     absent = weights == 0
-    return torch.where(absent, -1e30, torch.where(absent, 1, weights).log())
+    return torch.where(absent, floor, torch.where(absent, 1, weights).log())
+
+
+def _log_features(weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """Numbers in `dtype` whose sum is log w, up to a constant for each sample.
+
+    One bfloat16 number would miss a weight by 6%, so a second holds what rounding took.
+    """
+    if dtype not in HALVES.values():
+        return _log(weights)
+    logs = _log(weights, _HALF_FLOOR)
+    logs = logs - logs.detach().amax(1, keepdim=True)
+    # By arithmetic, since a compiler may skip a cast there and back. Its 7 bits fit either dtype.
+    step = torch.exp2(logs.detach().abs().clamp(min=1).log2().ceil() - 7)
+    coarse = (logs.detach() / step).round() * step
+    return torch.cat([coarse, torch.where(weights == 0, 0, logs - coarse)], 2).to(dtype)
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, pairs: Pairs) -> Tensor:
-    # log w is one more feature of the keys. As a mask, its gradient would store every pair.
-    channels = v.shape[3]
-    logs = _log(weights)[..., None].expand(*k.shape[:3], 1)
-    parts = (functional.pad(q, (0, 1), value=1), torch.cat([k, logs], 3), v)
-    width = -(-max(k.shape[3] + 1, channels) // 8) * 8  # the fused kernels want one width
+    # log w joins the keys' features. As a mask, it would rule out the flash kernel, and its
+    # gradient would store every pair.
+    channels, floor = v.shape[3], _HALF_FLOOR if q.dtype in HALVES.values() else _FLOOR
+    logs = _log_features(weights, q.dtype)[:, :, None].expand(*k.shape[:3], -1)
+    parts = (functional.pad(q, (0, logs.shape[3]), value=1), torch.cat([k, logs], 3), v)
+    width = -(-max(parts[0].shape[3], channels) // 8) * 8  # the fused kernels want one width
     q, k, v = (functional.pad(t, (0, width - t.shape[3])).transpose(1, 2) for t in parts)
 
     def masked(piece: slice) -> Tensor:
         factor = pairs.tile(piece, q.shape[2], q.device).factor
         assert factor is not None
         out = functional.scaled_dot_product_attention(
-            q[:, :, piece], k, v, _log(factor)[:, None], scale=1
+            q[:, :, piece], k, v, _log(factor, floor)[:, None].to(q.dtype), scale=1
         )
         reached = ((factor != 0) & (weights.mT != 0)).any(2)
         return torch.where(reached[:, None, :, None], out, 0).transpose(1, 2)
@@ -78,7 +106,7 @@ def _in_tiles(
         logs = _log(tile.weighted(tile.at_sources(weights)))
         return torch.einsum("sijhc,sijhc->sijh", tile.at_queries(q), tile.at_sources(k)) + logs
 
-    top = torch.full_like(q[..., 0], -1e30).detach()
+    top = torch.full_like(q[..., 0], _FLOOR).detach()
     for tile in pairs.tiles(q, k, heads * width):
         highest = scores(tile, q, k, sources.weights).detach().amax(2)
         top = top.scatter_reduce(1, tile.rows[None, :, None].expand_as(highest), highest, "amax")

@@ -70,6 +70,31 @@ class AllPairs:
             yield mesh, near & self.x_present[mesh, piece, None] & self.y_present[mesh]
 
 
+def agrees_with_twin(like: Tensor) -> bool:
+    """Whether both find the same pairs, on that device and in that dtype.
+
+    The points are whole numbers, so that rounding cannot move one across the radius.
+    """
+    draws = torch.Generator("cpu").manual_seed(0)
+    x, y = (
+        torch.randint(12, (2, count, 3), generator=draws, device="cpu").to(like)
+        for count in (150, 210)
+    )
+    present = [t[..., 0] != 5 for t in (x, y)]
+    radius = like.new_full((1,), 2.5)
+    ours, twin = CellList(x, y, *present, radius), AllPairs(x, y, *present)
+    counts = twin.counts(radius)
+    if not torch.equal(ours.counts(radius), counts):
+        return False
+    offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    queries = torch.repeat_interleave(counts)
+    pairs = []
+    for finder in (ours, twin):
+        finder.fill(radius, offsets, indices := torch.empty_like(queries))
+        pairs.append((queries * y.numel() + indices).sort().values)
+    return torch.equal(*pairs)
+
+
 def _cells(points: Tensor, present: Tensor, width: Tensor) -> tuple[Tensor, list[int]]:
     """Each point's cell number, or a negative one if it is absent, and the strides of the numbers.
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...domains import Domain, Sharded
@@ -10,6 +9,7 @@ from ...domains.checks import check_positive, widened
 from ...domains.domain import check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
 from ..modules import snapshot
+from ..precision import requested_precision, without_autocast
 from .neighbors import Neighbors
 from .prepared import prepare
 from .sharded import sum_shards
@@ -55,25 +55,14 @@ def kernel_integral(
     target = domain if query is None else query
     check_query(u, domain, target, sharded=True)
     _check_u_query(kernel, u, target, u_query, target is domain or target == domain)
-    if torch.is_autocast_enabled(u.device.type):
-        with torch.autocast(u.device.type, enabled=False):
-            return kernel_integral(
-                kernel,
-                u,
-                domain,
-                query=query,
-                u_query=u_query,
-                radius=radius,
-                causal=causal,
-                neighbors=neighbors,
-            )
-
+    precision = requested_precision(u)
     values = widened(u).flatten(2)
     at_queries = values if u_query is None else widened(u_query).flatten(2)
 
     def integral(values: Tensor, sources: Domain) -> Tensor:
-        prepared = prepare(kernel, sources, target._own(), u, radius, causal, neighbors)
-        return prepared(values, at_queries)
+        with without_autocast(u.device):  # which would round coordinates and weights
+            prepared = prepare(kernel, sources, target._own(), u, radius, causal, neighbors)
+            return prepared._replace(precision=precision)(values, at_queries)
 
     if not isinstance(domain, Sharded):
         out = integral(values, domain)

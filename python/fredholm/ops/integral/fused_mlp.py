@@ -98,12 +98,14 @@ def mlp_sum(
     values: Tensor,
     queries: int,
     pairs: Pairs,
+    precision: str,
 ) -> Tensor:
     """Gives (1 or batch, queries, out).
 
     Args:
         inputs: the network's, in order, each with whether it belongs to the queries.
         values: what multiplies the network: the weighted u, or for an integrand the weights.
+        precision: of the products per pair. The first layer, which reads coordinates, has none.
     """
     first, *matrices, last = [_affine(linear) for linear in layers.linears]
     samples = count_samples(pairs.query_keys, *[t for _, t in inputs])
@@ -139,6 +141,7 @@ def mlp_sum(
         [matrix.shape[1] for matrix in (first, *matrices)],
         " ".join([name for name, _ in activations]),
         [slope for _, slope in activations],
+        precision,
     )
     if output != "diagonal":
         channels = values.shape[2]

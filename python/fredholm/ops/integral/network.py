@@ -16,17 +16,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import backend
-from ..activation import activation_code, activation_slope
+from .. import backend, probe
+from ..activation import activation_code, activation_slope, has_kink
+from ..choice import Choice
+from ..precision import check_precision
+from ..probe import Probe
 from ..registration import Shape, define, expect
-from . import network_native
-from .network_sum import MAX_STAGES, matrix_sizes, parse
+from . import network_matmul, network_native
+from .network_sum import MAX_STAGES, NetworkSum, matrix_sizes, parse
 from .pairs import SCHEMA
 
 
 def _shape(*args: Any) -> Shape:
     s = parse(args)
     count = len(s.widths)
+    check_precision(args[-1])
     if (
         not 1
         <= count
@@ -54,12 +58,16 @@ def _shape(*args: Any) -> Shape:
 
 
 def _backward_shapes(grad: Tensor, *args: Any) -> list[Shape]:
-    expect("grad", grad, _shape(*args[:-1]))
-    s = parse(args)
+    *others, need_values, precision = args
+    expect("grad", grad, _shape(*others, precision))
+    return _gradient_shapes(parse(args), need_values=need_values)
+
+
+def _gradient_shapes(s: NetworkSum, *, need_values: bool) -> list[Shape]:
     return [
         s.query_part.shape,
         s.source_part.shape,
-        s.values.shape if args[-1] else (0,),
+        s.values.shape if need_values else (0,),
         (sum(matrix_sizes(s.widths)),),
     ]
 
@@ -74,7 +82,7 @@ def _reference(*args: Any) -> Tensor:
 
 
 def _backward_reference(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    s = parse(args)
+    s, (*_, need_values, _) = parse(args), args
     grad_queries, grad_sources, grad_values = (torch.zeros_like(t) for t in args[:3])
     matrices = s.matrices()
     grad_matrices = [torch.zeros_like(matrix) for matrix in matrices]
@@ -82,7 +90,7 @@ def _backward_reference(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
         before, after = s.stages(tile)
         k, values = s.factors(tile, after[-1])
         upstream = tile.at_queries(grad)
-        if args[-1]:
+        if need_values:
             terms = torch.einsum(f"sijo,sijgo->sijg{'o' * s.per_feature}", k, upstream)
             grad_values = tile.add_to_sources(grad_values, terms)
         delta = tile.weighted(
@@ -98,28 +106,48 @@ def _backward_reference(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
         grad_sources = tile.add_to_sources(grad_sources, delta)
     nothing = grad.new_zeros(0)
     grad_weights = torch.cat([nothing, *[matrix.flatten() for matrix in grad_matrices]])
-    return grad_queries, grad_sources, grad_values if args[-1] else nothing, grad_weights
+    return grad_queries, grad_sources, grad_values if need_values else nothing, grad_weights
 
 
-def _precision(like: Tensor) -> str:
-    on_cuda = backend.name_for(like) == "cuda"
-    return "tf32" if on_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32" else "full"
+def _native(*args: Any) -> Tensor | None:
+    s = parse(args)
+    return network_native.forward(s, backend.precision_for(s.values, args[-1]))
 
 
-def _native(_: Shape, *args: Any) -> tuple[Tensor, str] | None:
-    out = network_native.forward(parse(args), _precision(args[0]))
-    return None if out is None else (out, "native")
+def _backward_native(grad: Tensor, *args: Any) -> tuple[Tensor, ...] | None:
+    *_, need_values, precision = args
+    return network_native.backward(
+        _gradient_shapes(parse(args), need_values=need_values),
+        grad,
+        parse(args),
+        backend.precision_for(grad, precision),
+        need_values=need_values,
+    )
 
 
-def _backward_native(shapes: list[Shape], grad: Tensor, *args: Any) -> tuple[Any, str] | None:
-    out = network_native.backward(shapes, grad, parse(args), _precision(grad), need_values=args[-1])
-    return None if out is None else (out, "native")
+def _backward_matmul(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    *_, need_values, precision = args
+    return network_matmul.backward(grad, parse(args), precision, need_values=need_values)
+
+
+def _cut(*args: Any) -> tuple[Any, ...]:
+    s = parse(args)
+    (samples, queries), sources = s.query_part.shape[:2], s.values.shape[1]
+    most = 8 * probe.MOST_NUMBERS // (samples * max(*s.widths, s.shape[2] * s.shape[3]))
+    pairs, m, n = s.pairs.leading(queries, sources, most)
+    tensors = (s.query_part[:, :m], s.source_part[:, :n], s.values[:, :n], s.weights, *pairs)
+    return (*tensors, *args[len(tensors) :])
+
+
+def _cut_backward(grad: Tensor, *args: Any) -> tuple[Any, ...]:
+    query_part, *others = _cut(*args)
+    return (grad[:, : query_part.shape[1]], query_part, *others)
 
 
 def _vjp(needs: Sequence[bool], *args: Any) -> tuple[Tensor | None, ...] | None:
     if any(needs[4:9]):
         return None
-    grads = _network_backward(*args, needs[2])
+    grads = _network_backward(*args[:-1], needs[2], args[-1])
     return (
         *[grad if need else None for grad, need in zip(grads, needs, strict=False)],
         *[None] * 5,
@@ -132,16 +160,28 @@ _ARGUMENTS = (
 )
 
 network = define(
-    f"network({_ARGUMENTS}) -> Tensor",
+    f"network({_ARGUMENTS}, str precision) -> Tensor",
     shapes=_shape,
-    native=_native,
-    reference=_reference,
+    compute=Choice(
+        "network",
+        _reference,
+        {"native": _native, "matmul": lambda *args: network_matmul.forward(parse(args), args[-1])},
+        Probe(_cut, data=range(4)),
+    ),
     vjp=_vjp,
 )
 _network_backward = define(
-    f"network_backward(Tensor grad, {_ARGUMENTS}, bool need_values) -> "
+    f"network_backward(Tensor grad, {_ARGUMENTS}, bool need_values, str precision) -> "
     "(Tensor, Tensor, Tensor, Tensor)",
     shapes=_backward_shapes,
-    native=_backward_native,
-    reference=_backward_reference,
+    compute=Choice(
+        "network_backward",
+        _backward_reference,
+        {"native": _backward_native, "matmul": _backward_matmul},
+        Probe(
+            _cut_backward,
+            data=range(5),
+            jumps=lambda _, *args: any(map(has_kink, parse(args).activations)),
+        ),
+    ),
 )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...domains.tiles import tiles
+from ..probe import fitting_pairs
 from ..registration import expect
 
 SCHEMA = "Tensor? query_keys, Tensor? source_keys, Tensor? offsets, Tensor? indices"
@@ -56,6 +57,21 @@ class Pairs(NamedTuple):
         meshes, width = (0, 0) if keys[0] is None else keys[0].shape[:2]
         edges = 0 if self.indices is None else len(self.indices)
         return (queries, sources, *keys, meshes, width // 2, *graph, edges)
+
+    def leading(self, queries: int, sources: int, most: int) -> tuple["Pairs", int, int]:
+        """About `most` of the pairs, and how many of the first queries and sources they join."""
+        graph: tuple[Tensor | None, ...] = ()
+        if self.offsets is None or self.indices is None:
+            queries, sources = fitting_pairs(queries, sources, most)
+        else:
+            queries = min(queries, max(1, int((self.offsets < most).sum())))
+            edges = slice(int(self.offsets[queries]))
+            factors = None if self.factors is None else self.factors[edges]
+            graph = (self.offsets[: queries + 1], self.indices[edges], factors)
+        if self.query_keys is None or self.source_keys is None:
+            return Pairs(None, None, *graph), queries, sources
+        keys = (self.query_keys[:, :queries], self.source_keys[:, :sources])
+        return Pairs(*keys, *graph), queries, sources
 
     def pieces(self, queries: int, sources: int, entries_each: int) -> list[slice]:
         """Ranges of queries or of edges. Each costs a pass over the points, so none is tiny."""

@@ -30,6 +30,7 @@ class Integral(NamedTuple):
     keys: Pairs
     radius: float | None
     neighbors: Neighbors | None
+    precision: str = "float32"  # of a network's or attention's products
 
     @property
     def is_linear(self) -> bool:
@@ -64,9 +65,9 @@ class Integral(NamedTuple):
         queries = self.queries.holding(u_query) if self.reads_queries else self.queries
         given = (self.kernel, self.alpha, queries, self.sources.holding(values), self.keys)
         out = (
-            sum_pairs(*given, False)
+            sum_pairs(*given, self.precision)
             if self.neighbors is None
-            else sum_on_graph(*given, self.neighbors)
+            else sum_on_graph(*given, self.neighbors, self.precision)
         )
         if queries.present is not None:
             # The weights are NaN where a compiled function has built the query from bad points.

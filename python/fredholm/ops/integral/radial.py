@@ -5,13 +5,18 @@ of the points and the scale are multiples of `radial_moments`, which csrc/integr
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...kernels.profiles import PROFILES, profile, profile_slope
+from .. import probe
+from ..choice import Choice
+from ..probe import Probe
 from ..registration import Op, Shape, define, expect
+from . import radial_matmul
 from .pairs import SCHEMA, Pairs
 from .radial_native import run_radial
 from .search import reverse_graph
@@ -43,8 +48,31 @@ def _moments_shape(grad: Tensor, x: Tensor, *rest: Any) -> Shape:
 
 def _native(
     grad: Tensor | None, x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any
-) -> tuple[Tensor, str]:
-    return run_radial(grad, x, y, scale, values, Pairs(*rest[:4]), rest[4]), "native"
+) -> Tensor:
+    return run_radial(grad, x, y, scale, values, Pairs(*rest[:4]), rest[4])
+
+
+def _matmul(
+    grad: Tensor | None, x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any
+) -> Tensor | None:
+    pairs, name = Pairs(*rest[:4]), rest[4]
+    if pairs.offsets is not None:  # a graph's sum is no dense product
+        return None
+    if grad is None:
+        return radial_matmul.radial_sum(x, y, scale, values, pairs, name)
+    return radial_matmul.radial_moments(grad, x, y, scale, values, pairs, name)
+
+
+def _cut(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> tuple[Any, ...]:
+    pairs, rows = Pairs(*rest[:4]), values.shape[2]
+    most = probe.MOST_NUMBERS // rows if pairs.offsets is not None else 4 * probe.MOST_NUMBERS
+    pairs, m, n = pairs.leading(x.shape[1], y.shape[1], most // len(x))
+    return (x[:, :m], y[:, :n], scale, values[:, :n], *pairs[:4], *rest[4:])
+
+
+def _cut_moments(grad: Tensor, *args: Any) -> tuple[Any, ...]:
+    x, *others = _cut(*args)
+    return (grad[:, : x.shape[1]], x, *others)
 
 
 def _reference(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> Tensor:
@@ -127,14 +155,22 @@ _ARGUMENTS = f"Tensor x, Tensor y, Tensor scale, Tensor values, {SCHEMA}, str pr
 radial: Op = define(
     f"radial({_ARGUMENTS}, bool symmetric) -> Tensor",  # whether the graph is its own reverse
     shapes=_shape,
-    native=lambda _, *args: _native(None, *args),
-    reference=_reference,
+    compute=Choice(
+        "radial",
+        _reference,
+        {"native": partial(_native, None), "matmul": partial(_matmul, None)},
+        Probe(_cut, data=(3,)),
+    ),
     vjp=_vjp,
     jvp=_jvp,
 )
 radial_moments: Op = define(
     f"radial_moments(Tensor grad, {_ARGUMENTS}) -> Tensor",
     shapes=_moments_shape,
-    native=lambda _, *args: _native(*args),
-    reference=_moments_reference,
+    compute=Choice(
+        "radial_moments",
+        _moments_reference,
+        {"native": _native, "matmul": _matmul},
+        Probe(_cut_moments, data=(0, 4)),
+    ),
 )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.radial import Radial
-from .. import backend, paths
+from .. import paths
 from .low_rank import low_rank_factor
 from .prepared import Integral
 from .radial_native import Layout
@@ -56,8 +56,8 @@ def _on_all_pairs(integral: Integral, like: Tensor) -> Radial | None:
         not isinstance(integral.kernel, Radial)
         or integral.alpha is not None
         or integral.neighbors is not None
-        or paths.forced == "reference"
-        or not backend.serves(like.device)
+        or paths.forced in ("reference", "matmul")
+        or not like.is_cpu  # on a card, the op's trial decides
     ):
         return None
     return integral.kernel

@@ -7,8 +7,8 @@ device once, to learn the number of pairs. Its checks are read in the same copy.
 import torch
 from torch import Tensor
 
-from .. import backend, paths
-from .cell_list import AllPairs, CellList, surely_near
+from .. import backend, paths, trial
+from .cell_list import AllPairs, CellList, agrees_with_twin, surely_near
 
 MAX_EDGES = 1 << 32
 
@@ -78,7 +78,11 @@ class _Search:
         self.finite = [t.isfinite().all() for t in (x, y)]
         self.least = x.new_zeros((), dtype=torch.int64)
         is_empty = x.numel() == 0 or y.numel() == 0
-        is_native = paths.forced != "reference" and backend.serves(x.device)
+        is_native = (
+            paths.forced != "reference"
+            and backend.serves(x.device)
+            and trial.verified("search", x, lambda: agrees_with_twin(x))
+        )
         if not is_empty:
             paths.record("search", "native" if is_native else "reference")
             if is_native and len(x) * x.shape[1] * y.shape[1] > MAX_EDGES:

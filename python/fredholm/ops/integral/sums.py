@@ -26,12 +26,15 @@ def sum_on_graph(
     sources: Side,
     keys: Pairs,
     neighbors: Neighbors,
+    precision: str,
 ) -> Tensor:
     graph = (neighbors.offsets, neighbors.indices, None)
     meshes = count_samples(queries.points, sources.points)
     if meshes == 1:
         pairs = Pairs(keys.query_keys, keys.source_keys, *graph)
-        return sum_pairs(kernel, alpha, queries, sources, pairs, neighbors._symmetric)
+        return sum_pairs(
+            kernel, alpha, queries, sources, pairs, precision, symmetric=neighbors._symmetric
+        )
 
     def joined(tensors: Any) -> list[Any]:
         """All meshes as one, as the graph counts them."""
@@ -46,7 +49,8 @@ def sum_on_graph(
         Side(*joined(queries)),
         Side(*joined(sources)),
         Pairs(own, other, *graph),
-        neighbors._symmetric,
+        precision,
+        symmetric=neighbors._symmetric,
     )
     return out[0].unflatten(0, (meshes, queries.points.shape[1]))
 
@@ -57,7 +61,9 @@ def sum_pairs(
     queries: Side,
     sources: Side,
     pairs: Pairs,
-    symmetric: bool,
+    precision: str,
+    *,
+    symmetric: bool = False,
 ) -> Tensor:
     """With `alpha`, the kernel is the smooth part of an Abel kernel."""
     u = sources.u
@@ -76,14 +82,14 @@ def sum_pairs(
     queries, sources = Side(x, *queries[1:]), Side(y, *sources[1:])
 
     if isinstance(kernel, kernels.Attention):
-        return attention_sum(kernel, queries, sources, pairs)
+        return attention_sum(kernel, queries, sources, pairs, precision)
     if isinstance(kernel, kernels.MLP):
         layers = fusable_sequence(kernel.net)
         if layers is not None and not pairs.is_differentiable and u.shape[2] > 0:
             given: dict[str, Any] = {"x": x, "y": y, "u_x": queries.u, "u_y": u}
             inputs = [(name.endswith("x"), given[name]) for name in kernel.inputs]
             values = u * sources.weights if kernel._multiplies else sources.weights
-            return mlp_sum(layers, inputs, kernel.output, values, x.shape[1], pairs)
+            return mlp_sum(layers, inputs, kernel.output, values, x.shape[1], pairs, precision)
     tile_sum = integrand_sum(pinned(kernel), kernel._multiplies)
     return tiled_sum(tile_sum, queries, sources, pairs, pair_width(kernel, u))
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ...domains.checks import check_real, widened, working_dtype
+from ...domains.checks import check_real, holds, widened, working_dtype
 from ...domains.tiles import tiles
+from ..choice import Choice
+from ..probe import Probe, fitting
 from ..registration import Op, Shape, define, expect
 from . import native
 
@@ -88,6 +90,26 @@ def _dots_reference(grad: Tensor, weights: Tensor, values: Tensor) -> Tensor:
     return torch.where(weights != 0, dots, 0)
 
 
+def _matmul(weights: Tensor, values: Tensor) -> Tensor | None:
+    """A product would spread an absent NaN, so it takes only finite values. Looking waits."""
+    if not holds(values.sum().isfinite()):
+        return None
+    return weights @ values[0] if len(values) == 1 else (weights[:, None] @ values)[:, 0]
+
+
+def _dots_matmul(grad: Tensor, weights: Tensor, values: Tensor) -> Tensor:
+    dots = grad @ values[0].T if len(values) == 1 else (values @ grad[..., None])[..., 0]
+    return torch.where(weights != 0, dots, 0)
+
+
+def _cut(*args: Tensor) -> tuple[Tensor, ...]:
+    *grad, weights, values = args
+    count, length = values.shape[1:]
+    length = fitting(length, count)
+    rows = fitting(len(weights), max(count, length) if len(values) == 1 else count * length)
+    return (*[t[:rows, :length] for t in grad], weights[:rows], values[:rows, :, :length])
+
+
 def _vjp(
     needs: Sequence[bool], grad: Tensor, weights: Tensor, values: Tensor
 ) -> tuple[Tensor | None, ...]:
@@ -107,17 +129,22 @@ def _jvp(tangents: Sequence[Tensor | None], weights: Tensor, _: Tensor) -> Tenso
 _blend: Op = define(
     "blend(Tensor weights, Tensor values) -> Tensor",
     shapes=_shape,
-    native=lambda _, weights, values: (native.gather(weights, values), "native"),
-    reference=_reference,
+    compute=Choice(
+        "blend", _reference, {"native": native.gather, "matmul": _matmul}, Probe(_cut, data=(0, 1))
+    ),
     vjp=_vjp,
     jvp=_jvp,
 )
 _dots: Op = define(
     "blend_dots(Tensor grad, Tensor weights, Tensor values) -> Tensor",
     shapes=_dots_shape,
-    native=lambda _, grad, weights, values: (
-        native.pair_sums("dot", weights, grad, values, None),
-        "native",
+    compute=Choice(
+        "blend_dots",
+        _dots_reference,
+        {
+            "native": lambda grad, w, values: native.pair_sums("dot", w, grad, values, None),
+            "matmul": _dots_matmul,
+        },
+        Probe(_cut, data=(0, 1, 2)),
     ),
-    reference=_dots_reference,
 )

@@ -4,11 +4,14 @@ A row without a positive hat is NaN throughout.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import backend
+from ..choice import Choice
+from ..probe import Probe, fitting
 from ..registration import Op, Shape, define, expect
 
 
@@ -24,11 +27,11 @@ def _backward_shape(grad: Tensor, distances: Tensor, radii: Tensor) -> Shape:
     return tuple(grad.shape)
 
 
-def _native(grad: Tensor | None, distances: Tensor, radii: Tensor) -> tuple[Tensor, str]:
+def _native(grad: Tensor | None, distances: Tensor, radii: Tensor) -> Tensor:
     out = distances.new_empty(distances.shape)
     arrays = [None if t is None else t.contiguous() for t in (distances, radii, grad)]
     backend.call("hats", distances, *arrays, out, *out.shape)
-    return out, "native"
+    return out
 
 
 def _reference(distances: Tensor, radii: Tensor) -> Tensor:
@@ -42,6 +45,11 @@ def _backward_reference(grad: Tensor, distances: Tensor, radii: Tensor) -> Tenso
     return torch.where(inside, (grad - (grad * heights / total).sum(1, keepdim=True)) / total, 0)
 
 
+def _cut(*args: Tensor) -> tuple[Tensor, ...]:
+    *matrices, radii = args
+    return (*[t[: fitting(*t.shape)] for t in matrices], radii)
+
+
 def _vjp(needs: Sequence[bool], *args: Tensor) -> tuple[Tensor | None, ...]:
     of_heights = _backward(*args)
     return -of_heights if needs[0] else None, of_heights.sum(0) if needs[1] else None
@@ -50,15 +58,15 @@ def _vjp(needs: Sequence[bool], *args: Tensor) -> tuple[Tensor | None, ...]:
 hats: Op = define(
     "hats(Tensor distances, Tensor radii) -> Tensor",
     shapes=_shape,
-    native=lambda _, *args: _native(None, *args),
-    reference=_reference,
+    compute=Choice("hats", _reference, {"native": partial(_native, None)}, Probe(_cut, data=())),
     vjp=_vjp,
     batched=(0,),
 )
 _backward: Op = define(
     "hats_backward(Tensor grad, Tensor distances, Tensor radii) -> Tensor",
     shapes=_backward_shape,
-    native=lambda _, *args: _native(*args),
-    reference=_backward_reference,
+    compute=Choice(
+        "hats_backward", _backward_reference, {"native": _native}, Probe(_cut, data=(0,))
+    ),
     batched=(0, 1),
 )

@@ -6,15 +6,18 @@ infinite p the places that tie for the maximum share it equally.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...domains.tiles import tiles
-from .. import backend
+from .. import backend, probe
+from ..choice import Choice
 from ..norms import lebesgue
+from ..probe import Probe, fitting, fitting_pairs
 from ..registration import Op, Shape, define, expect
-from . import native
+from . import euclidean, native
 
 _STEEPEST = 1000  # a higher finite power of a rounded ratio is left to the twin
 
@@ -43,19 +46,16 @@ def _labels_shape(x: Tensor, y: Tensor, labels: Tensor, levels: Tensor) -> Shape
     return tuple(levels.shape)
 
 
-def _native(
-    shape: Shape, x: Tensor, y: Tensor, weights: Tensor, p: float
-) -> tuple[Tensor, str] | None:
+def _native(x: Tensor, y: Tensor, weights: Tensor, p: float) -> Tensor | None:
     if _STEEPEST < p < math.inf:
         return None
-    out = x.new_empty(shape)
+    out = x.new_empty(len(x), len(y))
     origin = y.mean(0).nan_to_num_(0, 0, 0) if p == 2 else None
     backend.call("distances", x, native.vectors(x, y, weights, len(x)), origin, out, p)
-    return out, "native"
+    return out
 
 
 def _backward_native(
-    _: list[Shape],
     grad: Tensor,
     x: Tensor,
     y: Tensor,
@@ -64,7 +64,7 @@ def _backward_native(
     p: float,
     need_x: bool,
     need_y: bool,
-) -> tuple[tuple[Tensor, Tensor], str] | None:
+) -> tuple[Tensor, Tensor] | None:
     if _STEEPEST < p < math.inf:
         return None
     grad, x, y, out = (t.contiguous() for t in (grad, x, y, out))
@@ -75,7 +75,40 @@ def _backward_native(
     of_x = native.gather(grad, y, x, measure, out, places, p) if need_x else x.new_empty(0)
     places = None if places is None else places.neg_().T
     of_y = native.gather(grad.T, x, y, measure, out.T, places, p) if need_y else x.new_empty(0)
-    return (of_x, of_y), "native"
+    return of_x, of_y
+
+
+def _matmul(x: Tensor, y: Tensor, weights: Tensor, p: float) -> Tensor | None:
+    return euclidean.distances(x, y, weights) if p == 2 and euclidean.is_possible(x) else None
+
+
+def _backward_matmul(*args: Any) -> tuple[Tensor, Tensor] | None:
+    grad, x, y, weights, out, p, need_x, need_y = args
+    if p != 2 or not euclidean.is_possible(x):
+        return None
+    return euclidean.gradients(grad, x, y, weights, out, need_x=need_x, need_y=need_y)
+
+
+def _cut(x: Tensor, y: Tensor, weights: Tensor, p: float = 1) -> tuple[Any, ...]:
+    """The other norms face the twin, which stores the differences and so gets fewer of them."""
+    terms = (512 if p == 2 else 8) * probe.MOST_NUMBERS
+    length = fitting(x.shape[1], min(64, max(len(x), len(y))))
+    rows, count = fitting_pairs(len(x), len(y), min(terms // length, probe.MOST_NUMBERS))
+    rows, count = fitting(rows, length), fitting(count, length)
+    return x[:rows, :length], y[:count, :length], weights[:length], p
+
+
+def _cut_backward(*args: Any) -> tuple[Any, ...]:
+    grad, x, y, weights, _, p, *needs = args
+    x, y, weights, _ = _cut(x, y, weights, p)
+    x, y = x.nan_to_num(0, 0, 0), y.nan_to_num(0, 0, 0)
+    out = _measuring(x, y, weights, p)
+    return (grad[: len(x), : len(y)], x, y, weights, out, p, *needs)
+
+
+def _cut_labels(x: Tensor, y: Tensor, labels: Tensor, levels: Tensor) -> tuple[Tensor, ...]:
+    x, y, labels, _ = _cut(x, y, labels)
+    return x, y, labels, levels[: len(x), : len(y)]
 
 
 def _by_rows(x: Tensor, y: Tensor, function: Callable[[slice, Tensor], Tensor]) -> Tensor:
@@ -131,7 +164,9 @@ def _vjp(
     out: Tensor,
 ) -> tuple[Tensor | None, ...]:
     weighs = needs[2] and p != math.inf
-    of_x, of_y = _backward(grad, x, y, weights, out, p, needs[0] or weighs, needs[1] or weighs)
+    of_x, of_y = _backward(
+        grad, x, y, weights, out.detach(), p, needs[0] or weighs, needs[1] or weighs
+    )
     of_weights = None
     if weighs:
         # Scaling column k of both matrices by s acts as scaling its weight by s^p. The origin
@@ -142,30 +177,38 @@ def _vjp(
     return of_x if needs[0] else None, of_y if needs[1] else None, of_weights
 
 
+_measuring = Choice(
+    "distances", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut, data=())
+)
+
 lp_distances: Op = define(
     "distances(Tensor x, Tensor y, Tensor weights, float p) -> Tensor",
     shapes=_shape,
-    native=_native,
-    reference=_reference,
+    compute=_measuring,
     vjp=_vjp,
     batched=(0,),
-    keeps_output=True,
+    kept=(0,),
 )
 _backward: Op = define(
     "distances_backward(Tensor grad, Tensor x, Tensor y, Tensor weights, Tensor out, float p, "
     "bool need_x, bool need_y) -> (Tensor, Tensor)",
     shapes=_backward_shapes,
-    native=_backward_native,
-    reference=_backward_reference,
+    compute=Choice(
+        "distances_backward",
+        _backward_reference,
+        {"native": _backward_native, "matmul": _backward_matmul},
+        Probe(_cut_backward, data=(0,)),
+    ),
 )
 # The greatest label among the places where |x[i] - y[j]| reaches levels[i, j], or 0 at the level 0.
 distance_labels: Op = define(
     "distance_labels(Tensor x, Tensor y, Tensor labels, Tensor levels) -> Tensor",
     shapes=_labels_shape,
-    native=lambda _, x, y, labels, levels: (
-        native.pair_sums("label", levels, x, y, labels),
-        "native",
+    compute=Choice(
+        "distance_labels",
+        _labels_reference,
+        {"native": lambda x, y, labels, levels: native.pair_sums("label", levels, x, y, labels)},
+        Probe(_cut_labels, data=()),
     ),
-    reference=_labels_reference,
     batched=(0, 3),
 )

@@ -4,25 +4,44 @@ With a spec, `term` holds coefficients that are expanded on the way. With the sp
 has the shape of the output. Backward recomputes the pre-activation, so only the inputs are saved.
 """
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...domains.rules import coarser_count
 from .. import backend
-from ..activation import activate, activation_code, activation_slope
-from ..pointwise import input_gradient, linear, linear_gradients
-from ..registration import Shape, define, expect
-from .plan import Plan, plan_for
+from ..activation import activate, activation_code, activation_slope, has_kink, pulled_back
+from ..choice import Choice
+from ..pointwise import affine, input_gradient, linear, linear_gradients, weight_gradient
+from ..precision import check_precision
+from ..probe import Probe, fitting
+from ..products import factor_dtype, product
+from ..registration import Shape, define, expect, expect_shape
+from .plan import PLAN_PATHS, Plan, paths_for, plan_for
 from .plan_direct import DirectPlan
-from .transform import check_coefficients, expand, project
+from .sampling import parse
+from .transform import check_coefficients, expand, expanding, project, projecting
 
 
-def _shape(
-    u: Tensor, weight: Tensor, bias: Tensor, term: Tensor, spec: str, activation: str, _: float
+class Layer(NamedTuple):
+    """The op's arguments."""
+
+    u: Tensor
+    weight: Tensor
+    bias: Tensor
+    term: Tensor
+    spec: str
+    activation: str
+    slope: float
+    precision: str
+
+
+def layer_shape(
+    u: Tensor, weight: Tensor, bias: Tensor, term_shape: Sequence[int], spec: str
 ) -> Shape:
-    activation_code(activation)
     if u.dim() < 3 or weight.dim() != 2:
         raise ValueError(
             f"u has shape {tuple(u.shape)} and weight {tuple(weight.shape)}, not (batch, in, ...) "
@@ -31,139 +50,219 @@ def _shape(
     shape = (u.shape[0], weight.shape[0], *u.shape[2:])
     expect("weight", weight, (shape[1], u.shape[1]))
     expect("bias", bias, shape[1:2])
-    expect("the integral's result", term, (*shape[:2], *term.shape[2:]) if spec else shape)
+    expect_shape(
+        "the integral's result", term_shape, (*shape[:2], *term_shape[2:]) if spec else shape
+    )
     if spec:
-        check_coefficients(term, spec, shape[2:])
+        check_coefficients(term_shape, spec, shape[2:])
     return shape
 
 
+def _shape(*args: Any) -> Shape:
+    a = Layer(*args)
+    activation_code(a.activation)
+    check_precision(a.precision)
+    return layer_shape(a.u, a.weight, a.bias, a.term.shape, a.spec)
+
+
 def _backward_shapes(grad: Tensor, *args: Any) -> list[Shape]:
-    expect("grad", grad, _shape(*args[:-1]))
-    return [args[0].shape if args[-1] else (0,), *[t.shape for t in args[1:4]]]
+    a, need_u = _parse_backward(args)
+    expect("grad", grad, _shape(*a))
+    return [a.u.shape if need_u else (0,), a.weight.shape, a.bias.shape, a.term.shape]
 
 
-def _fields(
-    plan: Plan | None,
-    out: Tensor,
-    u: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    term: Tensor,
-    activation: str,
-    slope: float,
-) -> tuple[Any, ...]:
+def _parse_backward(args: Sequence[Any]) -> tuple[Layer, bool]:
+    *others, need_u, precision = args
+    return Layer._make((*others, precision)), need_u
+
+
+def _fields(plan: Plan | None, a: Layer, term: Tensor, out: Tensor) -> tuple[Any, ...]:
     """The fields of Layer in csrc/spectral/args.h, for a `term` that `_prepared` gave."""
+    batch, channels, *nodes = a.u.shape
     if isinstance(plan, DirectPlan):
-        axis, rows = plan.axes[-1], math.prod(u.shape[2:-1])
+        axis, rows = plan.axes[-1], math.prod(nodes[:-1])
     else:
-        axis, rows = (None, 0, math.prod(u.shape[2:]), 0, 0, False), 1
-    arrays = (t.contiguous() for t in (u, weight, bias, term, out))
-    return (*arrays, axis, *u.shape[:2], len(weight), rows, activation_code(activation), slope)
+        axis, rows = (None, 0, math.prod(nodes), 0, 0, False), 1
+    arrays = [t.contiguous() for t in (a.u, a.weight, a.bias, term, out)]
+    sizes = (batch, channels, a.weight.shape[0], rows)
+    return (*arrays, axis, *sizes, activation_code(a.activation), a.slope)
 
 
-def _prepared(plan: Plan | None, term: Tensor) -> Tensor:
-    if plan is None:
-        return term
-    return plan.expand_leading(term) if isinstance(plan, DirectPlan) else plan.expand(term)
-
-
-def _native(
-    shape: Shape,
-    u: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    term: Tensor,
-    spec: str,
-    activation: str,
-    slope: float,
-) -> tuple[Tensor, str] | None:
-    if not backend.takes_channels(u, *weight.shape):
+def _prepared(path: str, a: Layer) -> tuple[Plan | None, Tensor] | None:
+    """The plan, and the term as the kernel takes it. None if there is no such path."""
+    if not backend.takes_channels(a.u, *a.weight.shape):
         return None
-    plan = plan_for(spec, u.shape[2:], u) if spec else None
-    term, out = _prepared(plan, term), u.new_empty(shape)
-    backend.call("layer", u, _fields(plan, out, u, weight, bias, term, activation, slope))
-    return out, plan.path if plan else "native"
-
-
-def _backward_native(
-    shapes: list[Shape],
-    grad: Tensor,
-    u: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    term: Tensor,
-    spec: str,
-    activation: str,
-    slope: float,
-    need_u: bool,
-) -> tuple[tuple[Tensor, ...], str] | None:
-    if not backend.takes_channels(u, *weight.shape):
+    if not a.spec:
+        return (None, a.term) if path == "native" else None
+    if (plan := plan_for(path, a.spec, a.u.shape[2:], a.u)) is None:
         return None
-    plan = plan_for(spec, u.shape[2:], u) if spec else None
-    term = _prepared(plan, term)
-    grad_u, grad_weight, grad_bias, grad_term = (u.new_empty(s) for s in (*shapes[:3], term.shape))
-    fields = _fields(plan, grad, u, weight, bias, term, activation, slope)
+    if isinstance(plan, DirectPlan):
+        return plan, plan.expand_leading(a.term)
+    return plan, plan.expand(a.term)
+
+
+def _native(path: str, *args: Any) -> Tensor | None:
+    a = Layer(*args)
+    if (prepared := _prepared(path, a)) is None:
+        return None
+    (plan, term), u = prepared, a.u
+    out = u.new_empty((u.shape[0], a.weight.shape[0], *u.shape[2:]))
+    precision = backend.precision_for(u, a.precision)
+    backend.call("layer", u, _fields(plan, a, term, out), precision=precision)
+    return out
+
+
+def _backward_native(path: str, grad: Tensor, *args: Any) -> tuple[Tensor, ...] | None:
+    a, need_u = _parse_backward(args)
+    if (prepared := _prepared(path, a)) is None:
+        return None
+    (plan, term), u = prepared, a.u
+    grad_u = u.new_empty(u.shape if need_u else 0)
+    grad_weight, grad_bias, grad_term = [u.new_empty(t.shape) for t in (a.weight, a.bias, term)]
     backend.call(
-        "layer_backward", u, fields, grad_u if need_u else None, grad_weight, grad_bias, grad_term
+        "layer_backward",
+        u,
+        _fields(plan, a, term, grad),
+        grad_u if need_u else None,
+        grad_weight,
+        grad_bias,
+        grad_term,
+        precision=backend.precision_for(u, a.precision),
     )
-    if plan is not None:
-        grad_term = (
-            plan.project_leading(grad_term)
-            if isinstance(plan, DirectPlan)
-            else plan.project(grad_term)
-        )
-    return (grad_u, grad_weight, grad_bias, grad_term), plan.path if plan else "native"
+    if isinstance(plan, DirectPlan):
+        grad_term = plan.project_leading(grad_term)
+    elif plan is not None:
+        grad_term = plan.project(grad_term)
+    return grad_u, grad_weight, grad_bias, grad_term
 
 
-def _preactivation(u: Tensor, weight: Tensor, bias: Tensor, term: Tensor, spec: str) -> Tensor:
-    return linear(u, weight, bias) + (expand(term, spec, u.shape[2:]) if spec else term)
+def _factors(a: Layer) -> tuple[Tensor, Tensor]:
+    dtype = factor_dtype(a.u, a.precision)
+    return a.u.flatten(2).to(dtype), a.weight.to(dtype)
 
 
-def _reference(
-    u: Tensor, weight: Tensor, bias: Tensor, term: Tensor, spec: str, activation: str, slope: float
-) -> Tensor:
-    return activate(_preactivation(u, weight, bias, term, spec), activation, slope)
+def _summed(a: Layer, u: Tensor, weight: Tensor) -> Tensor:
+    """The pre-activation by torch's product. The expansion takes its own best path."""
+    term = expanding(a.term, a.spec, list(a.u.shape[2:])) if a.spec else a.term
+    return affine(u, weight, a.bias).view(term.shape).add_(term)
 
 
-def _backward_reference(
-    grad: Tensor,
-    u: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    term: Tensor,
-    spec: str,
-    activation: str,
-    slope: float,
-    need_u: bool,
-) -> tuple[Tensor, ...]:
-    dz = grad * activation_slope(_preactivation(u, weight, bias, term, spec), activation, slope)
+def _matmul(*args: Any) -> Tensor:
+    a = Layer(*args)
+    return activate(_summed(a, *_factors(a)), a.activation, a.slope)
+
+
+def _backward_matmul(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    a, need_u = _parse_backward(args)
+    u, weight = _factors(a)
+    if a.activation != "identity":
+        grad = pulled_back(grad, _summed(a, u, weight), a.activation, a.slope)
+    elif not a.spec:
+        grad = grad.clone()  # it becomes an output
+    rounded = grad.flatten(2).to(u.dtype)
     return (
-        input_gradient(dz, weight, need_u),
-        *linear_gradients(dz, u),
-        project(dz, spec) if spec else dz,
+        product(weight.T, rounded).view(a.u.shape) if need_u else grad.new_empty(0),
+        weight_gradient(rounded, u),
+        grad.flatten(2).sum((0, 2)),
+        projecting(grad, a.spec) if a.spec else grad,
     )
+
+
+def _preactivation(a: Layer) -> Tensor:
+    term = expand(a.term, a.spec, a.u.shape[2:]) if a.spec else a.term
+    return linear(a.u, a.weight, a.bias) + term
+
+
+def _reference(*args: Any) -> Tensor:
+    a = Layer(*args)
+    return activate(_preactivation(a), a.activation, a.slope)
+
+
+def _backward_reference(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    a, need_u = _parse_backward(args)
+    dz = grad * activation_slope(_preactivation(a), a.activation, a.slope)
+    return (
+        input_gradient(dz, a.weight, need_u),
+        *linear_gradients(dz, a.u),
+        project(dz, a.spec) if a.spec else dz,
+    )
+
+
+def _order(u: Tensor, _weight: Tensor, _bias: Tensor, _term: Tensor, spec: str, *_: Any) -> Any:
+    if not spec:
+        return ("native", "matmul")
+    order = paths_for(spec, u.shape[2:])
+    return order if "matmul" in order else (*order, "matmul")
+
+
+def _window(a: Layer) -> tuple[slice, ...]:
+    """Some samples, and if one is too much, a coarser first axis."""
+    batch, _, first, *others = a.u.shape
+    each = max(a.weight.shape) * math.prod(others)
+    kept = fitting(first, each)
+    if a.spec and kept < first:
+        kept = min(first, coarser_count(parse(a.spec).rule, kept))
+    return slice(fitting(batch, each * first)), slice(None), slice(kept)
+
+
+def _cut(*args: Any) -> Layer:
+    a = Layer(*args)
+    window = _window(a)
+    return a._replace(u=a.u[window], term=a.term[window[0] if a.spec else window])
+
+
+def _cut_backward(grad: Tensor, *args: Any) -> tuple[Any, ...]:
+    a, need_u = _parse_backward(args)
+    return (grad[_window(a)], *_cut(*a)[:-1], need_u, a.precision)
 
 
 def _vjp(needs: Sequence[bool], *args: Any) -> tuple[Tensor | None, ...]:
-    grad_u, *others = _layer_backward(*args, needs[0])
+    grad_u, *others = layer_backward(*args[:-1], needs[0], args[-1])
     return (grad_u if needs[0] else None, *others)
 
+
+def _candidates(native: Callable[..., Any], matmul: Callable[..., Any]) -> dict[str, Any]:
+    return {path: functools.partial(native, path) for path in PLAN_PATHS} | {"matmul": matmul}
+
+
+def _grid(a: Layer) -> tuple[int, ...]:
+    return tuple(a.u.shape[2:]) if a.spec else ()
+
+
+applying = Choice(
+    "layer",
+    _reference,
+    _candidates(_native, _matmul),
+    Probe(_cut, data=(0, 1, 2, 3), exact=lambda *args: _grid(Layer(*args))),
+    order=_order,
+)
+differentiating = Choice(
+    "layer_backward",
+    _backward_reference,
+    _candidates(_backward_native, _backward_matmul),
+    Probe(
+        _cut_backward,
+        data=(0, 1, 2, 3, 4),
+        exact=lambda _, *args: _grid(_parse_backward(args)[0]),
+        jumps=lambda _, *args: has_kink(_parse_backward(args)[0].activation),
+    ),
+    order=lambda _, *args: _order(*args),
+)
 
 _ARGUMENTS = (
     "Tensor u, Tensor weight, Tensor bias, Tensor term, str spec, str activation, float slope"
 )
 
 layer = define(
-    f"layer({_ARGUMENTS}) -> Tensor",
+    f"layer({_ARGUMENTS}, str precision) -> Tensor",
     shapes=_shape,
-    native=_native,
-    reference=_reference,
+    compute=applying,
     vjp=_vjp,
     batched=(0, 3),
 )
-_layer_backward = define(
-    f"layer_backward(Tensor grad, {_ARGUMENTS}, bool need_u) -> (Tensor, Tensor, Tensor, Tensor)",
+layer_backward = define(
+    f"layer_backward(Tensor grad, {_ARGUMENTS}, bool need_u, str precision) -> "
+    "(Tensor, Tensor, Tensor, Tensor)",
     shapes=_backward_shapes,
-    native=_backward_native,
-    reference=_backward_reference,
+    compute=differentiating,
 )

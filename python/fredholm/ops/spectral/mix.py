@@ -12,51 +12,104 @@ import torch
 from torch import Tensor
 
 from .. import backend
-from ..registration import Shape, define, expect
+from ..choice import Choice
+from ..precision import check_precision
+from ..probe import Probe, fitting
+from ..products import factor_dtype, product
+from ..registration import Op, Shape, define, expect_shape
 
 
-def _shape(a: Tensor, b: Tensor, is_complex: bool, *_: bool) -> Shape:
-    if a.dim() < 3 + is_complex or b.dim() != a.dim() or (is_complex and a.shape[-1] != 2):
+def mix(
+    a: Tensor,
+    b: Tensor,
+    *,
+    is_complex: bool,
+    conj_a: bool = False,
+    conj_b: bool = False,
+    precision: str = "float32",
+) -> Tensor:
+    return mix_op(a, b, is_complex, conj_a, conj_b, precision)
+
+
+def mixed_shape(a: Sequence[int], b: Sequence[int], *, is_complex: bool) -> Shape:
+    if len(a) < 3 + is_complex or len(b) != len(a) or (is_complex and a[-1] != 2):
         raise ValueError(
-            f"a and b have shapes {tuple(a.shape)} and {tuple(b.shape)}, not (rows, columns, "
-            "*modes)."
+            f"a and b have shapes {tuple(a)} and {tuple(b)}, not (rows, columns, *modes)."
         )
-    expect("b", b, (a.shape[1], b.shape[1], *a.shape[2:]))
-    return (a.shape[0], *b.shape[1:])
+    expect_shape("b", b, (a[1], b[1], *a[2:]))
+    return (a[0], *b[1:])
+
+
+def _shape(a: Tensor, b: Tensor, is_complex: bool, *options: Any) -> Shape:
+    check_precision(options[-1])
+    return mixed_shape(a.shape, b.shape, is_complex=is_complex)
 
 
 def _matrix(factor: Tensor, conjugate: bool) -> tuple[Any, ...]:
     """The kernel takes any strides on the first two axes, so a transposed factor needs no copy."""
-    step = 1
-    for size, stride in zip(factor.shape[:1:-1], factor.stride()[:1:-1], strict=True):
+    step, strides = 1, factor.stride()
+    for size, stride in zip(factor.shape[:1:-1], strides[:1:-1], strict=True):
         if size > 1 and stride != step:
             factor = factor.contiguous()
+            strides = factor.stride()
             break
         step *= size
-    return factor, factor.stride(0), factor.stride(1), conjugate
+    return factor, strides[0], strides[1], conjugate
 
 
-def _native(
-    shape: Shape, a: Tensor, b: Tensor, is_complex: bool, conj_a: bool, conj_b: bool
-) -> tuple[Tensor, str]:
-    out = a.new_empty(shape)
-    modes = math.prod(shape[2:]) // (1 + is_complex)
-    backend.call(
-        "mix", a, _matrix(a, conj_a), _matrix(b, conj_b), out, *shape[:2], len(b), modes, is_complex
-    )
-    return out, "native"
+def _native(a: Tensor, b: Tensor, is_complex: bool, conj_a: bool, conj_b: bool, _: str) -> Tensor:
+    """It stays in float32 at every precision: reading the factors bounds it."""
+    depth, columns, *modes = b.shape
+    rows = a.shape[0]
+    out = a.new_empty((rows, columns, *modes))
+    sizes = (rows, columns, depth, math.prod(modes) // (1 + is_complex))
+    backend.call("mix", a, _matrix(a, conj_a), _matrix(b, conj_b), out, *sizes, is_complex)
+    return out
 
 
-def _reference(a: Tensor, b: Tensor, is_complex: bool, conj_a: bool, conj_b: bool) -> Tensor:
-    def product(x: Tensor, y: Tensor) -> Tensor:
+def _matmul(
+    a: Tensor, b: Tensor, is_complex: bool, conj_a: bool, conj_b: bool, precision: str
+) -> Tensor:
+    """One batched real product with the modes first. Complex parts become rows and columns."""
+    dtype, parts = factor_dtype(a, precision), 1 + is_complex
+    (rows, depth), columns = a.shape[:2], b.shape[1]
+    left = a.reshape(rows, depth, -1, parts).permute(2, 0, 3, 1)
+    right = b.reshape(depth, columns, -1, parts).permute(2, 0, 1, 3)
+    left, right = (t.new_empty(t.shape, dtype=dtype).copy_(t) for t in (left, right))
+    blocks = product(left.flatten(1, 2), right.flatten(2)).view(-1, rows, parts, columns, parts)
+    blocks = blocks.permute(2, 4, 1, 3, 0)  # (a's part, b's part, rows, columns, modes)
+    shape = (rows, *b.shape[1:])
+    if not is_complex:
+        return blocks.reshape(shape)
+    out = a.new_empty(rows, columns, len(left), 2)
+    (rr, ri), (ir, ii) = blocks
+    same = 1 if conj_a == conj_b else -1
+    torch.sub(rr, ii, alpha=same, out=out[..., 0])
+    torch.add(ri, ir, alpha=same, out=out[..., 1])
+    if conj_b:
+        out[..., 1].neg_()
+    return out.view(shape)
+
+
+def _cut(a: Tensor, b: Tensor, *options: Any) -> tuple[Any, ...]:
+    (rows, depth, modes), columns = a.shape[:3], b.shape[1]
+    matrices = max(rows * depth, depth * columns, rows * columns)
+    modes = fitting(modes, matrices * math.prod(a.shape[3:]))
+    return (a[:, :, :modes], b[:, :, :modes], *options)
+
+
+def _reference(
+    a: Tensor, b: Tensor, is_complex: bool, conj_a: bool, conj_b: bool, _: str
+) -> Tensor:
+    def per_mode(x: Tensor, y: Tensor) -> Tensor:
         return torch.einsum("pr...,rq...->pq...", x, y)
 
     if not is_complex:
-        return product(a, b)
+        return per_mode(a, b)
     (a_real, a_imag), (b_real, b_imag) = a.unbind(-1), b.unbind(-1)
     a_imag, b_imag = -a_imag if conj_a else a_imag, -b_imag if conj_b else b_imag
-    real = product(a_real, b_real) - product(a_imag, b_imag)
-    return torch.stack([real, product(a_real, b_imag) + product(a_imag, b_real)], -1)
+    real = per_mode(a_real, b_real) - per_mode(a_imag, b_imag)
+    return torch.stack([real, per_mode(a_real, b_imag) + per_mode(a_imag, b_real)], -1)
 
 
 def _vjp(
@@ -67,25 +120,26 @@ def _vjp(
     is_complex: bool,
     conj_a: bool,
     conj_b: bool,
+    precision: str,
 ) -> tuple[Tensor | None, ...]:
     same = conj_a == conj_b
     return (
-        mix(grad, b.transpose(0, 1), is_complex, conj_a, same) if needs[0] else None,
-        mix(a.transpose(0, 1), grad, is_complex, same, conj_b) if needs[1] else None,
+        mix_op(grad, b.transpose(0, 1), is_complex, conj_a, same, precision) if needs[0] else None,
+        mix_op(a.transpose(0, 1), grad, is_complex, same, conj_b, precision) if needs[1] else None,
     )
 
 
-def _jvp(tangents: Sequence[Tensor | None], a: Tensor, b: Tensor, *options: bool) -> Tensor:
+def _jvp(tangents: Sequence[Tensor | None], a: Tensor, b: Tensor, *options: Any) -> Tensor:
     pairs = ((tangents[0], b), (a, tangents[1]))
-    terms = [mix(x, y, *options) for x, y in pairs if x is not None and y is not None]
+    terms = [mix_op(x, y, *options) for x, y in pairs if x is not None and y is not None]
     return sum(terms[1:], terms[0])
 
 
-mix = define(
-    "mix(Tensor a, Tensor b, bool is_complex, bool conj_a, bool conj_b) -> Tensor",
+mixing = Choice("mix", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut, data=(0, 1)))
+mix_op: Op = define(
+    "mix(Tensor a, Tensor b, bool is_complex, bool conj_a, bool conj_b, str precision) -> Tensor",
     shapes=_shape,
-    native=_native,
-    reference=_reference,
+    compute=mixing,
     vjp=_vjp,
     jvp=_jvp,
     batched=(0,),

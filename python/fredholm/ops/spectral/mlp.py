@@ -4,121 +4,204 @@ Its hidden layer is never stored; backward recomputes it.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import backend
-from ..activation import activate, activation_code, activation_slope
-from ..pointwise import input_gradient, linear, linear_gradients
+from ..activation import activate, activation_code, activation_slope, has_kink, pulled_back
+from ..choice import Choice
+from ..pointwise import affine, input_gradient, linear, linear_gradients, weight_gradient
+from ..precision import check_precision
+from ..probe import Probe, fitting
+from ..products import chunks, factor_dtype, product
 from ..registration import Shape, define, expect
 
+Block = tuple[slice, slice, slice]
 
-def _shape(
-    u: Tensor,
-    weight1: Tensor,
-    bias1: Tensor,
-    weight2: Tensor,
-    bias2: Tensor,
-    activation: str,
-    _: float,
-) -> Shape:
-    activation_code(activation)
-    if u.dim() < 3 or bias1.dim() != 1 or bias2.dim() != 1:
+
+class _Network(NamedTuple):
+    """The op's arguments."""
+
+    u: Tensor
+    weight1: Tensor
+    bias1: Tensor
+    weight2: Tensor
+    bias2: Tensor
+    activation: str
+    slope: float
+    precision: str
+
+    @property
+    def parameters(self) -> tuple[Tensor, ...]:
+        return self.weight1, self.bias1, self.weight2, self.bias2
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        return self.u.shape[1], self.bias1.shape[0], self.bias2.shape[0]
+
+    @property
+    def shape(self) -> Shape:
+        return (self.u.shape[0], self.bias2.shape[0], *self.u.shape[2:])
+
+
+def _parse_backward(args: Sequence[Any]) -> tuple[_Network, bool]:
+    *others, need_u, precision = args
+    return _Network._make((*others, precision)), need_u
+
+
+def _shape(*args: Any) -> Shape:
+    a = _Network(*args)
+    activation_code(a.activation)
+    check_precision(a.precision)
+    if a.u.dim() < 3 or a.bias1.dim() != 1 or a.bias2.dim() != 1:
         raise ValueError(
-            f"u has shape {tuple(u.shape)}, but it must be (batch, in, ...), with vectors as "
+            f"u has shape {tuple(a.u.shape)}, but it must be (batch, in, ...), with vectors as "
             "biases."
         )
-    expect("weight1", weight1, (*bias1.shape, u.shape[1]))
-    expect("weight2", weight2, (*bias2.shape, *bias1.shape))
-    return (u.shape[0], *bias2.shape, *u.shape[2:])
+    expect("weight1", a.weight1, (*a.bias1.shape, a.u.shape[1]))
+    expect("weight2", a.weight2, (*a.bias2.shape, *a.bias1.shape))
+    return a.shape
 
 
 def _backward_shapes(grad: Tensor, *args: Any) -> list[Shape]:
-    expect("grad", grad, _shape(*args[:-1]))
-    return [args[0].shape if args[-1] else (0,), *[t.shape for t in args[1:5]]]
+    a, need_u = _parse_backward(args)
+    expect("grad", grad, _shape(*a))
+    return [a.u.shape if need_u else (0,), *[t.shape for t in a.parameters]]
 
 
-def _fields(out: Tensor, *args: Any) -> tuple[Any, ...] | None:
-    """The fields of Mlp in csrc/spectral/args.h, if the kernels take that many channels."""
-    u, _, bias1, _, bias2, activation, slope = args
-    channels = (u.shape[1], len(bias1), len(bias2))
-    if not backend.takes_channels(u, *channels):
+def _fields(a: _Network, out: Tensor) -> tuple[Any, ...]:
+    """The fields of Mlp in csrc/spectral/args.h."""
+    arrays = [t.contiguous() for t in (a.u, *a.parameters, out)]
+    sizes = (a.u.shape[0], *a.channels, math.prod(a.u.shape[2:]))
+    return (*arrays, *sizes, activation_code(a.activation), a.slope)
+
+
+def _native(*args: Any) -> Tensor | None:
+    a = _Network(*args)
+    if not backend.takes_channels(a.u, *a.channels):
         return None
-    arrays = (t.contiguous() for t in (*args[:5], out))
-    return (*arrays, len(u), *channels, math.prod(u.shape[2:]), activation_code(activation), slope)
+    out = a.u.new_empty(a.shape)
+    backend.call("mlp", out, _fields(a, out), precision=backend.precision_for(out, a.precision))
+    return out
 
 
-def _native(shape: Shape, u: Tensor, *args: Any) -> tuple[Tensor, str] | None:
-    out = u.new_empty(shape)
-    if (fields := _fields(out, u, *args)) is None:
+def _backward_native(grad: Tensor, *args: Any) -> tuple[Tensor, ...] | None:
+    a, need_u = _parse_backward(args)
+    if not backend.takes_channels(a.u, *a.channels):
         return None
-    backend.call("mlp", u, fields)
-    return out, "native"
+    grad_u = grad.new_empty(a.u.shape if need_u else 0)
+    grads = [grad.new_empty(t.shape) for t in a.parameters]
+    backend.call(
+        "mlp_backward",
+        grad,
+        _fields(a, grad),
+        grad_u if need_u else None,
+        *grads,
+        precision=backend.precision_for(grad, a.precision),
+    )
+    return (grad_u, *grads)
 
 
-def _backward_native(
-    shapes: list[Shape], grad: Tensor, *args: Any
-) -> tuple[tuple[Tensor, ...], str] | None:
-    if (fields := _fields(grad, *args[:-1])) is None:
-        return None
-    grads = tuple(grad.new_empty(shape) for shape in shapes)
-    backend.call("mlp_backward", grad, fields, grads[0] if args[-1] else None, *grads[1:])
-    return grads, "native"
+def _blocks(a: _Network) -> Iterator[Block]:
+    """Chunks of (batch, channels, points): several samples, or a part of one."""
+    points, widest = math.prod(a.u.shape[2:]), max(a.channels)
+    for samples in chunks(len(a.u), widest * points, a.u):
+        for piece in chunks(points, widest, a.u):
+            yield samples, slice(None), piece
 
 
-def _reference(
-    u: Tensor,
-    weight1: Tensor,
-    bias1: Tensor,
-    weight2: Tensor,
-    bias2: Tensor,
-    activation: str,
-    slope: float,
-) -> Tensor:
-    return linear(activate(linear(u, weight1, bias1), activation, slope), weight2, bias2)
+def _matmul(*args: Any) -> Tensor:
+    a = _Network(*args)
+    dtype, flat = factor_dtype(a.u, a.precision), a.u.flatten(2)
+    first, second, out = a.weight1.to(dtype), a.weight2.to(dtype), flat.new_empty(a.shape)
+    for block in _blocks(a):
+        hidden = activate(affine(flat[block].to(dtype), first, a.bias1), a.activation, a.slope)
+        torch.add(product(second, hidden.to(dtype)), a.bias2[:, None], out=out.flatten(2)[block])
+    return out
 
 
-def _backward_reference(
-    grad: Tensor,
-    u: Tensor,
-    weight1: Tensor,
-    bias1: Tensor,
-    weight2: Tensor,
-    _: Tensor,
-    activation: str,
-    slope: float,
-    need_u: bool,
-) -> tuple[Tensor, ...]:
-    z = linear(u, weight1, bias1)
-    dz = linear(grad, weight2.T) * activation_slope(z, activation, slope)
+def _backward_matmul(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    a, need_u = _parse_backward(args)
+    dtype, flat, grad = factor_dtype(a.u, a.precision), a.u.flatten(2), grad.flatten(2)
+    first, second = a.weight1.to(dtype), a.weight2.to(dtype)
+    grad_u = grad.new_empty(a.u.shape if need_u else 0)
+    of_first, of_bias, of_second = (t.new_zeros(t.shape) for t in (a.weight1, a.bias1, a.weight2))
+    for block in _blocks(a):
+        u, upstream = flat[block].to(dtype), grad[block].to(dtype)
+        z = affine(u, first, a.bias1)
+        of_second += weight_gradient(upstream, activate(z, a.activation, a.slope).to(dtype))
+        dz = pulled_back(product(second.T, upstream), z, a.activation, a.slope)
+        of_bias += dz.sum((0, 2))
+        dz = dz.to(dtype)
+        of_first += weight_gradient(dz, u)
+        if need_u:
+            grad_u.flatten(2)[block] = product(first.T, dz)
+    return grad_u, of_first, of_bias, of_second, grad.sum((0, 2))
+
+
+def _reference(*args: Any) -> Tensor:
+    a = _Network(*args)
+    hidden = activate(linear(a.u, a.weight1, a.bias1), a.activation, a.slope)
+    return linear(hidden, a.weight2, a.bias2)
+
+
+def _backward_reference(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    a, need_u = _parse_backward(args)
+    z = linear(a.u, a.weight1, a.bias1)
+    dz = linear(grad, a.weight2.T) * activation_slope(z, a.activation, a.slope)
     return (
-        input_gradient(dz, weight1, need_u),
-        *linear_gradients(dz, u),
-        *linear_gradients(grad, activate(z, activation, slope)),
+        input_gradient(dz, a.weight1, need_u),
+        *linear_gradients(dz, a.u),
+        *linear_gradients(grad, activate(z, a.activation, a.slope)),
     )
 
 
+def _window(a: _Network) -> Block:
+    batch, _, first, *others = a.u.shape
+    each = max(a.channels) * math.prod(others)
+    return slice(fitting(batch, each * first)), slice(None), slice(fitting(first, each))
+
+
+def _cut(u: Tensor, *others: Any) -> tuple[Any, ...]:
+    return (u[_window(_Network(u, *others))], *others)
+
+
+def _cut_backward(grad: Tensor, u: Tensor, *others: Any) -> tuple[Any, ...]:
+    window = _window(_parse_backward((u, *others))[0])
+    return (grad[window], u[window], *others)
+
+
 def _vjp(needs: Sequence[bool], *args: Any) -> tuple[Tensor | None, ...]:
-    grad_u, *others = _mlp_backward(*args, needs[0])
+    grad_u, *others = _mlp_backward(*args[:-1], needs[0], args[-1])
     return (grad_u if needs[0] else None, *others)
 
 
 _ARGUMENTS = "Tensor u, Tensor w1, Tensor b1, Tensor w2, Tensor b2, str activation, float slope"
 
 mlp = define(
-    f"mlp({_ARGUMENTS}) -> Tensor",
+    f"mlp({_ARGUMENTS}, str precision) -> Tensor",
     shapes=_shape,
-    native=_native,
-    reference=_reference,
+    compute=Choice(
+        "mlp", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut, data=range(5))
+    ),
     vjp=_vjp,
     batched=(0,),
 )
 _mlp_backward = define(
-    f"mlp_backward(Tensor grad, {_ARGUMENTS}, bool need_u) -> (Tensor, Tensor, Tensor, Tensor, "
-    "Tensor)",
+    f"mlp_backward(Tensor grad, {_ARGUMENTS}, bool need_u, str precision) -> "
+    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
     shapes=_backward_shapes,
-    native=_backward_native,
-    reference=_backward_reference,
+    compute=Choice(
+        "mlp_backward",
+        _backward_reference,
+        {"native": _backward_native, "matmul": _backward_matmul},
+        Probe(
+            _cut_backward,
+            data=range(6),
+            jumps=lambda _, *args: has_kink(_parse_backward(args)[0].activation),
+        ),
+    ),
 )

@@ -1,4 +1,4 @@
-"""The choice between the truncated transform, the FFT and the filter bank."""
+"""The paths of a transform on a grid: truncated, natively or by matmul; FFT; and filter bank."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ...bases.wavelet import Wavelet, decompose, is_dyadic, reconstruct
 from ...domains.constants import cached_constants
-from .. import paths
 from .plan_direct import DirectPlan, core_axis, direct_cost
 from .plan_fft import FftPlan, fft_lengths
+from .plan_matmul import MatmulPlan
 from .sampling import MAX_TABLE, Sampling, parse
 
 # What the other paths cost, in multiply-adds of the truncated transform: per node and halving of an
@@ -18,11 +18,12 @@ from .sampling import MAX_TABLE, Sampling, parse
 _FFT_COST = 9.0
 _ROUGH_FFT_COST = 50.0  # for a length with a prime factor above 13
 _FILTER_BANK_COST = 450.0
+# A card keeps its tables for good, so a trial builds none above this where it can do without.
+_LARGEST_TRIED_TABLE = 1 << 22
+_CPU = torch.device("cpu")
 
 
 class FilterBankPlan:
-    path = "filter_bank"
-
     def __init__(self, sampling: Sampling, basis: Wavelet, nodes: Sequence[int]) -> None:
         self.basis = basis
         self.nodes = nodes
@@ -42,7 +43,8 @@ class FilterBankPlan:
         return out.contiguous()
 
 
-Plan = DirectPlan | FftPlan | FilterBankPlan
+Plan = DirectPlan | MatmulPlan | FftPlan | FilterBankPlan
+PLAN_PATHS = ("native", "matmul", "fft", "filter_bank")
 
 
 def _fft_cost(lengths: Sequence[int]) -> float:
@@ -53,32 +55,53 @@ def _fft_cost(lengths: Sequence[int]) -> float:
     return math.prod(lengths) * (_FFT_COST + sum(map(per_node, lengths)))
 
 
-def plan_for(spec: str, nodes: Sequence[int], like: Tensor) -> Plan:
-    return _plan(spec, tuple(nodes), paths.forced, like.dtype, like.device)
+def paths_for(spec: str, nodes: Sequence[int]) -> tuple[str, ...]:
+    """The paths worth taking, the cheapest by the count of operations first."""
+    return _paths(spec, tuple(nodes), _CPU)
+
+
+@cached_constants
+def _paths(spec: str, nodes: tuple[int, ...], _: torch.device) -> tuple[str, ...]:
+    sampling = parse(spec)
+    if lengths := fft_lengths(sampling, nodes):
+        fast, cost = "fft", _fft_cost(lengths)
+    elif _has_filter_bank(sampling, nodes):
+        fast, cost = "filter_bank", _FILTER_BANK_COST * len(nodes) * math.prod(nodes)
+    else:
+        return ("native", "matmul")
+    axes = [core_axis(sampling, axis, count) for axis, count in enumerate(nodes)]
+    table = max(axis.to_basis.shape[1] * n for axis, n in zip(axes, nodes, strict=True))
+    if table <= MAX_TABLE and direct_cost(axes, nodes) <= cost:
+        return ("native", "matmul", fast)
+    return (fast, "native", "matmul") if table <= _LARGEST_TRIED_TABLE else (fast,)
+
+
+def _has_filter_bank(sampling: Sampling, nodes: Sequence[int]) -> bool:
+    return isinstance(sampling.basis, Wavelet) and all(
+        is_dyadic(sampling.spanning_rule(axis), count) for axis, count in enumerate(nodes)
+    )
+
+
+def plan_for(path: str, spec: str, nodes: Sequence[int], like: Tensor) -> Plan | None:
+    """None if that path cannot compute this transform."""
+    return _plan(path, spec, tuple(nodes), like.dtype, like.device)
 
 
 @cached_constants
 def _plan(
-    spec: str, nodes: tuple[int, ...], forced: str | None, dtype: torch.dtype, device: torch.device
-) -> Plan:
+    path: str, spec: str, nodes: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Plan | None:
     sampling = parse(spec)
-    basis = sampling.basis
-    axes = [core_axis(sampling, axis, count) for axis, count in enumerate(nodes)]
-    too_large = any(
-        axis.to_basis.shape[1] * n > MAX_TABLE for axis, n in zip(axes, nodes, strict=True)
-    )
-    direct = math.inf if too_large else direct_cost(axes, nodes)
-
-    def chosen(path: str, cost: float) -> bool:
-        return forced == path or (forced != "native" and cost < direct)
-
-    lengths = fft_lengths(sampling, nodes)
-    if lengths and chosen("fft", _fft_cost(lengths)):
-        return FftPlan(sampling, nodes, lengths, dtype, device)
-    if (
-        isinstance(basis, Wavelet)
-        and all(is_dyadic(sampling.spanning_rule(a), n) for a, n in enumerate(nodes))
-        and chosen("filter_bank", _FILTER_BANK_COST * len(nodes) * math.prod(nodes))
-    ):
-        return FilterBankPlan(sampling, basis, nodes)
-    return DirectPlan(sampling, axes, nodes, dtype, device)
+    if path == "native":
+        axes = [core_axis(sampling, axis, count) for axis, count in enumerate(nodes)]
+        return DirectPlan(sampling, axes, nodes, dtype, device)
+    if path == "matmul":
+        table = max(modes * n for modes, n in zip(sampling.basis.shape, nodes, strict=True))
+        return MatmulPlan(sampling, nodes, dtype, device) if table <= MAX_TABLE else None
+    if path == "fft":
+        lengths = fft_lengths(sampling, nodes)
+        return FftPlan(sampling, nodes, lengths, dtype, device) if lengths else None
+    if not _has_filter_bank(sampling, nodes):
+        return None
+    assert isinstance(sampling.basis, Wavelet)
+    return FilterBankPlan(sampling, sampling.basis, nodes)

@@ -84,8 +84,6 @@ def direct_cost(axes: Sequence[CoreAxis], nodes: Sequence[int]) -> float:
 
 
 class DirectPlan:
-    path = "native"
-
     def __init__(
         self,
         sampling: Sampling,

@@ -34,8 +34,6 @@ def fft_lengths(sampling: Sampling, nodes: Sequence[int]) -> list[int] | None:
 
 
 class FftPlan:
-    path = "fft"
-
     def __init__(
         self,
         sampling: Sampling,
@@ -73,10 +71,12 @@ class FftPlan:
     def project(self, u: Tensor) -> Tensor:
         weighted = u if self.weights is None else u * self.weights
         spectrum = torch.view_as_real(torch.fft.rfftn(weighted, self.lengths, self.dims))
-        return self.to_basis(spectrum, (*u.shape[:2], *self.coefficient_shape))
+        return self.to_basis.checked(spectrum, (*u.shape[:2], *self.coefficient_shape))
 
     def expand(self, coefficients: Tensor) -> Tensor:
-        spectrum = self.from_basis(coefficients, (*coefficients.shape[:2], *self.spectrum_shape))
+        spectrum = self.from_basis.checked(
+            coefficients, (*coefficients.shape[:2], *self.spectrum_shape)
+        )
         out = torch.fft.irfftn(
             torch.view_as_complex(spectrum), self.lengths, self.dims, norm="forward"
         )

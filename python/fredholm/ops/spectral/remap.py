@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import backend
+from .. import backend, trial
 
 _MAX_ENTRIES = 1 << 28
 
@@ -95,4 +95,24 @@ class Remap:
             from_last,
             to_last,
         )
+        return out
+
+    def checked(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """The same, by a kernel that was compared with torch first. The FFT path uses this form,
+        since it must be right where it is the only one that a trial could try.
+        """
+
+        def agrees() -> bool:
+            waves = torch.arange(3 * self.in_size, device=x.device).cos().to(x.dtype)
+            given, small = waves.view(1, 3, -1), (1, 3, self.out_size)
+            expected = self._in_torch(given, small)
+            return bool((self(given, small) - expected).norm() <= 1e-5 * expected.norm())
+
+        return self(x, shape) if trial.verified("remap", x, agrees) else self._in_torch(x, shape)
+
+    def _in_torch(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        starts, columns, values = self.csr
+        rows = torch.repeat_interleave(starts.diff(), output_size=len(columns))
+        out = x.new_zeros(shape)
+        out.flatten(2).index_add_(2, rows, x.flatten(2).index_select(2, columns) * values)
         return out

@@ -5,8 +5,10 @@
 with respect to the points are these ops again.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,9 @@ from torch import Tensor
 from ...bases.wavelet import RESOLUTION, Wavelet, mother_wavelet
 from ...domains.tiles import tiles
 from .. import backend
+from ..choice import Choice
+from ..probe import Probe, fitting
+from ..products import chunks, joined, long_product
 from ..registration import Shape, define, expect
 from .sampling import from_key
 
@@ -40,30 +45,20 @@ def _expand_shape(coefficients: Tensor, points: Tensor, key: str, orders: Sequen
     return (*coefficients.shape[:2], points.shape[1])
 
 
-def _native(expanding: bool) -> Callable[..., tuple[Tensor, str]]:
-    def run(
-        shape: Shape, x: Tensor, points: Tensor, key: str, orders: Sequence[int]
-    ) -> tuple[Tensor, str]:
-        basis, out = from_key(key), x.new_empty(shape)
-        wavelet: tuple[Tensor | None, int, int, int] = (None, 0, 0, 0)
-        if isinstance(basis, Wavelet):
-            wavelet = (*mother_wavelet(basis.wavelet, x.dtype, x.device), RESOLUTION)
-        arrays = (x.contiguous(), out, points.contiguous())
-        backend.call(
-            "scattered",
-            x,
-            *arrays,
-            *shape[:2],
-            points.shape[1],
-            expanding,
-            basis._code,
-            wavelet,
-            basis.shape,
-            orders,
-        )
-        return out, "native"
-
-    return run
+def _native(
+    x: Tensor, points: Tensor, key: str, orders: Sequence[int], *, expanding: bool
+) -> Tensor:
+    basis = from_key(key)
+    out = x.new_empty(*x.shape[:2], *(points.shape[1:2] if expanding else basis.shape))
+    wavelet: tuple[Tensor | None, int, int, int] = (None, 0, 0, 0)
+    if isinstance(basis, Wavelet):
+        wavelet = (*mother_wavelet(basis.wavelet, x.dtype, x.device), RESOLUTION)
+    arrays = (x.contiguous(), out, points.contiguous())
+    sizes = (*x.shape[:2], points.shape[1])
+    backend.call(
+        "scattered", x, *arrays, *sizes, expanding, basis._code, wavelet, basis.shape, orders
+    )
+    return out
 
 
 def _matrix(points: Tensor, key: str, orders: Sequence[int]) -> Tensor:
@@ -74,6 +69,35 @@ def _matrix(points: Tensor, key: str, orders: Sequence[int]) -> Tensor:
         values = from_key(key)._values(axis, precise[..., axis], order).to(points.dtype)
         matrix = (matrix[..., None] * values[..., None, :]).flatten(-2)
     return matrix
+
+
+def _chunks(points: Tensor, key: str) -> list[slice]:
+    shape = from_key(key).shape  # each axis's values pass through several float64 temporaries
+    return chunks(points.shape[1], len(points) * (math.prod(shape) + 8 * max(shape)), points)
+
+
+def _project_matmul(values: Tensor, points: Tensor, key: str, orders: Sequence[int]) -> Tensor:
+    parts = (
+        long_product(values[..., piece], _matrix(points[:, piece], key, orders).mT)
+        for piece in _chunks(points, key)
+    )
+    return functools.reduce(Tensor.add_, parts).unflatten(2, from_key(key).shape)
+
+
+def _expand_matmul(coefficients: Tensor, points: Tensor, key: str, orders: Sequence[int]) -> Tensor:
+    flat = coefficients.flatten(2)
+    parts = ((p, flat @ _matrix(points[:, p], key, orders).mT) for p in _chunks(points, key))
+    return joined(parts, (*flat.shape[:2], points.shape[1]), dim=2)
+
+
+def _cut(
+    x: Tensor, points: Tensor, key: str, orders: Sequence[int], *, expanding: bool
+) -> tuple[Any, ...]:
+    functions = math.prod(from_key(key).shape)
+    meshes = fitting(len(x), x.shape[1] * functions)
+    count = fitting(points.shape[1], meshes * max(x.shape[1], functions // 4))
+    x = x[:meshes] if expanding else x[:meshes, :, :count]
+    return x, points[:meshes, :count], key, orders
 
 
 def _pieces(points: Tensor, key: str) -> list[slice]:
@@ -162,8 +186,12 @@ def _jvp(expanding: bool) -> Callable[..., Tensor]:
 project_points = define(
     "project_points(Tensor values, Tensor points, str basis, int[] orders) -> Tensor",
     shapes=_project_shape,
-    native=_native(expanding=False),
-    reference=_project_reference,
+    compute=Choice(
+        "project_points",
+        _project_reference,
+        {"native": functools.partial(_native, expanding=False), "matmul": _project_matmul},
+        Probe(functools.partial(_cut, expanding=False), data=(0,)),
+    ),
     vjp=_project_vjp,
     jvp=_jvp(expanding=False),
     batched=(0, 1),
@@ -171,8 +199,12 @@ project_points = define(
 expand_points = define(
     "expand_points(Tensor coefficients, Tensor points, str basis, int[] orders) -> Tensor",
     shapes=_expand_shape,
-    native=_native(expanding=True),
-    reference=_expand_reference,
+    compute=Choice(
+        "expand_points",
+        _expand_reference,
+        {"native": functools.partial(_native, expanding=True), "matmul": _expand_matmul},
+        Probe(functools.partial(_cut, expanding=True), data=(0,)),
+    ),
     vjp=_expand_vjp,
     jvp=_jvp(expanding=True),
     batched=(0, 1),

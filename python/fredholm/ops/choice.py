@@ -1,0 +1,78 @@
+"""Which of its paths an op takes.
+
+On the CPU, a fixed order decides. On a card, the first call of each kind tries the paths.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import backend, paths, trial
+from .probe import Probe
+
+Candidate = Callable[..., Any]
+
+
+class Choice:
+    """An op's computation on checked tensors that are not empty, without torch's dispatch.
+
+    Args:
+        reference: (*args), the twin in plain torch. It is the last resort.
+        candidates: per path, (*args) gives the output, or None to decline.
+        probe: how a trial cuts the arguments down.
+        order: (*args) gives the paths worth trying, the likely best first. By default, all.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reference: Candidate,
+        candidates: Mapping[str, Candidate],
+        probe: Probe,
+        order: Callable[..., Sequence[str]] | None = None,
+    ) -> None:
+        self.name, self.reference, self.probe = name, reference, probe
+        self._candidates, self._order = candidates, order
+
+    def __call__(self, *args: Any) -> Any:
+        for path in self._paths(args):
+            if (out := self.run(path, args)) is not None:
+                paths.record(self.name, path)
+                return out
+        paths.record(self.name, "reference")
+        return self.run("reference", args)
+
+    def run(self, path: str, args: Sequence[Any]) -> Any:
+        """An op's output may neither alias an input, nor be a view, nor have other strides."""
+        if path == "reference":
+            with torch.autocast(args[0].device.type, enabled=False):
+                out = self.reference(*args)
+            return _each(lambda t: t.clone(memory_format=torch.contiguous_format), out)
+        out = self._candidates[path](*args)
+        if path == "matmul" and out is not None:
+            return _each(lambda t: t.contiguous().detach(), out)
+        return out
+
+    def _paths(self, args: Sequence[Any]) -> Sequence[str]:
+        like, forced = args[0], paths.forced
+        if forced == "reference":
+            return ()
+        is_served = like.is_cpu or backend.serves(like.device)
+        if not (is_served or like.is_cuda or forced == "matmul"):
+            return ()
+        order = tuple(self._candidates) if self._order is None else self._order(*args)
+        if forced is not None and forced in self._candidates:
+            order = (forced, *order)
+        if not is_served:
+            return [path for path in order if path == "matmul"]
+        if not like.is_cuda:
+            return order
+        if forced is None:
+            return trial.ranking(self, order, args)
+        return [path for path in order if path == forced or trial.is_trusted(self.name, path)]
+
+
+def _each(function: Callable[[Tensor], Tensor], out: Any) -> Any:
+    return function(out) if isinstance(out, Tensor) else tuple(map(function, out))

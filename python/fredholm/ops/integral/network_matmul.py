@@ -1,0 +1,130 @@
+"""A network's sum by torch's products, a chunk of pairs at a time. Backward recomputes each chunk.
+
+At half precision the hidden layers are stored in it, as under autocast. The sum of the two parts,
+the values and every sum over points stay in float32.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..activation import activate, pulled_back
+from ..products import chunks, factor_dtype, long_product
+from .network_sum import NetworkSum
+from .pairs import Tile
+
+
+class _Chunk(NamedTuple):
+    tile: Tile
+    before: list[Tensor]  # each stage's values before and after its activation, (pairs, width)
+    after: list[Tensor]
+    k: Tensor  # (samples, rows, sources, features), times the pairs' factors
+
+
+def _chunks(s: NetworkSum, dtype: torch.dtype) -> Iterator[_Chunk]:
+    matrices = [matrix.to(dtype) for matrix in s.matrices()]
+    (samples, queries), pairs = s.query_part.shape[:2], s.pairs
+    each = samples * (max(s.widths) + s.shape[2] * s.shape[3])
+    if pairs.indices is None:
+        pieces = chunks(queries, each * s.values.shape[1], s.values)
+    else:
+        pieces = chunks(len(pairs.indices), each, s.values)
+    for piece in pieces:
+        tile = pairs.tile(piece, queries, s.values.device)
+        first = tile.at_queries(s.query_part) + tile.at_sources(s.source_part)
+        before = [first.flatten(0, 2).to(dtype) if matrices else first.flatten(0, 2)]
+        after = [activate(before[0], s.activations[0], s.slopes[0])]
+        for stage, matrix in enumerate(matrices, 1):
+            before.append(torch.addmm(matrix[-1], after[-1], matrix[:-1]))
+            after.append(activate(before[-1], s.activations[stage], s.slopes[stage]))
+        k = after[-1].to(first.dtype).unflatten(0, first.shape[:3])
+        k = k if s.per_feature else functional.pad(k, (0, 1), value=1)
+        yield _Chunk(tile, before, after, tile.weighted(k))
+
+
+def _values(s: NetworkSum, tile: Tile) -> Tensor:
+    """(samples, rows or 1, sources, groups, features or 1)"""
+    values = tile.at_sources(s.values)
+    return values if s.per_feature else values[..., None]
+
+
+def forward(s: NetworkSum, precision: str) -> Tensor:
+    out = s.values.new_zeros(s.shape)
+    for tile, _, _, k in _chunks(s, factor_dtype(s.values, precision)):
+        values = _values(s, tile)
+        if _is_shared(s, tile):
+            sums = torch.einsum("sijo,sijgo->sigo", k, values)
+        else:
+            sums = (k[:, :, :, None] * values).sum(2)
+        out.index_add_(1, tile.rows, sums)
+    return out
+
+
+def _is_shared(s: NetworkSum, tile: Tile) -> bool:
+    """Whether several groups meet all pairs, so that the sums over them are matrix products."""
+    return tile.columns is None and s.shape[2] > 1
+
+
+def _add_to_sources(total: Tensor, tile: Tile, terms: Tensor) -> None:
+    if tile.columns is None:
+        total += terms.sum(1, dtype=total.dtype)
+    else:
+        total.index_add_(1, tile.columns, terms[:, :, 0].to(total.dtype))
+
+
+def _add_value_gradient(total: Tensor, s: NetworkSum, chunk: _Chunk, upstream: Tensor) -> None:
+    if _is_shared(s, chunk.tile):
+        total += torch.einsum(f"sijo,sijgo->sjg{'o' * s.per_feature}", chunk.k, upstream)
+    else:
+        terms = chunk.k[:, :, :, None] * upstream
+        _add_to_sources(total, chunk.tile, terms if s.per_feature else terms.sum(4))
+
+
+def _output_gradient(s: NetworkSum, tile: Tile, upstream: Tensor) -> Tensor:
+    upstream, values = upstream[..., : s.widths[-1]], _values(s, tile)
+    if _is_shared(s, tile):
+        return tile.weighted(torch.einsum("sijgo,sijgo->sijo", upstream, values))
+    terms = upstream * values
+    return tile.weighted(terms[:, :, :, 0] if s.shape[2] == 1 else terms.sum(3))
+
+
+def _size(t: Tensor) -> Tensor:
+    largest = t.nan_to_num(0, 0, 0).abs().amax()
+    return torch.where(largest > 0, largest, 1)
+
+
+def backward(
+    grad: Tensor, s: NetworkSum, precision: str, *, need_values: bool
+) -> tuple[Tensor, ...]:
+    """The gradients of both parts, the values and the weights."""
+    dtype = factor_dtype(grad, precision)
+    of_queries, of_sources = (t.new_zeros(t.shape) for t in (s.query_part, s.source_part))
+    of_values = grad.new_zeros(s.values.shape if need_values else 0)
+    matrices = [matrix[:-1].to(dtype) for matrix in s.matrices()]
+    of_matrices = [torch.zeros_like(matrix) for matrix in s.matrices()]
+    # The values hold quadrature weights, which float16 would round to 0.
+    unit = _size(grad) * _size(s.values) if dtype == torch.float16 else None
+    for chunk in _chunks(s, dtype):
+        tile, upstream = chunk.tile, chunk.tile.at_queries(grad)
+        if need_values:
+            _add_value_gradient(of_values, s, chunk, upstream)
+        delta = _output_gradient(s, tile, upstream)
+        delta = (delta if unit is None else delta / unit).flatten(0, 2).to(chunk.after[-1].dtype)
+        for stage in reversed(range(len(s.widths))):
+            delta = pulled_back(delta, chunk.before[stage], s.activations[stage], s.slopes[stage])
+            if stage > 0:
+                total = of_matrices[stage - 1]
+                total[:-1].add_(long_product(chunk.after[stage - 1].T[None], delta.T[None])[0])
+                total[-1].add_(delta.sum(0, dtype=total.dtype))
+                delta = delta @ matrices[stage - 1].T
+        delta = delta.unflatten(0, chunk.k.shape[:3])
+        of_queries.index_add_(1, tile.rows, delta.sum(2, dtype=grad.dtype))
+        _add_to_sources(of_sources, tile, delta)
+    of_weights = torch.cat([grad.new_zeros(0), *[matrix.flatten() for matrix in of_matrices]])
+    if unit is not None:
+        for t in (of_queries, of_sources, of_weights):
+            t.mul_(unit)
+    return of_queries, of_sources, of_values, of_weights

@@ -1,0 +1,182 @@
+"""The trial at first use: on a card, a kind of call takes the fastest path with the right values.
+
+Cards differ tenfold in their ratio of tensor-core to plain arithmetic, so no rule suits all. Each
+path with a kernel of ours is first compared with one in plain torch, the judge.
+"""
+
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import backend, paths
+from .precision import HALVES
+
+if TYPE_CHECKING:
+    from .choice import Choice
+
+# The rounding of a factor, and the relative L2 distance at which two paths agree. A wrong index or
+# layout gives a distance near 1.
+_ROUNDING = {"full": 2.0**-24, "tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+_TOLERANCE = {"full": 2e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
+_DOUBLE_TOLERANCE = 1e-9
+_ROUNDS = 3
+_ROUND_SECONDS = 1e-3
+_MARGIN = 1.05  # by which a path must beat the likely best, so that noise rarely decides
+
+
+class Outcome(NamedTuple):
+    op: str
+    device: torch.device
+    precision: str
+    shapes: list[tuple[int, ...]]  # of the first call's tensors
+    ranking: tuple[str, ...]  # the right paths, the best first
+    seconds: dict[str, float]  # of each on the slice; empty under deterministic algorithms
+
+
+outcomes: dict[Hashable, Outcome] = {}
+_dropped: set[tuple[str, str]] = set()
+_verified: set[tuple[str, torch.device, torch.dtype]] = set()
+_lock = threading.RLock()  # a path may call another op, whose trial then runs inside
+
+
+def is_trusted(op: str, path: str) -> bool:
+    return (op, path) not in _dropped
+
+
+def ranking(choice: "Choice", order: Sequence[str], args: Sequence[Any]) -> Sequence[str]:
+    """The paths for this call, the best first. `order` is the fixed rule's."""
+    like = args[0]
+    precision = backend.precision_for(like, args[-1] if args[-1] in list(HALVES) else "float32")
+    is_timed = not torch.are_deterministic_algorithms_enabled()
+    kind = (choice.name, like.device, like.dtype, precision, is_timed, choice.probe.kind(args))
+    if kind not in outcomes and not torch.cuda.is_current_stream_capturing():
+        with _lock, paths.unrecorded():
+            if kind not in outcomes:
+                _hold(kind, _Trial(choice, args, precision), order, is_timed=is_timed)
+    ranked = outcomes[kind].ranking if kind in outcomes else order
+    return [path for path in ranked if is_trusted(choice.name, path)] if _dropped else ranked
+
+
+def _hold(kind: Hashable, trial: "_Trial", order: Sequence[str], *, is_timed: bool) -> None:
+    try:
+        right = trial.right_paths(order)
+        seconds = trial.times(right) if is_timed and len(right) > 1 else {}
+    except torch.OutOfMemoryError:  # the real call may still fit; the next one tries again
+        return
+    if seconds:
+        likely = right[0]
+        right.sort(key=lambda path: seconds[path] * (1 if path == likely else _MARGIN))
+    outcomes[kind] = trial.outcome(tuple(right), seconds)
+
+
+def verified(op: str, like: Tensor, agrees: Callable[[], bool]) -> bool:
+    """For a kernel that is no `Choice`: whether it may run. `agrees` compares it with its twin."""
+    key = (op, like.device, like.dtype)
+    if not like.is_cuda or paths.forced == "native":
+        return True
+    if key not in _verified and not torch.cuda.is_current_stream_capturing():
+        with _lock, paths.unrecorded():
+            if is_trusted(op, "native") and not agrees():
+                _drop(op, "native", like.device, "gave wrong values")
+            _verified.add(key)
+    return is_trusted(op, "native")
+
+
+class _Trial:
+    def __init__(self, choice: "Choice", args: Sequence[Any], precision: str) -> None:
+        self.choice, self.real, self.precision = choice, args, precision
+        self.device = args[0].device
+
+    def outcome(self, ranked: tuple[str, ...], seconds: dict[str, float]) -> Outcome:
+        shapes = [tuple(a.shape) for a in self.real if isinstance(a, Tensor)]
+        is_double = self.real[0].dtype == torch.float64
+        precision = "float64" if is_double else self.precision.replace("full", "float32")
+        return Outcome(self.choice.name, self.device, precision, shapes, ranked, seconds)
+
+    def right_paths(self, order: Sequence[str]) -> list[str]:
+        """In the given order. The twin is among them only if there is no other judge."""
+        choice = self.choice
+        self.args = choice.probe.stirred(choice.probe.sliced(self.real), seed=0)
+        usable = [path for path in order if is_trusted(choice.name, path)]
+        judges = sorted(set(usable) - {"native"}, key=lambda path: (path != "matmul", path))
+        for judge in (*judges, "reference"):
+            if (expected := choice.run(judge, self.args)) is not None:
+                break
+        right = [p for p in usable if p == judge or self._is_right(p, judge, expected)]
+        return [*right, judge] if judge == "reference" else right
+
+    def _is_right(self, path: str, judge: str, expected: Any) -> bool:
+        choice = self.choice
+        try:
+            if (out := choice.run(path, self.args)) is None:
+                return False
+            distance = self._distance(out, expected)
+            del out
+            # A sum can still cancel by chance, or a ReLU flip. Two of three draws then decide.
+            if distance <= 1 or all(self._agrees_again(path, judge, seed) for seed in (1, 2)):
+                return True
+            fault = "gave wrong values"
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            fault = f"failed ({error})"
+        _drop(choice.name, path, self.device, fault)
+        return False
+
+    def _agrees_again(self, path: str, judge: str, seed: int) -> bool:
+        args = self.choice.probe.stirred(self.choice.probe.sliced(self.real), seed)
+        return self._distance(self.choice.run(path, args), self.choice.run(judge, args)) <= 1
+
+    def _distance(self, out: Any, expected: Any) -> float:
+        """In units of the tolerance, on the places where the judge is finite."""
+        tolerance = _DOUBLE_TOLERANCE
+        if self.args[0].dtype != torch.float64:
+            tolerance = _TOLERANCE[self.precision]
+            if self.choice.probe.jumps(*self.args):  # about that share of the terms flips
+                tolerance = max(tolerance, 4 * math.sqrt(_ROUNDING[self.precision]))
+        pairs = [(out, expected)] if isinstance(out, Tensor) else zip(out, expected, strict=True)
+        worst = 0.0
+        for ours, theirs in pairs:
+            if theirs.numel() == 0:
+                continue
+            truth = theirs.nan_to_num(0, 0, 0)
+            scale = truth.abs().amax().clamp(min=torch.finfo(truth.dtype).tiny / tolerance)
+            error = (torch.where(theirs.isfinite(), ours - truth, 0) / scale).norm()
+            allowed = tolerance * (1 + 8 / truth.numel()) * (truth / scale).norm().clamp(min=1)
+            worst = max(worst, float((error / allowed).nan_to_num(math.inf)))
+        return worst
+
+    def times(self, candidates: Sequence[str]) -> dict[str, float]:
+        """By the host's clock, since the launches can take longer than the kernels."""
+        best = {path: self._seconds(path, 1) for path in candidates}
+        for _ in range(_ROUNDS):
+            for path in candidates:
+                if best[path] < 3 * min(best.values()):
+                    repeats = max(1, min(8, int(_ROUND_SECONDS / best[path])))
+                    best[path] = min(best[path], self._seconds(path, repeats))
+        return best
+
+    def _seconds(self, path: str, repeats: int) -> float:
+        stream = torch.cuda.current_stream(self.device)
+        stream.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            self.choice.run(path, self.args)
+        stream.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+
+def _drop(op: str, path: str, device: torch.device, fault: str) -> None:
+    _dropped.add((op, path))
+    warnings.warn(
+        f"fredholm's {path} path of {op} {fault} on {device}, so this process uses plain torch in "
+        "its place. Your results are not affected. Please run `python -m fredholm check` and "
+        "report its output.",
+        stacklevel=2,
+    )
