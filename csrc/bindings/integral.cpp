@@ -8,16 +8,15 @@ namespace {
 
 using PairsFields = std::tuple<Index, Index, Array, Array, Index, int, Array, Array, Array, Index>;
 using StageFields = std::tuple<Index, Index, int, double, Array, Array>;
-using NetworkFields = std::tuple<PairsFields, Array, Array, Array, Array, Index, Index, bool, bool,
+using NetworkFields = std::tuple<PairsFields, Array, Array, Array, Array, Index, Index, bool,
                                  std::vector<StageFields>>;
 
 Network make_network(const NetworkFields& fields) {
-  const auto& [pairs, queries, sources, values, out, samples, groups, per_feature, tf32, stages] =
-      fields;
+  const auto& [pairs, queries, sources, values, out, samples, groups, per_feature, stages] = fields;
   if (stages.empty() || stages.size() > kMaxStages)
     throw std::invalid_argument("networks have one to five stages");
   Network net{make<Pairs>(pairs), queries, sources, values, out, samples, groups,
-              per_feature,        tf32,    0,       {}};
+              per_feature,        0,       {}};
   for (const auto& [width, padded, activation, slope, weight, transposed] : stages) {
     net.stages[net.count++] = {width, padded, static_cast<Activation>(activation),
                                slope, weight, transposed};
@@ -51,6 +50,20 @@ void network_backward(const Call& call, const NetworkFields& fields, Array query
   invoke(call, NetworkBackward{make_network(fields), query_part, source_part, values, weights});
 }
 
+#ifdef FH_CUDA
+// `points` counts the queries or the sources, whichever are more, through all samples.
+template <bool (*kFits)(const Network&, int)>
+bool half_fits(int device, const std::vector<Index>& widths, Index points, Index edges) {
+  if (widths.empty() || widths.size() > kMaxStages) return false;
+  Network net;
+  net.samples = 1;
+  net.pairs.queries = points;
+  net.pairs.edges = edges;
+  for (const Index width : widths) net.stages[net.count++].width = width;
+  return kFits(net, device);
+}
+#endif
+
 void search(const Call& call, Array x, Array y, Array query_cells, Array source_cells,
             Array query_order, Array source_order, Array offsets, Array indices, Array radius,
             Index queries, Index sources, int dimension, const std::vector<Index>& shifts) {
@@ -68,6 +81,10 @@ void bind_integral(pybind11::module_& module) {
   module.def("radial", &radial);
   module.def("network", &network);
   module.def("network_backward", &network_backward);
+#ifdef FH_CUDA
+  module.def("half_forward_fits", &half_fits<cuda::half_forward_fits>);
+  module.def("half_backward_fits", &half_fits<cuda::half_backward_fits>);
+#endif
   module.def("search", &search);
 }
 

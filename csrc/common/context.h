@@ -29,6 +29,10 @@ struct Interrupt {
 // Arrays and sums stay in float. In the order of PRECISIONS in ops/precision.py.
 enum class Precision : std::uint8_t { kFull, kTf32, kBfloat16, kFloat16 };
 
+FH_INLINE bool is_half(Precision precision) {
+  return precision == Precision::kBfloat16 || precision == Precision::kFloat16;
+}
+
 // A kernel takes all the workspace that it needs, then returns untouched if `!ready()`. Python
 // allocates `used` bytes and calls again.
 struct Context {

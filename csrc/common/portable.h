@@ -7,9 +7,11 @@
 #ifdef __CUDACC__
 #define FH_INLINE __host__ __device__ __forceinline__
 #define FH_UNROLL _Pragma("unroll")
+#define FH_ROLLED _Pragma("unroll 1")
 #else
 #define FH_INLINE inline __attribute__((always_inline))
 #define FH_UNROLL _Pragma("GCC unroll 16")
+#define FH_ROLLED
 #endif
 #define FH_LAMBDA __attribute__((always_inline))
 

@@ -17,6 +17,13 @@ int attribute(cudaDeviceAttr name, int device) {
   return value;
 }
 
+int loaded_architecture(int device) {
+  const DeviceGuard guard(device);
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, probe), "loading the kernels");
+  return attributes.ptxVersion;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -43,11 +50,13 @@ Index wave_size(const Context& context, int resident, int shared_bytes) {
          larger(1, smaller(resident, shared / (shared_bytes + kReserved)));
 }
 
+int shared_limit(int device) { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device); }
+
+bool has_tensor_cores(int device) { return loaded_architecture(device) >= 80; }
+
 std::string refusal(int device) {
   try {
-    const DeviceGuard guard(device);
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, probe), "loading the kernels");
+    loaded_architecture(device);
     return {};
   } catch (const std::runtime_error& error) {
     return error.what();

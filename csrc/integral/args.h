@@ -47,6 +47,7 @@ struct Pairs {
   template <class T>
   [[nodiscard]] FH_INLINE T factor(Index mesh, Index i, Index j, Index edge) const {
     T product = factors ? factors.as<T>()[edge] : T(1);
+    FH_ROLLED
     for (int a = 0; a < rank; ++a) {
       const T* q = keys_of_queries<T>(mesh) + a * queries + i;
       const T* s = keys_of_sources<T>(mesh) + a * sources + j;
@@ -120,13 +121,20 @@ struct Stage {
 //   out[s, i, g, o] += sum_j factor_ij k[s, i, j, o] values[s, j, g].
 //
 // Results start as zeros. On CUDA they are double precision whatever the call's precision.
+//
+// The half form, which CUDA takes for kBfloat16 and kFloat16, has float results and its own layout.
+// Weights and their gradients are not padded, and there is no `transposed`. The parts are padded
+// with zeros to a multiple of 32 features, and k in `values` and `out` to one of 16. The constant
+// feature follows that padding, as the first of kConstantPitch more. All arrays but the weights are
+// aligned to 16 bytes.
 struct Network {
+  static constexpr int kConstantPitch = 8;
+
   Pairs pairs;
   Array query_part, source_part, values, out;
   Index samples = 0;
   Index groups = 0;
   bool per_feature = false;
-  bool allow_tf32 = false;
   int count = 0;
   Stage stages[kMaxStages];
 
@@ -222,5 +230,17 @@ namespace avx2 { FH_INTEGRAL_KERNELS }
 namespace avx512 { FH_INTEGRAL_KERNELS }
 namespace cuda { FH_INTEGRAL_KERNELS }
 // clang-format on
+
+namespace cuda {
+
+// Whether the half form holds a network on a card. Only its sizes count.
+bool half_forward_fits(const Network& net, int device);
+bool half_backward_fits(const Network& net, int device);
+
+// They throw std::invalid_argument if it does not.
+void run_in_half(const Network& net, Context& context);
+void run_in_half(const NetworkBackward& args, Context& context);
+
+}  // namespace cuda
 
 }  // namespace fredholm

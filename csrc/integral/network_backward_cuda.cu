@@ -77,19 +77,18 @@ struct BackwardKernel {
       for (int i = 0; i < 4; ++i) {
         if (!fresh) sum.rows[i] = load_quad(own + i * 128);
       }
-      // A lane's rows are interleaved with the others', which spreads them over the banks.
-      warp_multiply<T, false>(sum, {delta(block, l) + output * kPitch, kPitch, 4 * kPitch},
-                              {tiles.stage(block, l - 1) + input * kPitch, kPitch, 8 * kPitch},
-                              depth, net.allow_tf32);
+      // A lane's inputs are interleaved with the others', which spreads them over the banks.
+      tiles.template multiply<false>(
+          sum, {delta(block, l) + output * kPitch, kPitch},
+          {tiles.stage(block, l - 1) + (input + lane / 4) * kPitch, 8 * kPitch}, depth);
       if (!flush) {
         put_patch(own, 128, sum);
         continue;
       }
-      double* to = result + (input + lane / 4) * outputs + output + lane % 4;
+      double* to = result + (input + lane / 4) * outputs + output + lane % 4 * 4;
       FH_UNROLL
       for (int e = 0; e < 16; ++e)
-        atomicAdd(to + e % 4 * 8 * outputs + e / 4 * 4,
-                  static_cast<double>(sum.rows[e / 4].at[e % 4]));
+        atomicAdd(to + e % 4 * 8 * outputs + e / 4, static_cast<double>(sum.rows[e / 4].at[e % 4]));
     }
     for (int o = thread_index(); o < outputs; o += kThreads) {
       T sum = 0;
@@ -109,9 +108,9 @@ struct BackwardKernel {
 #pragma unroll 1
     for (int first = thread_index() / 32 * 16; first < inputs; first += kWarps * 16) {
       Patch<T> sum{};
-      warp_multiply<T, true>(sum, {net.stages[l].transposed.as<T>() + first, 4, inputs},
-                             {delta(block, l), 4, kPitch}, static_cast<int>(net.stages[l].padded),
-                             net.allow_tf32);
+      tiles.template multiply<true>(sum, {net.stages[l].transposed.as<T>() + first, inputs},
+                                    {delta(block, l) + thread_index() % 32 / 4 * 4, kPitch},
+                                    static_cast<int>(net.stages[l].padded));
       T* to = delta(block, l - 1) + (first + thread_index() % 4 * 4) * kPitch +
               thread_index() % 32 / 4 * 4;
       FH_UNROLL
@@ -158,8 +157,9 @@ struct BackwardKernel {
 
 template <class T>
 void backward(const NetworkBackward& args, Context& context) {
+  if (sizeof(T) == 4 && is_half(context.precision)) return run_in_half(args, context);
   const Network& net = args.network;
-  const NetworkTiles<T> tiles(net, context, true, BackwardKernel<T>::kResident);
+  const NetworkTiles<T> tiles(net, context, Kept::kValuesAndSlopes, BackwardKernel<T>::kResident);
   T* recent = context.take<T>(tiles.blocks * net.weight_offset(net.count));
   if (!context.ready()) return;
   const BackwardKernel<T> kernel{

@@ -34,7 +34,8 @@ struct NetworkKernel {
 
 template <class T>
 void forward(const Network& net, Context& context) {
-  const NetworkTiles<T> tiles(net, context, false, NetworkKernel<T>::kResident);
+  if (sizeof(T) == 4 && is_half(context.precision)) return run_in_half(net, context);
+  const NetworkTiles<T> tiles(net, context, Kept::kValues, NetworkKernel<T>::kResident);
   if (context.ready()) launch(context, NetworkKernel<T>{tiles}, tiles.blocks, tiles.shared_bytes);
 }
 

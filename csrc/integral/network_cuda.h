@@ -9,7 +9,7 @@
 #pragma once
 
 #include "cuda/math.h"
-#include "cuda/warp_product.h"
+#include "cuda/tf32.h"
 #include "integral/args.h"
 
 namespace fredholm::cuda {
@@ -29,6 +29,8 @@ struct alignas(16) PairList {
   int used;
 };
 
+enum class Kept : std::uint8_t { kValues, kValuesAndSlopes };
+
 template <class T>
 struct NetworkTiles {
   static constexpr int kPitch = kPairPitch<T>;
@@ -38,13 +40,19 @@ struct NetworkTiles {
   Index blocks = 0;
   int size = 0;    // of all stages
   int copies = 0;  // 2 with slopes
+  bool in_tf32;
   int shared_bytes = sizeof(PairList<T>);
   T* workspace = nullptr;
 
-  NetworkTiles(const Network& network, Context& context, bool with_slopes, int resident)
-      : net(network), per_sample(ceil_div(net.pairs.count(), kPairs)), copies(with_slopes ? 2 : 1) {
+  NetworkTiles(const Network& network, Context& context, Kept kept, int resident)
+      : net(network),
+        per_sample(ceil_div(net.pairs.count(), kPairs)),
+        copies(kept == Kept::kValuesAndSlopes ? 2 : 1),
+        in_tf32(uses_tensor_cores(context)) {
     for (int l = 0; l < net.count; ++l) size += static_cast<int>(net.stages[l].padded) * kPitch;
-    const bool fits = shared_bytes + bytes_of<T>(copies * size) <= kSharedLimit;
+    // One block of four warps would leave a multiprocessor idle, so there must be room for two.
+    const Index room = larger(kSharedOnAnyCard, shared_limit(context.device) / 2 - 1024);
+    const bool fits = shared_bytes + bytes_of<T>(copies * size) <= room;
     if (fits) shared_bytes += bytes_of<T>(copies * size);
     blocks = smaller(net.samples * per_sample, wave_size(context, resident, shared_bytes));
     if (!fits) workspace = context.take<T>(blocks * copies * size);
@@ -58,6 +66,19 @@ struct NetworkTiles {
                                  : reinterpret_cast<T*>(&list() + 1);
     for (int before = 0; before < l; ++before) at += net.stages[before].padded * kPitch;
     return at;
+  }
+
+  // Lane 4 g + t's sum[i, j] += narrow_(4 t + i) . wide_j. All lanes take part.
+  template <bool kDown>
+  FH_DEVICE void multiply(Patch<T>& sum, const Factor<T, kDown>& narrow,
+                          const Factor<T, kDown>& wide, int depth) const {
+#ifdef FH_TENSOR_CORES
+    if constexpr (sizeof(T) == 4) {
+      if (in_tf32) return multiply_tf32(sum, narrow, wide, depth);
+    }
+#endif
+    const int own = thread_index() % 4 * 4 * (kDown ? 1 : narrow.pitch);
+    cuda::multiply(sum, Factor<T, kDown>{narrow.first + own, narrow.pitch}, wide, depth);
   }
 
   // Calls body() for each of the block's tiles that has a pair, after evaluating the network on it.
@@ -171,8 +192,7 @@ struct NetworkTiles {
         const Quad<T> bias = load_quad(weight + inputs * outputs + feature);
         FH_UNROLL
         for (int e = 0; e < 16; ++e) z.rows[e / 4].at[e % 4] = bias.at[e / 4];
-        warp_multiply<T, true>(z, {weight + first, 4, outputs}, {stage(block, l - 1), 4, kPitch},
-                               inputs, net.allow_tf32);
+        multiply<true>(z, {weight + first, outputs}, {stage(block, l - 1) + pair, kPitch}, inputs);
       }
       T* to = stage(block, l) + feature * kPitch + pair;
       activate(z, current.activation, current.slope,

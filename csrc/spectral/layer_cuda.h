@@ -28,7 +28,7 @@ template <class T>
 struct LayerTiling {
   // What the backward pass leaves of shared memory for the table and the term.
   static constexpr int kRoom =
-      kSharedLimit / sizeof(T) - kCursorSize<T> - 2 * kTileSize<T> - kSquareSize<T>;
+      kSharedOnAnyCard / sizeof(T) - kCursorSize<T> - 2 * kTileSize<T> - kSquareSize<T>;
   static constexpr int kSkew = 8;  // keeps the coefficients of neighbouring rows in different banks
 
   Layer layer;

@@ -26,7 +26,7 @@ struct Layout {
   explicit Layout(const Mlp& m)
       : input(kGrad + whole_quads(clip(m.out_channels, kHeight)) * kPitch<T>),
         size(input + whole_quads(clip(m.in_channels, kHeight)) * kPitch<T>) {
-    if (bytes_of<T>(size) > kSharedLimit) size = std::exchange(input, kHidden);
+    if (bytes_of<T>(size) > kSharedOnAnyCard) size = std::exchange(input, kHidden);
   }
 
   [[nodiscard]] FH_DEVICE bool crowded() const { return input == kHidden; }

@@ -126,7 +126,7 @@ struct ScatteredExpand : ScatteredTiling<T> {
 template <class Kernel, class T>
 void run_split(const Scattered& s, Context& context, Index out_size, Index shortest) {
   constexpr int kFixed = kCursorSize<T> + kTileSize<T> + Kernel::kInputSize;
-  const Basis<T> basis(s, kSharedLimit / sizeof(T) - kFixed, context);
+  const Basis<T> basis(s, kSharedOnAnyCard / sizeof(T) - kFixed, context);
   const int shared_bytes = bytes_of<T>(kFixed + basis.cache_size());
   const Index row_tiles = ceil_div(s.rows, kHeight);
   const Index tiles = Kernel::count_tiles(s);

@@ -389,7 +389,7 @@ def test_the_card_is_chosen_at_each_launch(monkeypatch):
     check_layer(device, 2, 5, 6, 4, 131, 9)
     assert emulator.launches() > before
     monkeypatch.setenv("FREDHOLM_EMULATOR_CARD", "medium")
-    with pytest.raises(RuntimeError, match="small or large"):
+    with pytest.raises(RuntimeError, match="small, large or old"):
         check_layer(device, 2, 5, 6, 4, 131, 9)
 
 

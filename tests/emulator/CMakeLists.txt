@@ -11,7 +11,7 @@ find_package(pybind11 CONFIG REQUIRED)
 
 cmake_path(SET csrc NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc)
 file(GLOB binding_sources CONFIGURE_DEPENDS ${csrc}/bindings/*.cpp)
-file(GLOB cuda_sources CONFIGURE_DEPENDS ${csrc}/*/*.cu faults.cu)
+file(GLOB cuda_sources CONFIGURE_DEPENDS ${csrc}/*/*.cu faults.cu ptx.cu)
 
 pybind11_add_module(_emulated NO_EXTRAS ${binding_sources} ${cuda_sources} block.cpp runtime.cpp)
 set_target_properties(_emulated PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

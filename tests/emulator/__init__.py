@@ -7,6 +7,7 @@ misaligned copy and a launch beyond the card's limits raise `RuntimeError`.
 
 `FREDHOLM_EMULATOR_CARD`, also read at each launch, picks the card: `small` (the default) has 2
 multiprocessors and 64 KB of shared memory for a block, and `large` has an H100's 132 and 227 KB.
+`old` is `small` without tensor cores.
 
 It says nothing about speed, streams, or the accuracy of the GPU's own elementary functions.
 """
@@ -18,6 +19,7 @@ import importlib.util
 import subprocess
 import sys
 import sysconfig
+from collections import Counter
 from pathlib import Path
 
 import cmake
@@ -67,8 +69,23 @@ def load():
     return module
 
 
+def _ask(name, *arguments):
+    function = getattr(ctypes.CDLL(load().__file__), name)
+    function.restype = ctypes.c_long
+    return function(*arguments)
+
+
 def launches():
     """How many kernels this process has launched."""
-    counter = ctypes.CDLL(load().__file__).emulator_launches
-    counter.restype = ctypes.c_long
-    return counter()
+    return _ask("emulator_launches")
+
+
+def blocks_since(launch):
+    """The number of blocks in each launch since `launches()` gave `launch`, for up to 64."""
+    return [_ask("emulator_blocks", ctypes.c_long(i)) for i in range(launch, launches())]
+
+
+def products():
+    """How many tensor-core instructions this process has run, by the format of their factors."""
+    formats = ("tf32", "bfloat16", "float16")  # Precision in csrc/common/context.h, after kFull
+    return Counter({name: _ask("emulator_products", i) for i, name in enumerate(formats, 1)})

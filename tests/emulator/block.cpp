@@ -49,8 +49,6 @@ struct Fiber {
   int line = 0;
   std::vector<Copy> copies;
   std::size_t batches = 0;
-  // A lane may reach the next shuffle before its partner has read this one, but no further.
-  double published[2] = {};
   unsigned shuffles = 0;
 };
 
@@ -59,6 +57,8 @@ Fiber* current = nullptr;
 jmp_buf scheduler;
 const std::function<void()>* kernel = nullptr;
 std::size_t shared_size = 0;
+// A lane may reach the next shuffle before the others have read this one, but no further.
+alignas(16) unsigned char published[2][kWarp * kMostPublished];
 
 void pause(State state, const char* where = "", int line = 0) {
   current->state = state;
@@ -70,6 +70,8 @@ void pause(State state, const char* where = "", int line = 0) {
 void require(bool condition, const char* fault) {
   if (!condition) pause(State::kFailed, fault);
 }
+
+std::uintptr_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 void fiber_main() {
   while (true) {
@@ -126,6 +128,7 @@ void require_together(unsigned first, unsigned count, unsigned step) {
 void run_warp(unsigned first, const std::vector<unsigned>& lanes) {
   do {
     for (const unsigned lane : lanes) {
+      is_first_to_go_on = lane == lanes.front();
       resume(first + lane);
       if (current->state == State::kFailed) fail(current->where);
     }
@@ -177,13 +180,19 @@ void run_block(unsigned threads, std::size_t shared_bytes, Order& order,
 
 void barrier(const char* file, int line) { pause(State::kAtBarrier, file, line); }
 
-double exchange(double value, unsigned mask, int lane) {
+void* meeting_place() { return published[current->shuffles++ % 2]; }
+
+void await_warp() { pause(State::kAtShuffle); }
+
+void require_whole_warp(unsigned mask, int lane) {
   require(mask == 0xffffffffU && lane >= 0 && lane < static_cast<int>(kWarp),
           "the emulator shuffles only whole warps");
-  const unsigned slot = current->shuffles++ % 2;
-  current->published[slot] = value;
-  pause(State::kAtShuffle);
-  return fibers[threadIdx.x / kWarp * kWarp + lane].published[slot];
+}
+
+void require_shared(const void* start, std::size_t bytes) {
+  require(
+      address(start) >= address(shared) && address(start) + bytes <= address(shared) + shared_size,
+      "an access outside shared memory");
 }
 
 }  // namespace emulator
@@ -191,15 +200,11 @@ double exchange(double value, unsigned mask, int lane) {
 using emulator::current;
 
 void __pipeline_memcpy_async(void* to, const void* from, std::size_t bytes) {
-  const auto address = [](const void* pointer) {
-    return reinterpret_cast<std::uintptr_t>(pointer);
-  };
+  using emulator::address;
   emulator::require((bytes == 4 || bytes == 8 || bytes == 16) &&
                         ((address(to) | address(from)) & (bytes - 1)) == 0,
                     "a misaligned copy");
-  emulator::require(address(to) >= address(emulator::shared) &&
-                        address(to) + bytes <= address(emulator::shared) + emulator::shared_size,
-                    "a copy outside shared memory");
+  emulator::require_shared(to, bytes);
   std::memset(to, emulator::kPoison, bytes);
   current->copies.push_back({to, from, bytes, current->batches});
 }

@@ -61,7 +61,7 @@ extern "C" __attribute__((visibility("default"))) const char* reverse_with_fault
   try {
     if (fault == kTooManyThreads) launch(Context{}, Reverse<2048>{fault, in, out}, 1, 0);
     launch(Context{}, Reverse<64>{fault, in, out}, 1,
-           fault == kTooMuchShared ? kSharedLimit + 4 : bytes_of<float>(64));
+           fault == kTooMuchShared ? shared_limit(0) + 4 : bytes_of<float>(64));
   } catch (const std::runtime_error& error) {
     message = error.what();
   }

@@ -1,6 +1,7 @@
 // The CUDA runtime of the card that FREDHOLM_EMULATOR_CARD names.
 #include <cuda_runtime.h>
 
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <map>
@@ -18,21 +19,26 @@ constexpr std::size_t kSharedDefault = std::size_t{48} * 1024;
 struct Card {
   int multiprocessors;
   int shared_per_block;
+  int architecture;
 };
 
 // With only two multiprocessors, small inputs already make a block walk through several tiles.
-constexpr Card kSmall{2, 64 * 1024};
-constexpr Card kLarge{132, 227 * 1024};
+constexpr Card kSmall{2, 64 * 1024, 80};
+constexpr Card kLarge{132, 227 * 1024, 90};
+constexpr Card kOld{2, 64 * 1024, 75};
 
 Card current_card() {
   const char* setting = std::getenv("FREDHOLM_EMULATOR_CARD");
   const std::string name = setting != nullptr ? setting : "small";
   if (name == "small") return kSmall;
   if (name == "large") return kLarge;
-  throw std::runtime_error("FREDHOLM_EMULATOR_CARD is " + name + "; it must be small or large");
+  if (name == "old") return kOld;
+  throw std::runtime_error("FREDHOLM_EMULATOR_CARD is " + name +
+                           "; it must be small, large or old");
 }
 
 std::atomic<long> launches{0};
+std::array<long, 64> recent_blocks{};
 std::mutex running;  // kernels run without the GIL, and the fibers are global
 std::map<const void*, std::size_t> allowed_shared;
 thread_local cudaError_t last_error = cudaSuccess;
@@ -51,6 +57,13 @@ cudaError_t require_device(int device) {
 
 // How many kernels this process has launched. Tests call it through ctypes.
 extern "C" __attribute__((visibility("default"))) long emulator_launches() { return launches; }
+
+// The number of blocks in one of the latest launches, which count from 0.
+extern "C" __attribute__((visibility("default"))) long emulator_blocks(long launch) {
+  return recent_blocks[launch % recent_blocks.size()];
+}
+
+int emulator::ptx_version() { return current_card().architecture; }
 
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
@@ -104,7 +117,7 @@ cudaError_t emulator::launch(const void* kernel, dim3 grid, dim3 block, std::siz
     }
     const char* name = std::getenv("FREDHOLM_EMULATOR_ORDER");
     Order order(name != nullptr ? name : "forward");
-    ++launches;
+    recent_blocks[launches++ % recent_blocks.size()] = grid.x;
     std::vector<unsigned> blocks;
     order.arrange(blocks, grid.x);
     for (const unsigned index : blocks) {

@@ -11,7 +11,8 @@ from . import attention, library
 MEMORY = 80 << 30
 # The cards of tests/emulator.
 CARDS = {
-    "small": {"major": 7, "minor": 5, "multi_processor_count": 2, "shared_memory": 64 << 10},
+    "old": {"major": 7, "minor": 5, "multi_processor_count": 2, "shared_memory": 64 << 10},
+    "small": {"major": 8, "minor": 0, "multi_processor_count": 2, "shared_memory": 64 << 10},
     "large": {"major": 9, "minor": 0, "multi_processor_count": 132, "shared_memory": 227 << 10},
 }
 

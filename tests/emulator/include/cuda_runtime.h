@@ -2,6 +2,7 @@
 // files compile unchanged as C++.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <functional>
@@ -28,18 +29,37 @@ enum cudaDeviceAttr {
   cudaDevAttrMaxSharedMemoryPerBlockOptin
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-struct cudaFuncAttributes {};
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
 using cudaStream_t = struct CUstream_st*;
 
 namespace emulator {
 
-inline void* shared = nullptr;  // the running block's shared memory
+inline void* shared = nullptr;          // the running block's shared memory
+inline bool is_first_to_go_on = false;  // of its warp, since that last met
 
 void barrier(const char* file, int line);
-double exchange(double value, unsigned mask, int lane);
+void require_whole_warp(unsigned mask, int lane);
+void require_shared(const void* start, std::size_t bytes);
+int ptx_version();
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t launch(const void* kernel, dim3 grid, dim3 block, std::size_t shared_bytes,
                    const std::function<void()>& body);
+
+constexpr std::size_t kMostPublished = 48;
+void* meeting_place();
+void await_warp();
+
+// Waits for the warp, and returns the values of all its lanes. They last until it meets again.
+template <class T>
+const T* meet(const T& value) {
+  static_assert(sizeof(T) <= kMostPublished);
+  T* lanes = static_cast<T*>(meeting_place());
+  lanes[threadIdx.x % 32] = value;
+  await_warp();
+  return lanes;
+}
 
 }  // namespace emulator
 
@@ -49,7 +69,8 @@ inline void __syncthreads(const char* file = __builtin_FILE(), int line = __buil
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
-  return static_cast<T>(emulator::exchange(static_cast<double>(value), mask, lane));
+  emulator::require_whole_warp(mask, lane);
+  return emulator::meet(value)[lane];
 }
 
 template <class T>
@@ -58,12 +79,17 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
 }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
-  unsigned votes = vote ? 1U << threadIdx.x % 32 : 0;
-  for (int distance = 1; distance < 32; distance *= 2)
-    votes |= __shfl_xor_sync(mask, votes, distance);
+  emulator::require_whole_warp(mask, 0);
+  const bool* lanes = emulator::meet(vote);
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= lanes[lane] ? 1U << lane : 0;
   return votes;
 }
 
+inline void __syncwarp() { emulator::meet(0); }
+
+inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 // Fibers switch only at barriers and shuffles.
@@ -87,7 +113,8 @@ cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device);
 
 template <class Kernel>
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, Kernel* /*kernel*/) {
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel* /*kernel*/) {
+  attributes->ptxVersion = emulator::ptx_version();
   return cudaSuccess;
 }
 
