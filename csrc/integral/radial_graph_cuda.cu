@@ -1,9 +1,11 @@
 // The radial sum, or its moments, over the edges of a graph, with a warp per query.
 //
 // Lanes take 32 edges for the profile. For the sum they then take 32 rows, so that each source's
-// values arrive in one piece, and pass the edges round by shuffles.
+// values arrive in one piece, and pass the edges round by shuffles. With few queries, several
+// warps share each query's edges, and their sums are added in a fixed order.
 #include "cuda/gemm.h"
 #include "cuda/math.h"
+#include "cuda/reduce.h"
 #include "integral/args.h"
 
 namespace fredholm::cuda {
@@ -13,8 +15,10 @@ template <class T>
 struct GraphKernel {
   static constexpr int kThreads = 128;
   static constexpr int kResident = 4;
+  static constexpr int kWarps = kThreads / 32;
 
   Radial args;
+  Partials<T> partials;
   double* totals;  // a query may have millions of edges
 
   [[nodiscard]] FH_DEVICE T difference(Index i, Index j, int a) const {
@@ -53,14 +57,16 @@ struct GraphKernel {
 
   FH_DEVICE void operator()(Index block) const {
     const Pairs& pairs = args.pairs;
-    const Index i = block * (kThreads / 32) + thread_index() / 32;
+    const Index warp = block * kWarps + thread_index() / 32;
+    Index i = warp;
+    const Index part = partials.count > 1 ? pop_digit(i, partials.count) : 0;
     if (i >= pairs.queries) return;
     const int lane = thread_index() % 32;
     const Index results = args.grad ? 2 * args.dimension : args.rows;
-    double* out = totals + i * results;
+    double* out = totals + warp * results;
     for (Index r = lane; r < results; r += 32) out[r] = 0;
-    for (Index first = pairs.first_edge(i), end = pairs.first_edge(i + 1); first < end;
-         first += 32) {
+    for (Index first = pairs.first_edge(i) + 32 * part, end = pairs.first_edge(i + 1); first < end;
+         first += 32 * partials.count) {
       const int count = clip(end - first, 32);
       const Index edge = first + min(lane, count - 1);
       const Index j = pairs.source(i, edge);
@@ -81,18 +87,24 @@ struct GraphKernel {
       }
     }
     for (Index r = lane; r < results; r += 32) {
-      args.out.as<T>()[i * results + r] = static_cast<T>(out[r]);
+      partials[part][i * results + r] = static_cast<T>(out[r]);
     }
   }
 };
 
 template <class T>
 void radial(const Radial& args, Context& context) {
-  const Index results = args.grad ? 2 * args.dimension : args.rows;
-  double* totals = context.take<double>(args.pairs.queries * results);
+  using Kernel = GraphKernel<T>;
+  constexpr Index kFewestEdges = 128;  // for a warp, on average
+  const Index queries = args.pairs.queries;
+  const Index size = queries * (args.grad ? 2 * args.dimension : args.rows);
+  const Index warps = 2 * wave_size(context, Kernel::kResident, 0) * Kernel::kWarps;
+  const Index parts = larger(1, smaller(warps, args.pairs.edges / kFewestEdges) / queries);
+  const Partials<T> partials(context, args.out, size, parts);
+  double* totals = context.take<double>(parts * size);
   if (!context.ready()) return;
-  launch(context, GraphKernel<T>{args, totals},
-         ceil_div(args.pairs.queries, GraphKernel<T>::kThreads / 32), 0);
+  launch(context, Kernel{args, partials, totals}, ceil_div(queries * parts, Kernel::kWarps), 0);
+  reduce<T>(context, {partials});
 }
 
 }  // namespace
