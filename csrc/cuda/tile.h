@@ -72,21 +72,34 @@ struct Patch {
   Quad<T> rows[4];
 };
 
-// The corner of this thread's patch, in a tile of kColumns. A warp covers 16 x 32. Lanes that
-// differ only in bit 0 share their columns and those that differ only in bit 1 their rows, which
-// lets shared memory serve a 16-byte load in two cycles instead of four.
+// What multiplies a kernel's tiles: fused multiply-adds, or tensor cores in TF32.
+enum class Cores : std::uint8_t { kPlain, kTensor };
+
+// The corner of this thread's patch, in a tile of kColumns. A warp covers 16 x 32.
+//
+// On plain cores, lanes that differ only in bit 0 share their columns and those that differ only in
+// bit 1 their rows, which lets shared memory serve a 16-byte load in two cycles instead of four.
+// Tensor cores dictate that lane 4 g + t has its corner at (4 t, 4 g).
 struct Place {
   int row, column;
 };
 
 template <int kColumns>
+FH_DEVICE Place warp_place() {
+  const int warp = thread_index() / 32;
+  constexpr int kAcross = kColumns / 32;
+  return {warp / kAcross * 16, warp % kAcross * 32};
+}
+
+template <int kColumns, Cores kCores = Cores::kPlain>
 FH_DEVICE Place place() {
   const int thread = thread_index();
   const int lane = thread % 32;
   const int warp = thread / 32;
   constexpr int kAcross = kColumns / 32;
-  return {warp / kAcross * 16 + lane / 16 * 8 + lane % 2 * 4,
-          warp % kAcross * 32 + lane / 2 % 8 * 4};
+  constexpr bool kPlain = kCores == Cores::kPlain;
+  return {warp / kAcross * 16 + (kPlain ? lane / 16 * 8 + lane % 2 * 4 : lane % 4 * 4),
+          warp % kAcross * 32 + (kPlain ? lane / 2 % 8 : lane / 4) * 4};
 }
 
 // A tile's columns: `runs` runs of `length` numbers. In the array they follow one another; in the
@@ -185,9 +198,9 @@ FH_DEVICE void put_patch(T* corner, int pitch, const Patch<T>& patch) {
 
 // Writes the block's patches to a window, or adds them. Unaligned rows pass through the tile
 // `scratch`, so that a warp still writes whole sectors; the result says whether they did.
-template <class T>
+template <class T, Cores kCores = Cores::kPlain>
 FH_DEVICE bool write_patches(const Window<T>& window, const Patch<T>& patch, bool add, T* scratch) {
-  const Place corner = place<kWidth<T>>();
+  const Place corner = place<kWidth<T>, kCores>();
   if (window.in_aligned_quads()) {
     if (!window.covers(corner)) return false;
     T* to = window.data + corner.row * window.stride + corner.column;

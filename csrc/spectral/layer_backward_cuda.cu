@@ -10,21 +10,22 @@
 namespace fredholm::cuda {
 namespace {
 
-template <class T>
+template <class T, Cores kCores>
 struct LayerBackwardKernel {
   static constexpr int kThreads = kTileThreads<T>;
   static constexpr int kResident = 3;
 
-  LayerTiling<T> tiles;
+  LayerTiling<T, kCores> tiles;
   Array grad_u;
   Split runs;
   Index jobs, blocks;
-  LinearSums<T> sums;
+  LinearSums<T, kCores> sums;
   Partials<T> grad_term;
 
   // Puts dz for the channels from o on in its tile, to be read after the next await_tiles. The
   // slots then hold the last step of z, so fetching that step overwrites nothing.
-  FH_DEVICE void differentiate(T* dz, LayerSlots<T>& slots, const LayerTile<T>& tile, int o) const {
+  FH_DEVICE void differentiate(T* dz, LayerSlots<T>& slots, const LayerTile<T, kCores>& tile,
+                               int o) const {
     const Layer& layer = tiles.layer;
     const Window<T> grad = tile.window(layer.out, tiles.linear.outputs, o);
     stage<kWidth<T>>(dz, kPitch<T>, grad);
@@ -32,31 +33,34 @@ struct LayerBackwardKernel {
     Patch<T> z = tiles.preactivate(slots, tile, o);
     if (!tile.occupies(grad.rows)) return;
     activate(z, layer.activation, layer.slope, [&](int i, const Quad<T>&, const Quad<T>& slopes) {
-      T* own = own_quad(dz, i);
+      T* own = own_quad<kCores>(dz, i);
       store_quad(own, tile.masked(times(load_quad(own), slopes), i, grad.rows));
       return slopes;
     });
   }
 
   FH_DEVICE void add_term_gradient(T* out, bool started, T* dz, const LayerSlots<T>& slots,
-                                   const LayerTile<T>& tile, int o, int step, int turn) const {
-    const Linear<T>& linear = tiles.linear;
+                                   const LayerTile<T, kCores>& tile, int o, int step,
+                                   int turn) const {
+    const Linear<T, kCores>& linear = tiles.linear;
     if (tiles.modes == 0 && step == 0) {
-      write_patches(tile.window({out}, linear.outputs, o),
-                    rows_of(own_quad(dz, 0), kPitch<T>, 0).fetch(0), false, slots.term);
+      write_patches<T, kCores>(tile.window({out}, linear.outputs, o),
+                               rows_of(own_quad<kCores>(dz, 0), kPitch<T>, 0).fetch(0), false,
+                               slots.term);
     }
     const int span = tile.columns.span();
 #pragma unroll 1
     for (int r = 0; tiles.modes_in(step) > 0 && r < tile.columns.runs; ++r) {
-      turn = add_dots<T>({out + tiles.term_offset(tile, r, step, o), linear.outputs, started},
-                         {slots.table.data, tiles.table_pitch, tiles.modes_in(step)},
-                         {dz + r * span, kPitch<T>, linear.rows(o)}, span, turn);
+      turn = add_dots_on<kCores, T>(
+          {out + tiles.term_offset(tile, r, step, o), linear.outputs, started},
+          {slots.table.data, tiles.table_pitch, tiles.modes_in(step)},
+          {dz + r * span, kPitch<T>, linear.rows(o)}, span, turn);
     }
   }
 
   // A block's place in its walk.
   struct Cursor {
-    LayerTile<T> tile;
+    LayerTile<T, kCores> tile;
     Index job, piece;
     T* grad_term;
     bool sums_started, term_started;
@@ -79,9 +83,9 @@ struct LayerBackwardKernel {
   }
 
   FH_DEVICE void operator()(Index block) const {
-    const Linear<T>& linear = tiles.linear;
+    const Linear<T, kCores>& linear = tiles.linear;
     Cursor& cursor = *shared_memory<Cursor>();
-    const LayerTile<T>& tile = cursor.tile;
+    const LayerTile<T, kCores>& tile = cursor.tile;
     T* dz = shared_memory<T>() + kCursorSize<T>;
     LayerSlots<T> slots = tiles.slots(dz + kTileSize<T>);
 #pragma unroll 1
@@ -116,11 +120,11 @@ struct LayerBackwardKernel {
   }
 };
 
-template <class T>
+template <class T, Cores kCores>
 void backward(const LayerBackward& args, Context& context) {
-  using Kernel = LayerBackwardKernel<T>;
+  using Kernel = LayerBackwardKernel<T, kCores>;
   const Layer& layer = args.layer;
-  const LayerTiling<T> tiles(layer);
+  const LayerTiling<T, kCores> tiles(layer);
   const int shared_bytes = bytes_of<T>(kCursorSize<T> + kTileSize<T> + tiles.shared_size());
   const Index wave = wave_size(context, Kernel::kResident, shared_bytes);
   const Index groups = layer.batch * tiles.groups;
@@ -128,19 +132,19 @@ void backward(const LayerBackward& args, Context& context) {
   const Split runs(tiles.pieces, wave / groups, 1, tiles.modes > 0 ? kLongestSum : 1);
   const Index jobs = groups * runs.parts;
   const Index blocks = smaller(jobs, backward_blocks(groups * tiles.pieces, wave));
-  const LinearSums<T> sums(context, tiles.linear, args.grad_weight, args.grad_bias, blocks);
+  const LinearSums<T, kCores> sums(context, tiles.linear, args.grad_weight, args.grad_bias, blocks);
   const Partials<T> grad_term(context, args.grad_term,
                               layer.batch * layer.rows * tiles.modes * layer.out_channels,
                               tiles.modes > 0 ? runs.parts : 1);
   if (!context.ready()) return;
 
-  launch(context, Kernel{tiles, args.grad_u, runs, jobs, blocks, sums, grad_term}, blocks,
-         shared_bytes);
+  const Kernel kernel{tiles, args.grad_u, runs, jobs, blocks, sums, grad_term};
+  launch(context, On<kCores, Kernel>{kernel}, blocks, shared_bytes);
   reduce(context, {sums.weight, sums.bias, grad_term});
 }
 
 }  // namespace
 
-FH_ENTRY(LayerBackward, backward)
+FH_ENTRY_ON_CORES(LayerBackward, backward)
 
 }  // namespace fredholm::cuda

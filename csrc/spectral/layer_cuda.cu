@@ -8,18 +8,18 @@
 namespace fredholm::cuda {
 namespace {
 
-template <class T>
+template <class T, Cores kCores>
 struct LayerKernel {
   static constexpr int kThreads = kTileThreads<T>;
   static constexpr int kResident = 4;
 
-  LayerTiling<T> tiles;
+  LayerTiling<T, kCores> tiles;
   Index channel_tiles;
 
   FH_DEVICE void operator()(Index block) const {
     const int o = static_cast<int>(pop_digit(block, channel_tiles)) * kHeight;
     const Index piece = pop_digit(block, tiles.pieces);
-    const LayerTile<T> tile = tiles.tile(block, piece);
+    const LayerTile<T, kCores> tile = tiles.tile(block, piece);
     LayerSlots<T> slots = tiles.slots(shared_memory<T>());
     Patch<T> z = tiles.preactivate(slots, tile, o);
     const Layer& layer = tiles.layer;
@@ -27,21 +27,23 @@ struct LayerKernel {
       activate(z, layer.activation, layer.slope,
                [](int, const Quad<T>& values, const Quad<T>&) { return values; });
     }
-    write_patches(tile.window(layer.out, tiles.linear.outputs, o), z, false, slots.input.data);
+    write_patches<T, kCores>(tile.window(layer.out, tiles.linear.outputs, o), z, false,
+                             slots.input.data);
   }
 };
 
-template <class T>
+template <class T, Cores kCores>
 void forward(const Layer& layer, Context& context) {
-  const LayerTiling<T> tiles(layer);
+  using Kernel = LayerKernel<T, kCores>;
+  const LayerTiling<T, kCores> tiles(layer);
   const Index channel_tiles = ceil_div(layer.out_channels, kHeight);
-  launch(context, LayerKernel<T>{tiles, channel_tiles},
+  launch(context, On<kCores, Kernel>{Kernel{tiles, channel_tiles}},
          layer.batch * tiles.groups * tiles.pieces * channel_tiles,
          bytes_of<T>(tiles.shared_size()));
 }
 
 }  // namespace
 
-FH_ENTRY(Layer, forward)
+FH_ENTRY_ON_CORES(Layer, forward)
 
 }  // namespace fredholm::cuda

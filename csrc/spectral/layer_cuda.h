@@ -12,8 +12,8 @@
 
 namespace fredholm::cuda {
 
-template <class T>
-struct LayerTile : PointTile<T> {
+template <class T, Cores kCores>
+struct LayerTile : PointTile<T, kCores> {
   Index row;    // its first row, counted over all samples
   Index first;  // its first node on the axis
 };
@@ -24,15 +24,17 @@ struct LayerSlots {
   T* term;
 };
 
-template <class T>
+template <class T, Cores kCores>
 struct LayerTiling {
   // What the backward pass leaves of shared memory for the table and the term.
   static constexpr int kRoom =
       kSharedOnAnyCard / sizeof(T) - kCursorSize<T> - 2 * kTileSize<T> - kSquareSize<T>;
   static constexpr int kSkew = 8;  // keeps the coefficients of neighbouring rows in different banks
+  // From one mode's coefficients to the next. Tensor cores read four modes at once.
+  static constexpr int kModePitch = kCores == Cores::kTensor ? kSquarePitch<T> : kHeight;
 
   Layer layer;
-  Linear<T> linear;
+  Linear<T, kCores> linear;
   Index rows, nodes;     // without a table, a sample is one long row
   Index pieces, groups;  // tiles along a row, and down a sample
   int span, rows_per_tile, reciprocal;
@@ -56,10 +58,11 @@ struct LayerTiling {
     if (!l.axis.table) return;
     modes = static_cast<int>(l.axis.modes);
     table_pitch = pitch_for<T>(span);
-    const int most = (kRoom - rows_per_tile * kSkew) / (table_pitch + rows_per_tile * kHeight) & ~3;
+    const int most =
+        (kRoom - rows_per_tile * kSkew) / (table_pitch + rows_per_tile * kModePitch) & ~3;
     const Index chunks = ceil_div(modes, most);
     chunk = whole_quads(static_cast<int>(ceil_div(modes, chunks)));
-    term_pitch = chunk * kHeight + kSkew;
+    term_pitch = chunk * kModePitch + kSkew;
     steps = static_cast<int>(larger(steps, chunks));
   }
 
@@ -75,7 +78,7 @@ struct LayerTiling {
   }
 
   // `group` counts over all samples.
-  [[nodiscard]] FH_DEVICE LayerTile<T> tile(Index group, Index piece) const {
+  [[nodiscard]] FH_DEVICE LayerTile<T, kCores> tile(Index group, Index piece) const {
     const Index row = pop_digit(group, groups) * rows_per_tile;
     const Index first = piece * kWidth<T>;
     const Columns columns{clip(nodes - first, kWidth<T>), clip(rows - row, rows_per_tile),
@@ -86,13 +89,14 @@ struct LayerTiling {
   [[nodiscard]] FH_DEVICE int modes_in(int step) const { return min(chunk, modes - step * chunk); }
 
   // Where a step's coefficients for row r of a tile and the channels from o on start.
-  [[nodiscard]] FH_DEVICE Index term_offset(const LayerTile<T>& tile, int r, int step,
+  [[nodiscard]] FH_DEVICE Index term_offset(const LayerTile<T, kCores>& tile, int r, int step,
                                             int o) const {
     return ((tile.row + r) * modes + step * chunk) * linear.outputs + o;
   }
 
   // Starts the copies of one step: 32 channels of u, their weights, and a chunk of the table.
-  FH_DEVICE void fetch(LayerSlots<T>& slots, const LayerTile<T>& tile, int o, int step) const {
+  FH_DEVICE void fetch(LayerSlots<T>& slots, const LayerTile<T, kCores>& tile, int o,
+                       int step) const {
     if (const int i = step * kHeight; i < linear.inputs) {
       slots.input.fetch(tile, layer.u, linear.inputs, i);
       linear.fetch(slots.weights, o, i);
@@ -107,13 +111,13 @@ struct LayerTiling {
     }
   }
 
-  FH_DEVICE void fetch_term(T* to, const LayerTile<T>& tile, int o, int step) const {
+  FH_DEVICE void fetch_term(T* to, const LayerTile<T, kCores>& tile, int o, int step) const {
     if (modes == 0 && step == 0) {
       stage<kWidth<T>>(to, kPitch<T>, tile.window(layer.term, linear.outputs, o));
     }
 #pragma unroll 1
     for (int r = 0; modes_in(step) > 0 && r < tile.columns.runs; ++r) {
-      stage<kHeight>(to + r * term_pitch, kHeight,
+      stage<kHeight>(to + r * term_pitch, kModePitch,
                      Window<T>{layer.term.as<T>() + term_offset(tile, r, step, o),
                                linear.outputs,
                                modes_in(step),
@@ -121,10 +125,32 @@ struct LayerTiling {
     }
   }
 
+  // z += term^T table, for `depth` modes of `channels` channels.
+  FH_DEVICE void expand(Patch<T>& z, const LayerSlots<T>& slots, const LayerTile<T, kCores>& tile,
+                        int channels, int depth) const {
+    const Columns& columns = tile.columns;
+    const Place corner = place<kWidth<T>, kCores>();
+    const int own = columns.run(corner.column);
+    const auto table = columns_of(slots.table.data, table_pitch, columns.within_run(corner.column));
+    if constexpr (kCores == Cores::kTensor) {
+      // A warp's lanes share the left factor, so it takes the rows that it meets one by one.
+      const Place warp = warp_place<kWidth<T>>();
+      if (depth <= 0 || warp.row >= channels || warp.column >= columns.width()) return;
+      const int last = min(columns.run(warp.column + 31), columns.runs - 1);
+#pragma unroll 1
+      for (int r = columns.run(warp.column); r <= last; ++r) {
+        multiply_tf32(z, columns_of(slots.term + r * term_pitch, kModePitch, warp.row), table,
+                      depth, r == own && corner.column < columns.width());
+      }
+    } else {
+      multiply(z, columns_of(slots.term + own * term_pitch, kModePitch, corner.row), table,
+               tile.occupies(channels) ? depth : 0);
+    }
+  }
+
   // This thread's patch of z, for the channels from o on. No thread may still be reading the slots.
-  FH_DEVICE Patch<T> preactivate(LayerSlots<T>& slots, const LayerTile<T>& tile, int o) const {
-    const Place corner = place<kWidth<T>>();
-    const bool busy = tile.occupies(linear.rows(o));
+  FH_DEVICE Patch<T> preactivate(LayerSlots<T>& slots, const LayerTile<T, kCores>& tile,
+                                 int o) const {
     Patch<T> z = linear.biases(o);
     for (int step = 0; step < steps; ++step) {
       if (step > 0) __syncthreads();
@@ -132,13 +158,9 @@ struct LayerTiling {
       fetch_term(slots.term, tile, o, step);
       await_tiles();
       linear.apply(z, tile, slots.weights.data, slots.input.data, o, step * kHeight);
-      multiply(z,
-               columns_of(slots.term + tile.columns.run(corner.column) * term_pitch, kHeight,
-                          corner.row),
-               columns_of(slots.table.data, table_pitch, tile.columns.within_run(corner.column)),
-               busy ? modes_in(step) : 0);
+      expand(z, slots, tile, linear.rows(o), modes_in(step));
     }
-    if (modes == 0) add_patch(z, rows_of(own_quad(slots.term, 0), kPitch<T>, 0).fetch(0));
+    if (modes == 0) add_patch(z, rows_of(own_quad<kCores>(slots.term, 0), kPitch<T>, 0).fetch(0));
     return z;
   }
 };

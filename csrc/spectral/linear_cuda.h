@@ -4,14 +4,16 @@
 // which 32 it holds, and a narrow layer therefore copies each tile only once.
 #pragma once
 
-#include "cuda/gemm.h"
+#include "cuda/cores.h"
 #include "cuda/math.h"
 #include "cuda/reduce.h"
 
 namespace fredholm::cuda {
 
+enum class Square : std::uint8_t { kAsItIs, kTransposed };
+
 // Some points of one sample, in arrays of shape (batch, channels, points).
-template <class T>
+template <class T, Cores kCores>
 struct PointTile {
   Index sample, start, points;
   Columns columns;
@@ -31,7 +33,7 @@ struct PointTile {
   // Row i of this thread's patch, with zeros in the padding of a tile of `rows` rows. Multiplying
   // by the other factor's zeros would not do: the padding may hold infinities.
   [[nodiscard]] FH_DEVICE Quad<T> masked(Quad<T> quad, int i, int rows) const {
-    const Place corner = place<kWidth<T>>();
+    const Place corner = place<kWidth<T>, kCores>();
     const int count = corner.row + i < rows ? columns.left(corner.column) : 0;
     FH_UNROLL
     for (int j = 0; j < 4; ++j) quad.at[j] = j < count ? quad.at[j] : T(0);
@@ -40,15 +42,35 @@ struct PointTile {
 
   // Whether this thread has a patch in a tile of `rows` rows.
   [[nodiscard]] FH_DEVICE bool occupies(int rows) const {
-    const Place corner = place<kWidth<T>>();
+    const Place corner = place<kWidth<T>, kCores>();
     return corner.row < rows && corner.column < columns.width();
+  }
+
+  // sum += square x, where the result has `rows` rows.
+  template <Square kSquare>
+  FH_DEVICE void add_product(Patch<T>& sum, const T* square, const T* x, int rows,
+                             int depth) const {
+    const Place corner = place<kWidth<T>, kCores>();
+    constexpr bool kDown = kSquare == Square::kTransposed;
+    const auto from_row = [square](int row) {
+      return Factor<T, kDown>{square + row * (kDown ? 1 : kSquarePitch<T>), kSquarePitch<T>};
+    };
+    const Factor<T, true> right = columns_of(x, kPitch<T>, corner.column);
+    if constexpr (kCores == Cores::kTensor) {
+      // A warp multiplies as one. What its lanes compute outside the tile is never used.
+      const Place warp = warp_place<kWidth<T>>();
+      if (warp.row >= rows || warp.column >= columns.width()) return;
+      multiply_tf32(sum, from_row(warp.row), right, depth);
+    } else {
+      multiply(sum, from_row(corner.row), right, occupies(rows) ? depth : 0);
+    }
   }
 };
 
 // Row i of this thread's patch in a tile.
-template <class T>
+template <Cores kCores, class T>
 FH_DEVICE T* own_quad(T* tile, int i) {
-  const Place corner = place<kWidth<T>>();
+  const Place corner = place<kWidth<T>, kCores>();
   return tile + (corner.row + i) * kPitch<T> + corner.column;
 }
 
@@ -73,13 +95,14 @@ struct Slot {
   }
   FH_DEVICE void forget() { holds = -1; }
 
-  FH_DEVICE void fetch(const PointTile<T>& tile, Array array, int channels, int first) {
+  template <Cores kCores>
+  FH_DEVICE void fetch(const PointTile<T, kCores>& tile, Array array, int channels, int first) {
     if (claim(first)) stage<kWidth<T>>(data, kPitch<T>, tile.window(array, channels, anew(first)));
   }
 };
 
 // y = weight x + bias. Methods take the 32 outputs from `o` on and the 32 inputs from `i` on.
-template <class T>
+template <class T, Cores kCores>
 struct Linear {
   Array weight, bias;
   int inputs, outputs;
@@ -104,7 +127,7 @@ struct Linear {
   }
 
   [[nodiscard]] FH_DEVICE Patch<T> biases(int o) const {
-    const int first = o + place<kWidth<T>>().row;
+    const int first = o + place<kWidth<T>, kCores>().row;
     Patch<T> patch;
     FH_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -115,24 +138,20 @@ struct Linear {
   }
 
   // y += weight x
-  FH_DEVICE void apply(Patch<T>& y, const PointTile<T>& tile, const T* weights, const T* x, int o,
-                       int i) const {
-    const Place corner = place<kWidth<T>>();
-    multiply(y, rows_of(weights, kSquarePitch<T>, corner.row),
-             columns_of(x, kPitch<T>, corner.column), tile.occupies(rows(o)) ? depth(i) : 0);
+  FH_DEVICE void apply(Patch<T>& y, const PointTile<T, kCores>& tile, const T* weights, const T* x,
+                       int o, int i) const {
+    tile.template add_product<Square::kAsItIs>(y, weights, x, rows(o), depth(i));
   }
 
   // dx += weight^T dy
-  FH_DEVICE void pull_back(Patch<T>& dx, const PointTile<T>& tile, const T* weights, const T* dy,
-                           int o, int i) const {
-    const Place corner = place<kWidth<T>>();
-    multiply(dx, columns_of(weights, kSquarePitch<T>, corner.row),
-             columns_of(dy, kPitch<T>, corner.column), tile.occupies(depth(i)) ? rows(o) : 0);
+  FH_DEVICE void pull_back(Patch<T>& dx, const PointTile<T, kCores>& tile, const T* weights,
+                           const T* dy, int o, int i) const {
+    tile.template add_product<Square::kTransposed>(dx, weights, dy, depth(i), rows(o));
   }
 
   // The whole of y, from x in global memory.
-  FH_DEVICE Patch<T> evaluate(const PointTile<T>& tile, Array x, Slot<T>& input, Slot<T>& weights,
-                              int o) const {
+  FH_DEVICE Patch<T> evaluate(const PointTile<T, kCores>& tile, Array x, Slot<T>& input,
+                              Slot<T>& weights, int o) const {
     Patch<T> y = biases(o);
     for (int i = 0; i < inputs; i += kHeight) {
       __syncthreads();
@@ -146,33 +165,33 @@ struct Linear {
 
   // Adds the share of these outputs to the gradient of x in global memory. Returns whether that
   // overwrote the tile `scratch`.
-  FH_DEVICE bool add_input_gradient(const PointTile<T>& tile, Array grad_x, T* scratch,
+  FH_DEVICE bool add_input_gradient(const PointTile<T, kCores>& tile, Array grad_x, T* scratch,
                                     const T* weights, const T* dy, int o, int i) const {
     Patch<T> dx{};
     pull_back(dx, tile, weights, dy, o, i);
-    return write_patches(tile.window(grad_x, inputs, anew(i)), dx, o > 0, scratch);
+    return write_patches<T, kCores>(tile.window(grad_x, inputs, anew(i)), dx, o > 0, scratch);
   }
 };
 
 // Each block's sums for the gradients of a Linear's parameters.
-template <class T>
+template <class T, Cores kCores>
 struct LinearSums {
   Partials<T> weight, bias;
 
   LinearSums() = default;
-  LinearSums(Context& context, const Linear<T>& map, Array grad_weight, Array grad_bias,
+  LinearSums(Context& context, const Linear<T, kCores>& map, Array grad_weight, Array grad_bias,
              Index blocks)
       : weight(context, grad_weight, Index{map.outputs} * map.inputs, blocks),
         bias(context, grad_bias, map.outputs, blocks) {}
 
   // grad_weight += dy x^T, and once for all i, grad_bias += sum dy.
-  FH_DEVICE int add(const Linear<T>& map, const PointTile<T>& tile, Index block, bool started,
-                    const T* dy, const T* x, int o, int i) const {
+  FH_DEVICE int add(const Linear<T, kCores>& map, const PointTile<T, kCores>& tile, Index block,
+                    bool started, const T* dy, const T* x, int o, int i) const {
     const Rows<T> rows{dy, kPitch<T>, map.rows(o)};
     const int points = tile.columns.width();
     if (i == 0) add_row_sums<T>({bias[block] + o, 1, started}, rows, points);
-    return add_dots<T>({weight[block] + o * map.inputs + i, map.inputs, started}, rows,
-                       {x, kPitch<T>, map.depth(i)}, points);
+    return add_dots_on<kCores, T>({weight[block] + o * map.inputs + i, map.inputs, started}, rows,
+                                  {x, kPitch<T>, map.depth(i)}, points);
   }
 };
 

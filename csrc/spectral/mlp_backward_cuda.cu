@@ -32,7 +32,7 @@ struct Layout {
   [[nodiscard]] FH_DEVICE bool crowded() const { return input == kHidden; }
 };
 
-template <class T>
+template <class T, Cores kCores>
 struct MlpBackwardKernel {
   static constexpr int kThreads = kTileThreads<T>;
   static constexpr int kResident = 3;
@@ -40,12 +40,12 @@ struct MlpBackwardKernel {
   Layout<T> layout;
   Mlp mlp;
   Array grad_u;
-  Linear<T> first, second;
-  LinearSums<T> first_sums, second_sums;
+  Linear<T, kCores> first, second;
+  LinearSums<T, kCores> first_sums, second_sums;
   Index per_sample, blocks;
 
   struct Cursor {
-    PointTile<T> tile;
+    PointTile<T, kCores> tile;
     Index index;
     bool started;
   };
@@ -58,7 +58,7 @@ struct MlpBackwardKernel {
   };
 
   // Puts h and dz for the hidden channels from `h` on in their tiles.
-  FH_DEVICE void differentiate(Slots& slots, const PointTile<T>& tile, int h) const {
+  FH_DEVICE void differentiate(Slots& slots, const PointTile<T, kCores>& tile, int h) const {
     Patch<T> dh{};
     for (int o = 0; o < second.outputs; o += kHeight) {
       __syncthreads();
@@ -68,7 +68,7 @@ struct MlpBackwardKernel {
       await_tiles();
       second.pull_back(dh, tile, slots.weights.data, slots.grad.data, o, h);
     }
-    put_patch(own_quad(slots.dz, 0), kPitch<T>, dh);
+    put_patch(own_quad<kCores>(slots.dz, 0), kPitch<T>, dh);
     Patch<T> z = first.evaluate(tile, mlp.u, slots.input, slots.weights, h);
     if (layout.crowded()) {
       __syncthreads();
@@ -78,16 +78,16 @@ struct MlpBackwardKernel {
     if (!tile.occupies(rows)) return;
     activate(z, mlp.activation, mlp.slope,
              [&](int i, const Quad<T>& values, const Quad<T>& slopes) {
-               T* dz = own_quad(slots.dz, i);
+               T* dz = own_quad<kCores>(slots.dz, i);
                store_quad(dz, tile.masked(times(load_quad(dz), slopes), i, rows));
-               store_quad(own_quad(slots.hidden, i), tile.masked(values, i, rows));
+               store_quad(own_quad<kCores>(slots.hidden, i), tile.masked(values, i, rows));
                return values;
              });
   }
 
   // Both loops run backwards, because the slots still hold the last channels.
   FH_DEVICE void add_gradients(Slots& slots, const Cursor& cursor, Index block, int h) const {
-    const PointTile<T>& tile = cursor.tile;
+    const PointTile<T, kCores>& tile = cursor.tile;
     for (int o = (second.outputs - 1) & -kHeight; o >= 0; o -= kHeight) {
       slots.grad.fetch(tile, mlp.out, second.outputs, o);
       await_tiles();
@@ -121,7 +121,7 @@ struct MlpBackwardKernel {
       __syncthreads();
       if (thread_index() == 0) {
         const Index index = started ? cursor.index + blocks : block;
-        cursor = {PointTile<T>::plain(index, per_sample, mlp.points), index, started};
+        cursor = {PointTile<T, kCores>::plain(index, per_sample, mlp.points), index, started};
       }
       __syncthreads();
       if (cursor.tile.sample >= mlp.batch) return;
@@ -135,28 +135,28 @@ struct MlpBackwardKernel {
   }
 };
 
-template <class T>
+template <class T, Cores kCores>
 void backward(const MlpBackward& args, Context& context) {
-  using Kernel = MlpBackwardKernel<T>;
+  using Kernel = MlpBackwardKernel<T, kCores>;
   const Mlp& m = args.mlp;
   const Layout<T> layout(m);
   const int shared_bytes = bytes_of<T>(layout.size);
   const Index per_sample = ceil_div(m.points, kWidth<T>);
   const Index blocks =
       backward_blocks(m.batch * per_sample, wave_size(context, Kernel::kResident, shared_bytes));
-  const Linear<T> first(m.weight1, m.bias1, m.in_channels, m.hidden, 0);
-  const Linear<T> second(m.weight2, m.bias2, m.hidden, m.out_channels, 1);
-  const LinearSums<T> sums1(context, first, args.grad_weight1, args.grad_bias1, blocks);
-  const LinearSums<T> sums2(context, second, args.grad_weight2, args.grad_bias2, blocks);
+  const Linear<T, kCores> first(m.weight1, m.bias1, m.in_channels, m.hidden, 0);
+  const Linear<T, kCores> second(m.weight2, m.bias2, m.hidden, m.out_channels, 1);
+  const LinearSums<T, kCores> sums1(context, first, args.grad_weight1, args.grad_bias1, blocks);
+  const LinearSums<T, kCores> sums2(context, second, args.grad_weight2, args.grad_bias2, blocks);
   if (!context.ready()) return;
 
-  launch(context, Kernel{layout, m, args.grad_u, first, second, sums1, sums2, per_sample, blocks},
-         blocks, shared_bytes);
+  const Kernel kernel{layout, m, args.grad_u, first, second, sums1, sums2, per_sample, blocks};
+  launch(context, On<kCores, Kernel>{kernel}, blocks, shared_bytes);
   reduce(context, {sums1.weight, sums1.bias, sums2.weight, sums2.bias});
 }
 
 }  // namespace
 
-FH_ENTRY(MlpBackward, backward)
+FH_ENTRY_ON_CORES(MlpBackward, backward)
 
 }  // namespace fredholm::cuda

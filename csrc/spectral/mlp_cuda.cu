@@ -11,18 +11,18 @@ namespace {
 
 constexpr int kPanel = 2 * kHeight;
 
-template <class T>
+template <class T, Cores kCores>
 struct MlpKernel {
   static constexpr int kThreads = kTileThreads<T>;
   static constexpr int kResident = sizeof(T) == 4 ? 4 : 3;
   static constexpr int kShared = kTileSize<T> + kSquareSize<T> + kPanel * kPitch<T>;
 
   Mlp mlp;
-  Linear<T> first, second;
+  Linear<T, kCores> first, second;
   Index per_sample;
 
   FH_DEVICE void operator()(Index block) const {
-    const auto tile = PointTile<T>::plain(block, per_sample, mlp.points);
+    const auto tile = PointTile<T, kCores>::plain(block, per_sample, mlp.points);
     Slot<T> input{shared_memory<T>()};
     Slot<T> weights{input.data + kTileSize<T>};
     T* panel = weights.data + kSquareSize<T>;
@@ -33,7 +33,7 @@ struct MlpKernel {
         Patch<T> z = first.evaluate(tile, mlp.u, input, weights, h);
         if (!tile.occupies(first.rows(h))) continue;
         activate(z, mlp.activation, mlp.slope, [&](int i, const Quad<T>& values, const Quad<T>&) {
-          store_quad(own_quad(panel, h - begin + i), tile.masked(values, i, first.rows(h)));
+          store_quad(own_quad<kCores>(panel, h - begin + i), tile.masked(values, i, first.rows(h)));
           return values;
         });
       }
@@ -47,23 +47,25 @@ struct MlpKernel {
           second.apply(y, tile, weights.data, panel + (h - begin) * kPitch<T>, o, h);
         }
         const Window<T> out = tile.window(mlp.out, second.outputs, o);
-        if (write_patches(out, y, begin > 0, input.data)) input.forget();
+        if (write_patches<T, kCores>(out, y, begin > 0, input.data)) input.forget();
       }
     }
   }
 };
 
-template <class T>
+template <class T, Cores kCores>
 void forward(const Mlp& m, Context& context) {
-  const MlpKernel<T> kernel{m,
-                            {m.weight1, m.bias1, m.in_channels, m.hidden, 0},
-                            {m.weight2, m.bias2, m.hidden, m.out_channels, 1},
-                            ceil_div(m.points, kWidth<T>)};
-  launch(context, kernel, m.batch * kernel.per_sample, bytes_of<T>(MlpKernel<T>::kShared));
+  using Kernel = MlpKernel<T, kCores>;
+  const Kernel kernel{m,
+                      {m.weight1, m.bias1, m.in_channels, m.hidden, 0},
+                      {m.weight2, m.bias2, m.hidden, m.out_channels, 1},
+                      ceil_div(m.points, kWidth<T>)};
+  launch(context, On<kCores, Kernel>{kernel}, m.batch * kernel.per_sample,
+         bytes_of<T>(Kernel::kShared));
 }
 
 }  // namespace
 
-FH_ENTRY(Mlp, forward)
+FH_ENTRY_ON_CORES(Mlp, forward)
 
 }  // namespace fredholm::cuda

@@ -55,8 +55,6 @@ def network(**options):
 def test_the_layers_products_are_rounded(name, half, path):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this card keeps float32")
-    if (name, path) == ("operator", "native"):
-        pytest.xfail("the fused layer does not use tensor cores")
     model, domain = {
         "operator": (
             fh.nn.NeuralOperator(2, 2, 32, fh.bases.Fourier((4, 4)), 2),
