@@ -82,8 +82,8 @@ void bind_integral(pybind11::module_& module) {
   module.def("network", &network);
   module.def("network_backward", &network_backward);
 #ifdef FH_CUDA
-  module.def("half_forward_fits", &half_fits<cuda::half_forward_fits>);
-  module.def("half_backward_fits", &half_fits<cuda::half_backward_fits>);
+  module.def("cuda_half_forward_fits", &half_fits<cuda::half_forward_fits>);
+  module.def("cuda_half_backward_fits", &half_fits<cuda::half_backward_fits>);
 #endif
   module.def("search", &search);
 }

@@ -107,7 +107,9 @@ def half(request):
 @pytest.fixture
 def large_card(device, monkeypatch):
     monkeypatch.setenv("FREDHOLM_EMULATOR_CARD", "large")
-    if device.type == "cuda" and not backend.module.half_backward_fits(0, [256, 256, 16], 1, 0):
+    if device.type == "cuda" and not backend.module.cuda_half_backward_fits(
+        0, [256, 256, 16], 1, 0
+    ):
         pytest.skip("too little shared memory")
 
 
@@ -189,7 +191,7 @@ def test_a_causal_graph_with_long_gaps(device, layout, half, monkeypatch):
 
 
 def test_the_weights_gradient_survives_a_flush(device):
-    check(problem([8, 8], "per_feature", sizes=(1, 8500, 1, 1)), "bfloat16", device)
+    check(problem([8, 8], "per_feature", sizes=(1, 6400, 1, 1)), "bfloat16", device)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

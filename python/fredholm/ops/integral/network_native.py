@@ -43,7 +43,7 @@ def _launch(s: NetworkSum, precision: str, direction: str) -> "_Plain | _Half | 
     if on_cuda and s.values.dtype == torch.float32:
         points = len(s.values) * max(s.query_part.shape[1], s.values.shape[1])
         edges = 0 if s.pairs.indices is None else len(s.pairs.indices)
-        fits = getattr(backend.module, f"half_{direction}_fits")
+        fits = getattr(backend.module, f"cuda_half_{direction}_fits")
         if fits(s.values.device.index or 0, s.widths, points, edges):
             return _Half(s, precision)
     return _Plain(s, "tf32")
