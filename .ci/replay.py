@@ -46,12 +46,14 @@ def record(path: Path) -> None:
 
         return pytree.tree_map_only(torch.Tensor, buffer, args), list(held.values())
 
-    def recording(kernel: str, like: torch.Tensor, *args: Any, **options: Any) -> None:
+    def recording(kernel: str, like: torch.Tensor, *args: Any, **options: Any) -> Any:
         before = copied(args)
-        call(kernel, like, *args, **options)
+        result = call(kernel, like, *args, **options)
         is_double = like.dtype == torch.float64
-        if not (kernel == "cholesky" and is_double):  # rounding chooses its last pivots
+        # Rounding chooses the last pivots, and a recording cannot be stored.
+        if not (kernel == "cholesky" and is_double) and kernel not in ("start_recording", "replay"):
             calls.append((kernel, is_double, *before, copied(args)[1]))
+        return result
 
     # What a kernel leaves unwritten is then NaN on both sides.
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -72,7 +74,7 @@ def play(path: Path, folder: str, instruction_set: str) -> None:
         return Buffer(data, -data.buffer_info()[0] % 64)
 
     for kernel, is_double, args, found, expected in calls:
-        getattr(module, kernel)((instruction_set, is_double, 2, 0, 0, 0, allocate), *args)
+        getattr(module, kernel)((instruction_set, is_double, 2, 0, 0, 0, allocate, None), *args)
         for ours, theirs in zip(found, expected, strict=True):
             pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if b == b]
             room = 0 if ours.typecode == "B" else 1e-9 if is_double else 1e-3

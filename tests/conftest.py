@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import standin
-from fredholm.ops import backend, trial
+from fredholm.ops import backend, replay, trial
 
 # A graph cached by an earlier run would hide a changed backward.
 _compile_cache = tempfile.TemporaryDirectory()
@@ -92,6 +92,12 @@ def _seed_and_threads(request):
     """The kernels' tests split their work. For the others, a second thread only costs time."""
     torch.manual_seed(0)
     torch.set_num_threads(2 if "device" in request.fixturenames else 1)
+
+
+@pytest.fixture(autouse=True)
+def _no_recordings():
+    """Another test's would bypass what this one patches."""
+    replay.known.clear()
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@
 #include <string>
 #include <tuple>
 
+#include "bindings/recording.h"
 #include "bindings/signals.h"
 #include "integral/args.h"
 #include "partition/args.h"
@@ -27,8 +28,25 @@ struct pybind11::detail::type_caster<fredholm::Array> {
 
 namespace fredholm {
 
-// The back end's name, is_double, threads, device, stream, Precision, and an allocator of bytes.
-using Call = std::tuple<std::string, bool, int, int, std::uintptr_t, int, pybind11::function>;
+// The back end's name, is_double, threads, device, stream, Precision, an allocator of bytes, and
+// None or the Recording that shall keep the call.
+using Call = std::tuple<std::string, bool, int, int, std::uintptr_t, int, pybind11::function,
+                        pybind11::object>;
+
+inline Context context_of(const Call& call) {
+  const auto& [backend, is_double, threads, device, stream, precision, allocate, recording] = call;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): torch gives the stream as an integer
+  Context context{is_double, threads, device, reinterpret_cast<void*>(stream)};
+  context.precision = static_cast<Precision>(precision);
+  return context;
+}
+
+// Prepares the second run of a kernel that was not ready, with an array of `used` bytes.
+inline void give_workspace(Context& context, Array bytes) {
+  context.workspace = bytes.as<char>();
+  context.capacity = context.used;
+  context.used = 0;
+}
 
 template <class Args>
 void run_on(const std::string& backend, [[maybe_unused]] const Args& args,
@@ -51,18 +69,17 @@ void run_on(const std::string& backend, [[maybe_unused]] const Args& args,
 
 template <class Args>
 void invoke(const Call& call, const Args& args) {
-  const auto& [backend, is_double, threads, device, stream, precision, allocate] = call;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): torch gives the stream as an integer
-  Context context{is_double, threads, device, reinterpret_cast<void*>(stream)};
-  context.precision = static_cast<Precision>(precision);
+  const auto& backend = std::get<std::string>(call);
+  Context context = context_of(call);
+  if (const auto& recording = std::get<pybind11::object>(call); !recording.is_none()) {
+    recording.cast<Recording&>().add(args, context.precision, run_on<Args>);
+  }
   Signals signals;
   context.interrupted = signals.interrupt();
   run_on(backend, args, context);
   if (context.ready()) return signals.raise_if_any();
-  const pybind11::object workspace = allocate(context.used);
-  context.workspace = workspace.cast<Array>().as<char>();
-  context.capacity = context.used;
-  context.used = 0;
+  const pybind11::object workspace = std::get<pybind11::function>(call)(context.used);
+  give_workspace(context, workspace.cast<Array>());
   run_on(backend, args, context);
   signals.raise_if_any();
 }
@@ -74,6 +91,7 @@ Struct make(const Fields& fields) {
 
 void bind_integral(pybind11::module_& module);
 void bind_partition(pybind11::module_& module);
+void bind_replay(pybind11::module_& module);
 void bind_solver(pybind11::module_& module);
 void bind_spectral(pybind11::module_& module);
 

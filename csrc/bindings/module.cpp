@@ -19,6 +19,7 @@ PYBIND11_MODULE(FH_MODULE, module) {
 #endif
   fredholm::bind_integral(module);
   fredholm::bind_partition(module);
+  fredholm::bind_replay(module);
   fredholm::bind_solver(module);
   fredholm::bind_spectral(module);
 }

@@ -41,9 +41,10 @@ def plant(monkeypatch, name, after):
     call = backend.call
 
     def planted(kernel, like, *args, **options):
-        call(kernel, like, *args, **options)
+        result = call(kernel, like, *args, **options)
         if kernel == name and like.is_cuda:
             after(*args)
+        return result
 
     monkeypatch.setattr(backend, "call", planted)
 
@@ -121,6 +122,19 @@ def test_a_solver_does_without_a_wrong_step(monkeypatch):
     with pytest.warns(UserWarning, match="anderson"):
         found = fh.solve(kernel, f.cuda(), grid, method="anderson").value
     assert_close(found, fh.solve(kernel, f, grid).value, 1e-4)
+
+
+def test_a_wrong_search_is_dropped(monkeypatch):
+    def shift(*args):
+        if (indices := args[7]) is not None:
+            indices.sub_(1).clamp_(min=0)
+
+    plant(monkeypatch, "search", shift)
+    domain = random_points(40, 2)
+    with pytest.warns(UserWarning, match="search"):
+        found = fh.find_neighbors(domain.to("cuda"), 0.3)
+    with fh.force_path("reference"):
+        assert torch.equal(found.indices.cpu(), fh.find_neighbors(domain, 0.3).indices)
 
 
 def test_nan_in_the_data_is_no_disagreement(fastest):

@@ -45,9 +45,10 @@ def test_check_reaches_every_kernel_and_fails_on_a_wrong_one(monkeypatch, capsys
 
     def faulty(kernel, like, *args, **options):
         called.add(kernel)
-        call(kernel, like, *args, **options)
+        result = call(kernel, like, *args, **options)
         if kernel == "mix":
             args[2].mul_(1.01)
+        return result
 
     monkeypatch.setattr(backend, "call", faulty)
     assert _check.main() == 1

@@ -3,8 +3,11 @@
 import functools
 import importlib
 import os
+import threading
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch  # before the compiled module, so that both use torch's OpenMP library
 from torch import Tensor
@@ -54,25 +57,52 @@ def precision_for(like: Tensor, precision: str) -> str:
     return card_precision(precision, like.dtype) if name_for(like) == "cuda" else "full"
 
 
-def call(kernel: str, like: Tensor, *args: Any, precision: str = "full") -> None:
+class Calls(NamedTuple):
+    recording: Any  # the Recording of csrc/bindings/recording.h
+    arguments: list[tuple[Any, ...]]  # kept alive, so that no two arrays share an address
+
+
+class _Thread(threading.local):
+    calls: Calls | None = None
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def recorded(like: Tensor) -> Iterator[Calls]:
+    """Keeps this thread's calls, which still run."""
+    previous, calls = _thread.calls, Calls(call("start_recording", like), [])
+    _thread.calls = calls
+    try:
+        yield calls
+    finally:
+        _thread.calls = previous
+
+
+def call(kernel: str, like: Tensor, *args: Any, precision: str = "full") -> Any:
     """Runs a kernel in the dtype of `like` and on its device, at one of `PRECISIONS`."""
 
     def allocate(size: int) -> Tensor:
         return like.new_empty(size, dtype=torch.uint8)
 
-    run = getattr(module, kernel)
-    is_double, code = like.dtype == torch.float64, PRECISIONS.index(precision)
+    run, recording = getattr(module, kernel), None
+    if (calls := _thread.calls) is not None:
+        recording = calls.recording
+        calls.arguments.append(args)
+    is_double, rest = (
+        like.dtype == torch.float64,
+        (PRECISIONS.index(precision), allocate, recording),
+    )
     if not like.is_cuda:
         # Never cached: a forked DataLoader worker has its own count, and hangs with its parent's.
-        run((instruction_set, is_double, torch.get_num_threads(), 0, 0, code, allocate), *args)
-        return
+        return run((instruction_set, is_double, torch.get_num_threads(), 0, 0, *rest), *args)
     index = like.get_device()
-    call = ("cuda", is_double, 1, index, current_stream(index), code, allocate)
+    call = ("cuda", is_double, 1, index, current_stream(index), *rest)
     if index == torch.cuda.current_device():
-        run(call, *args)
-    else:
-        with torch.cuda.device(index):  # torch's way back creates no context on an unused card
-            run(call, *args)
+        return run(call, *args)
+    with torch.cuda.device(index):  # torch's way back creates no context on an unused card
+        return run(call, *args)
 
 
 def _public_stream(index: int) -> int:

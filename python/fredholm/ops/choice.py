@@ -3,7 +3,7 @@
 On the CPU, a fixed order decides. On a card, the first call of each kind tries the paths.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,18 @@ class Choice:
         if forced is None:
             return trial.ranking(self, order, args)
         return [path for path in order if path == forced or trial.is_trusted(self.name, path)]
+
+
+def settings(like: Tensor) -> Hashable:
+    """All that decides an op's path and its rounding, apart from its arguments."""
+    if backend.name_for(like) != "cuda":
+        return paths.forced, backend.instruction_set
+    return (
+        paths.forced,
+        torch.backends.cuda.matmul.fp32_precision,
+        torch.are_deterministic_algorithms_enabled(),
+        trial.dropped_count(),
+    )
 
 
 def _each(function: Callable[[Tensor], Tensor], out: Any) -> Any:

@@ -4,14 +4,21 @@ Both settings hold for the whole process, because autograd runs backward on thre
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 PATHS = ("native", "matmul", "fft", "filter_bank", "reference")
 
 forced: str | None = None
 _records: dict[int, list[tuple[str, str]]] = {}
-_thread = threading.local()
+
+
+class _Thread(threading.local):
+    is_muted = False
+    taken: list[tuple[str, str]] | None = None
+
+
+_thread = _Thread()
 
 
 @contextmanager
@@ -53,15 +60,32 @@ def record_paths() -> Iterator[list[tuple[str, str]]]:
 
 
 def record(op: str, path: str) -> None:
-    if _records and not getattr(_thread, "is_muted", False):
+    record_all([(op, path)])
+
+
+def record_all(entries: Sequence[tuple[str, str]]) -> None:
+    if _thread.taken is not None:
+        _thread.taken.extend(entries)
+    if _records and not _thread.is_muted:
         for taken in tuple(_records.values()):
-            taken.append((op, path))
+            taken.extend(entries)
+
+
+@contextmanager
+def of_this_thread() -> Iterator[list[tuple[str, str]]]:
+    """Like `record_paths`, but leaves out other threads."""
+    taken: list[tuple[str, str]] = []
+    previous, _thread.taken = _thread.taken, taken
+    try:
+        yield taken
+    finally:
+        _thread.taken = previous
 
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
     """Keeps this thread's calls out of every record."""
-    previous, _thread.is_muted = getattr(_thread, "is_muted", False), True
+    previous, _thread.is_muted = _thread.is_muted, True
     try:
         yield
     finally:

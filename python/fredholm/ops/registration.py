@@ -18,12 +18,19 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from .choice import Choice
+from .replay import replayed
 
 Shape = tuple[int, ...]
 Op = Callable[..., Any]
 
 _library = torch.library.Library("fredholm", "FRAGMENT")
 _REMEMBERED_CALLS = 256
+# With these keys alone, torch would next call our kernel, so a second dispatch can be saved.
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset  # type: ignore[attr-defined]
+_PLAIN = {
+    torch._C.DispatchKeySet(key).raw_repr()
+    for key in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+}
 
 # Every op takes this as an unused last argument. torch.compile's disk cache knows an op by its name
 # and arguments alone, and would otherwise serve the backward graph of an older version.
@@ -43,6 +50,7 @@ def define(
     batched: Sequence[int] = (),
     unsaved: Sequence[int] = (),
     kept: Sequence[int] = (),
+    replays: bool = False,
 ) -> Op:
     """Registers fredholm::`schema`, whose tensor arguments come first, and returns its caller.
 
@@ -62,6 +70,7 @@ def define(
             `vmap` over these is one call; over any other it is a loop.
         unsaved: the arguments that backward does not keep alive. `vjp` gets their shapes instead.
         kept: the outputs that `vjp` gets.
+        replays: whether `replay` may repeat the native calls of `compute`.
     """
     arguments, returns = schema.split(") -> ")
     name = _library.define(
@@ -100,6 +109,7 @@ def define(
     def kernel(*args: Any) -> Any:
         args = args[:-1]
         signature = (
+            name,
             *[t if t is None else (t.shape, t.dtype, t.device) for t in args[:count]],
             *[tuple(option) if type(option) is list else option for option in args[count:]],
         )
@@ -110,7 +120,7 @@ def define(
             if len(passed) >= _REMEMBERED_CALLS:
                 passed.clear()
             passed.add(signature)
-        return compute(*args)
+        return replayed(signature, compute, args, count) if replays else compute(*args)
 
     def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         tensors, rest = list(args[:count]), args[count:-1]
@@ -131,7 +141,9 @@ def define(
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     derivatives = _Derivatives(twin, vjp, jvp, unsaved, kept, takes_none=joins_ops and bool(vjp))
-    _library.impl(name, _autograd_kernel(name, op, count, derivatives), "Autograd")
+    _library.impl(
+        name, _autograd_kernel(name, op, kernel, count, derivatives), "Autograd", with_keyset=True
+    )
     torch.library.register_fake(op, fake, lib=_library)
     if joins_ops:
         _library.impl(name, lambda *args: twin(*args[:-1]), "FuncTorchBatched")
@@ -156,22 +168,23 @@ class _Derivatives(NamedTuple):
 
 
 def _autograd_kernel(
-    name: str, op: Callable[..., Any], count: int, derivatives: _Derivatives
+    name: str, op: Op, kernel: Op, count: int, derivatives: _Derivatives
 ) -> Callable[..., Any]:
     reference, vjp, jvp, unsaved, kept, takes_none = derivatives
 
-    def below(*args: Any) -> Any:
+    def below(is_plain: bool, *args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return op(*args)
+            return kernel(*args) if is_plain else op(*args)
 
     def forward(ctx: Any, *args: Any) -> Any:
+        *args, is_plain = args  # type: ignore[assignment]
         ctx.options = args[count:-1]
-        if torch._C._are_functorch_transforms_active():
+        if not is_plain and torch._C._are_functorch_transforms_active():
             # Function.apply turns both modes off, but outer levels of torch.func still need them.
             with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-                out = below(*args)
+                out = below(is_plain, *args)
         else:
-            out = below(*args)
+            out = below(is_plain, *args)
         saved = list(args[:count])
         ctx.shapes = {i: saved[i].shape for i in unsaved}
         for i in unsaved:
@@ -196,12 +209,12 @@ def _autograd_kernel(
 
             (pulled,) = torch.func.vjp(twin, wanted)[1](grads if len(grads) > 1 else grads[0])
             out = [pulled.get(i) for i in range(count)]
-        return (*out, *[None] * (len(options) + 1))
+        return (*out, *[None] * (len(options) + 2))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"fredholm_{name}", (_SingleLevelFunction,), methods)
 
-    def autograd(*args: Any) -> Any:
+    def autograd(keys: Any, *args: Any) -> Any:
         duals = [(t, None) if t is None else torch._unpack_dual(t, 0) for t in args[:count]]
         if any(tangent is not None for _, tangent in duals):
             primals, tangents = zip(*duals, strict=True)
@@ -209,14 +222,15 @@ def _autograd_kernel(
             if pushed is None:
                 return reference(*args[:-1])
             return forward_ad.make_dual(op(*primals, *args[count:]), pushed, level=0)
+        is_plain = (keys & _BELOW_AUTOGRAD).raw_repr() in _PLAIN
         if not (
             torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in args[:count])
         ):
-            return below(*args)
+            return below(is_plain, *args)
         if not torch._C._are_functorch_transforms_active():
-            return function.apply(*args)
+            return function.apply(*args, is_plain)
         with enable_single_level_autograd_function():
-            return function.apply(*args)
+            return function.apply(*args, is_plain)
 
     return autograd
 

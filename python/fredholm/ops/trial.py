@@ -40,6 +40,7 @@ class Outcome(NamedTuple):
 
 
 outcomes: dict[Hashable, Outcome] = {}
+undecided = 0  # how many calls have found no outcome for their kind
 _dropped: set[tuple[str, str]] = set()
 _verified: set[tuple[str, torch.device, torch.dtype]] = set()
 _lock = threading.RLock()  # a path may call another op, whose trial then runs inside
@@ -49,15 +50,21 @@ def is_trusted(op: str, path: str) -> bool:
     return (op, path) not in _dropped
 
 
+def dropped_count() -> int:
+    return len(_dropped)
+
+
 def ranking(choice: "Choice", order: Sequence[str], args: Sequence[Any]) -> Sequence[str]:
     """The paths for this call, the best first. `order` is the fixed rule's."""
     like = args[0]
     precision = backend.precision_for(like, args[-1] if args[-1] in list(HALVES) else "float32")
     is_timed = not torch.are_deterministic_algorithms_enabled()
     kind = (choice.name, like.device, like.dtype, precision, is_timed, choice.probe.kind(args))
-    if kind not in outcomes and not torch.cuda.is_current_stream_capturing():
+    if kind not in outcomes:
+        global undecided
         with _lock, paths.unrecorded():
-            if kind not in outcomes:
+            undecided += 1
+            if kind not in outcomes and not torch.cuda.is_current_stream_capturing():
                 _hold(kind, _Trial(choice, args, precision), order, is_timed=is_timed)
     ranked = outcomes[kind].ranking if kind in outcomes else order
     return [path for path in ranked if is_trusted(choice.name, path)] if _dropped else ranked

@@ -189,6 +189,7 @@ mlp = define(
     ),
     vjp=_vjp,
     batched=(0,),
+    replays=True,
 )
 _mlp_backward = define(
     f"mlp_backward(Tensor grad, {_ARGUMENTS}, bool need_u, str precision) -> "
@@ -204,4 +205,5 @@ _mlp_backward = define(
             jumps=lambda _, *args: has_kink(_parse_backward(args)[0].activation),
         ),
     ),
+    replays=True,
 )

@@ -30,24 +30,24 @@ class _Steps(NamedTuple):
     expand: Callable[..., Any]
     layer: Callable[..., Any]
     layer_backward: Callable[..., Any]
-    add: Callable[[Tensor, Tensor], Tensor]
 
     def mixed(self, a: Tensor, b: Tensor, options: "_Options", conjugated: str = "") -> Tensor:
         is_complex = parse(options.analysis).is_complex
         return self.mix(a, b, is_complex, conjugated == "a", conjugated == "b", options.precision)
 
-    def total(self, a: Tensor | None, b: Tensor | None) -> Any:
-        return b if a is None else a if b is None else self.add(a, b)
 
-
-_DIRECT = _Steps(projecting, mixing, expanding, applying, differentiating, Tensor.add_)
-_AS_OPS = _Steps(project, mix_op, expand, layer, layer_backward, torch.add)
+_DIRECT = _Steps(projecting, mixing, expanding, applying, differentiating)
+_AS_OPS = _Steps(project, mix_op, expand, layer, layer_backward)
 
 
 class _Options(NamedTuple):
     analysis: str  # the specs of the two transforms
     synthesis: str
     precision: str
+
+
+def _total(a: Tensor | None, b: Tensor | None) -> Any:
+    return b if a is None else a if b is None else a + b
 
 
 def _is_plain_backward(*unusual: Tensor | None) -> bool:
@@ -69,7 +69,7 @@ def _pull_mixing(
     of_u = of_matrices = None
     if of_mixed is not None and need_u:
         pulled = steps.mixed(of_mixed, matrices.transpose(0, 1), options, conjugated="b")
-        of_coefficients = steps.total(pulled, of_coefficients)
+        of_coefficients = _total(pulled, of_coefficients)
     if of_mixed is not None and need_matrices:
         of_matrices = steps.mixed(coefficients.transpose(0, 1), of_mixed, options, conjugated="a")
     if of_coefficients is not None and need_u:
@@ -208,17 +208,18 @@ def _pull_layer(
     a: _Layer,
     needs: Sequence[bool],
 ) -> Gradients:
+    """The gradients of u through the integral and through the weight, then the parameters'."""
     grad, of_coefficients, of_mixed = grads
     need_u, skipped, of_weight, of_bias = needs[0], None, None, None
     if grad is not None:
         skipped, of_weight, of_bias, pulled = steps.layer_backward(
             grad, *a.pointwise(mixed), need_u, a.precision
         )
-        of_mixed = steps.total(pulled, of_mixed)
+        of_mixed = _total(pulled, of_mixed)
     of_u, of_matrices = _pull_mixing(
         steps, of_mixed, of_coefficients, coefficients, a.matrices, a.u.shape[2:], a.options, needs
     )
-    return steps.total(of_u, skipped) if need_u else None, of_matrices, of_weight, of_bias
+    return of_u, skipped if need_u else None, of_matrices, of_weight, of_bias
 
 
 def _layer_backward_shapes(
@@ -229,7 +230,7 @@ def _layer_backward_shapes(
     for (name, t), shape in zip(given.items(), _layer_shapes(*a), strict=True):
         expect(name, t, shape)
     return [
-        a.u.shape if need_u else (0,),
+        *[a.u.shape if need_u else (0,)] * 2,
         a.matrices.shape if need_matrices else (0,),
         a.weight.shape,
         a.bias.shape,
@@ -252,9 +253,11 @@ def _layer_vjp(
 ) -> Gradients:
     *args, coefficients, mixed = rest
     if grad is not None and _is_plain_backward(of_coefficients, of_mixed):
-        return _needed(_layer_backward_op(grad, coefficients, mixed, *args, needs[:2]), needs[:4])
+        of_u, skipped, *others = _layer_backward_op(grad, coefficients, mixed, *args, needs[:2])
+        return _needed((of_u.add_(skipped), *others), needs[:4])
     grads = (grad, of_coefficients, of_mixed)
-    return _pull_layer(_AS_OPS, grads, coefficients, mixed, _Layer(*args), needs[:2])
+    pulled = _pull_layer(_AS_OPS, grads, coefficients, mixed, _Layer(*args), needs[:2])
+    return _total(*pulled[:2]), *pulled[2:]
 
 
 def _join(schema: str, shapes: Any, formula: Callable[..., Any], **options: Any) -> Op:
@@ -263,6 +266,7 @@ def _join(schema: str, shapes: Any, formula: Callable[..., Any], **options: Any)
         shapes=shapes,
         compute=functools.partial(formula, _DIRECT),
         reference=functools.partial(formula, _AS_OPS),
+        replays=True,
         **options,
     )
 
@@ -296,7 +300,7 @@ operator_layer = _join(
 )
 _layer_backward_op = _join(
     f"operator_layer_backward(Tensor grad, Tensor coefficients, Tensor mixed, {_LAYER}, "
-    "bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)",
+    "bool[] needs) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _layer_backward_shapes,
     _layer_backward,
 )

@@ -1,0 +1,100 @@
+"""Repeats an op's native calls without its Python, which spares the host.
+
+For given shapes and settings, a spectral op always makes the same native calls, on other addresses.
+Its second run is recorded. Later runs allocate the outputs and make one call, which repeats them.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from . import backend, paths, trial
+from .choice import settings
+
+_REMEMBERED = 256
+_ALIGNMENT = 256  # of torch's allocations on a card
+
+
+class _Replay(NamedTuple):
+    recording: Any
+    shapes: list[tuple[int, ...]]  # of the outputs
+    is_single: bool  # whether the op returns one tensor rather than a tuple
+    taken: list[tuple[str, str]]
+    constants: list[Tensor]  # the plans' tables, which the recording points at
+
+
+# False after a kind's first run, and None if its runs cannot be repeated.
+known: dict[Hashable, _Replay | bool | None] = {}
+
+
+def replayed(kind: Hashable, compute: Callable[..., Any], args: Sequence[Any], count: int) -> Any:
+    """compute(*args), whose first `count` arguments are tensors. `kind` tells all but their values.
+
+    Wherever every step takes the native path, `compute` must not change a tensor through torch.
+    """
+    like, tensors = args[0], [t.contiguous() for t in args[:count]]
+    kind = (kind, settings(like))
+    replay = known.get(kind, True)
+    if type(replay) is _Replay:
+        outputs = [like.new_empty(shape) for shape in replay.shapes]
+        backend.call("replay", like, replay.recording, [None, *tensors, *outputs])
+        paths.record_all(replay.taken)
+        return outputs[0] if replay.is_single else tuple(outputs)
+    if replay is False:
+        return _record(kind, compute, tensors, args[count:])
+    if replay is True:
+        if len(known) >= _REMEMBERED:
+            known.clear()
+        is_served = paths.forced in (None, "native") and backend.serves(like.device)
+        known[kind] = False if is_served else None
+    return compute(*tensors, *args[count:])
+
+
+def _record(
+    kind: Hashable, compute: Callable[..., Any], tensors: list[Tensor], options: Sequence[Any]
+) -> Any:
+    if len({t.data_ptr() for t in tensors}) < len(tensors):  # which would be told apart by nothing
+        return compute(*tensors, *options)
+    undecided = trial.undecided
+    with backend.recorded(tensors[0]) as calls, paths.of_this_thread() as taken:
+        out = compute(*tensors, *options)
+    if trial.undecided != undecided:  # the paths may still change
+        return out
+    outputs = [out] if isinstance(out, Tensor) else list(out)
+    known[kind] = None
+    if calls.recording.is_complete and all(path == "native" for _, path in taken):
+        passed = {t.data_ptr(): t for t in _tensors_in(calls.arguments)}
+        if _place(calls.recording, tensors, outputs, passed):
+            for address, _ in calls.recording.uses:
+                passed.pop(address, None)
+            shapes = [tuple(t.shape) for t in outputs]
+            is_single = isinstance(out, Tensor)
+            known[kind] = _Replay(calls.recording, shapes, is_single, taken, [*passed.values()])
+    return out
+
+
+def _place(
+    recording: Any, inputs: list[Tensor], outputs: list[Tensor], passed: dict[int, Tensor]
+) -> bool:
+    """Tells the recording where its operands will be. False if torch had made or copied one."""
+    arrays = [0, *(t.data_ptr() for t in (*inputs, *outputs))]  # null comes first
+    places = {address: (arrays.index(address), 0) for address in arrays}
+    filled = set(arrays[: 1 + len(inputs)])
+    for address, is_written in recording.uses:
+        if not (is_written or address in filled):
+            return False
+        filled.add(address)
+        if address not in places:
+            places[address] = (len(arrays), recording.scratch_bytes)
+            recording.scratch_bytes += -(-passed[address].nbytes // _ALIGNMENT) * _ALIGNMENT
+    recording.places = [places[address] for address, _ in recording.uses]
+    return filled.issuperset(arrays)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for part in value:
+            yield from _tensors_in(part)
