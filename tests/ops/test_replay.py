@@ -92,7 +92,7 @@ def test_a_forced_path_overrides_a_recording():
 
 def test_a_recording_outlives_the_cache_of_plans():
     layer, u = MODELS["convolution"](), torch.randn(2, 3, 9, 14)
-    expected = [layer(u) for _ in range(3)][0]
+    expected, *_ = [layer(u) for _ in range(3)]
     for count in range(5, 80):
         fh.analyze(torch.randn(1, 1, count), fh.bases.Fourier(4))
     assert any(replay.known.values())
