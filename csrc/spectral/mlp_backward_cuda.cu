@@ -117,11 +117,13 @@ struct MlpBackwardKernel {
                 {shared + layout.input},
                 {shared + Layout<T>::kGrad},
                 {shared + Layout<T>::kWeights}};
-    for (bool started = false;; started = true) {
+    if (thread_index() == 0) cursor.index = block - blocks;
+    while (true) {
       __syncthreads();
       if (thread_index() == 0) {
-        const Index index = started ? cursor.index + blocks : block;
-        cursor = {PointTile<T, kCores>::plain(index, per_sample, mlp.points), index, started};
+        const Index index = cursor.index + blocks;
+        cursor = {PointTile<T, kCores>::plain(index, per_sample, mlp.points), index,
+                  index >= blocks};
       }
       __syncthreads();
       if (cursor.tile.sample >= mlp.batch) return;
