@@ -4,14 +4,16 @@
 
 cuobjdump and nvdisasm must be on the PATH. PyPI has nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm.
 
-Per HMMA: in each kernel's product blocks, which are the runs of instructions without a branch that
-load factors and multiply at least eight times, or four times in a loop of their own.
+Per HMMA: over all of a kernel's product blocks, which are the runs of instructions without a branch
+that load factors and multiply at least eight times, or four times in a loop of their own. They
+include what the compiler moves there, such as loading the biases and clearing the sums. In the half
+form these are the network's own products, without those in TF32 that apply it to shared values.
 
 Per pair: a warp's instructions for one tile, over its 16 pairs, for the benchmark's network
 (64-64-16, GELU, diagonal, all pairs). The kernels loop over stages and skip what a network lacks,
 so this is the shortest way round the tile loop that does exactly the work in WORK. That leaves out
-what happens once in a run of tiles, and is a lower bound. Backward, each of a block's six warps also
-sums one square of the weights' gradient.
+what happens once in a run of tiles, and is a lower bound. Backward, each of a block's six warps
+also sums one square of the weights' gradient.
 """
 
 import heapq
@@ -31,7 +33,6 @@ WORK = {
         r"HMMA\.16816": 48,
         GATE: 64,
         r"LDG\S*\.128": 18,
-        r"LDS\.128": 12,
         "F2FP": 32,
         "REDG": 1,
         r"HMMA\.1688": 0,
@@ -93,13 +94,15 @@ def split_at_branches(code: dict[int, str]) -> Kernel:
     return blocks
 
 
-def per_hmma(kernel: Kernel) -> list[float]:
-    return [
-        len(block.instructions) / block.count("HMMA")
+def per_hmma(kernel: Kernel) -> float:
+    in_half = any(block.count(r"HMMA\.16816") for block in kernel.values())
+    hmma = r"HMMA\.16816" if in_half else "HMMA"
+    products = [
+        block
         for address, block in kernel.items()
-        if block.count("LD") > 0
-        and block.count("HMMA") >= (4 if address in block.successors else 8)
+        if block.count("LD") > 0 and block.count(hmma) >= (4 if address in block.successors else 8)
     ]
+    return sum(len(b.instructions) for b in products) / sum(b.count("HMMA") for b in products)
 
 
 def without_cheaper_activations(kernel: Kernel) -> Kernel:
@@ -151,7 +154,7 @@ def main() -> None:
     print(f"{'kernel':44}{'per HMMA':>14}{'per pair':>10}")
     for path in [str(module.origin)] if module else sys.argv[1:]:
         for name, kernel in kernels(path):
-            ratios, per_pair = per_hmma(kernel), ""
+            per_pair = ""
             if match := re.fullmatch(r"(\w+)<\(Precision\)(\d), (\d)>", name):
                 kind, precision, panels = match.groups()
                 name = f"{kind}, {FORMATS[precision]}, to width {32 * int(panels)}"
@@ -159,8 +162,8 @@ def main() -> None:
                     way = shortest_round(without_cheaper_activations(kernel), WORK[kind])
                     total = sum(len(kernel[address].instructions) for address in way)
                     per_pair = f"{total / PAIRS_PER_TILE:.1f}"
-            span = f"{min(ratios):.1f} to {max(ratios):.1f}" if ratios else ""
-            print(f"{name:44}{span:>14}{per_pair:>10}")
+            name = name.replace("<float, (Cores)1>", ", tf32").replace("<float>", ", tf32")
+            print(f"{name:44}{per_hmma(kernel):14.1f}{per_pair:>10}")
 
 
 if __name__ == "__main__":

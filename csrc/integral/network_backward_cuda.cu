@@ -8,7 +8,7 @@ namespace fredholm::cuda {
 namespace {
 
 template <class T>
-struct BackwardKernel {
+struct NetworkBackwardKernel {
   static constexpr int kThreads = kNetworkThreads;
   static constexpr int kResident = sizeof(T) == 4 ? 3 : 2;
   static constexpr int kPitch = kPairPitch<T>;
@@ -159,10 +159,11 @@ template <class T>
 void backward(const NetworkBackward& args, Context& context) {
   if (sizeof(T) == 4 && is_half(context.precision)) return run_in_half(args, context);
   const Network& net = args.network;
-  const NetworkTiles<T> tiles(net, context, Kept::kValuesAndSlopes, BackwardKernel<T>::kResident);
+  const NetworkTiles<T> tiles(net, context, Kept::kValuesAndSlopes,
+                              NetworkBackwardKernel<T>::kResident);
   T* recent = context.take<T>(tiles.blocks * net.weight_offset(net.count));
   if (!context.ready()) return;
-  const BackwardKernel<T> kernel{
+  const NetworkBackwardKernel<T> kernel{
       tiles, args.grad_query_part, args.grad_source_part, args.grad_values, args.grad_weights,
       recent};
   launch(context, kernel, tiles.blocks, tiles.shared_bytes);
