@@ -2,7 +2,8 @@
 //
 // Blocks stay resident and split the list of all pairs evenly, so all pairs and a graph fill tiles
 // alike. A stage is (features, 32 pairs), and a warp computes 16 of its features at a time. Stages
-// lie in shared memory, or for wide networks in the block's own piece of workspace.
+// lie in shared memory, or for wide networks in the block's own piece of workspace. In TF32, the
+// same tiles go to the tensor cores.
 //
 // Results are added atomically in double precision. Their order varies, but only below the rounding
 // of a float.

@@ -141,9 +141,9 @@ struct SharedValues {
 #pragma unroll
           for (int m = 0; m < 4; ++m) {
             const int r = m % 2;
+            const Word quarter = anew(transposed[f].quarters[m]);  // or all are unpacked ahead
             const auto entry = [&](int half) {  // another query's NaN must stay its own
-              return factors[r][half] != 0 ? ptx::unpack<kFormat>(transposed[f].quarters[m], half)
-                                           : 0;
+              return factors[r][half] != 0 ? ptx::unpack<kFormat>(quarter, half) : 0;
             };
             ptx::mma_tf32(sums.halves[m / 2], low[r], entry(0), entry(1));
             ptx::mma_tf32(sums.halves[m / 2], high[r], entry(0), entry(1));

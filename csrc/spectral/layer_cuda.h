@@ -133,7 +133,8 @@ struct LayerTiling {
     const int own = columns.run(corner.column);
     const auto table = columns_of(slots.table.data, table_pitch, columns.within_run(corner.column));
     if constexpr (kCores == Cores::kTensor) {
-      // A warp's lanes share the left factor, so it takes the rows that it meets one by one.
+      // A warp's lanes share the left factor, so it takes the rows that it meets one by one. NaN in
+      // one row's coefficients thus reaches its neighbours, as it has along the other axes.
       const Place warp = warp_place<kWidth<T>>();
       if (depth <= 0 || warp.row >= channels || warp.column >= columns.width()) return;
       const int last = min(columns.run(warp.column + 31), columns.runs - 1);

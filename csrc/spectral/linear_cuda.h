@@ -1,7 +1,8 @@
 // A pointwise linear map on one tile of points: what the fused layer and the MLP are made of.
 //
 // Channels go 32 at a time, so shared memory does not grow with their number. A slot remembers
-// which 32 it holds, and a narrow layer therefore copies each tile only once.
+// which 32 it holds, and a narrow layer therefore copies each tile only once. The products run on
+// plain or on tensor cores, and a thread's patch lies where those want it.
 #pragma once
 
 #include "cuda/cores.h"
