@@ -33,6 +33,7 @@ OPTIONAL = ("neuralop", "pywt", "matplotlib", "cmake", "ninja")
 
 def pytest_addoption(parser):
     parser.addoption("--standin", action="store_true", help="give torch the stand-in CUDA device")
+    parser.addoption("--quick", action="store_true", help="one back end, and no slow tests")
 
 
 def pytest_configure(config):
@@ -40,8 +41,18 @@ def pytest_configure(config):
         standin.activate()
 
 
+def _is_quick(item):
+    best = backend.module.instruction_sets()[-1]
+    chosen = item.callspec.params.get("device", best) if hasattr(item, "callspec") else best
+    is_emulated = "emulated_module" in item.fixturenames
+    return chosen == best and not is_emulated and not item.get_closest_marker("slow")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
     for item in items:
         on_cuda = hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
         if on_cuda or item.get_closest_marker("hardware") or item.get_closest_marker("standin"):
