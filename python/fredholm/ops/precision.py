@@ -63,6 +63,12 @@ class _WithoutTf32:
     _restore: ClassVar[list[Callable[[], None]]] = []
 
     def __enter__(self) -> None:
+        _uncompiled(self._enter)()
+
+    def __exit__(self, *error: Any) -> None:
+        _uncompiled(self._exit)(*error)
+
+    def _enter(self) -> None:
         with self._lock:
             _WithoutTf32._entered += 1
             if torch.backends.cuda.matmul.fp32_precision == "tf32":
@@ -70,12 +76,16 @@ class _WithoutTf32:
         self._autocast = torch.autocast("cuda", enabled=False)
         self._autocast.__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def _exit(self, *error: Any) -> None:
         self._autocast.__exit__(*error)
         with self._lock:
             _WithoutTf32._entered -= 1
             while self._entered == 0 and self._restore:
                 self._restore.pop()()
+
+
+def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def _switch_tf32_off() -> Callable[[], None]:
