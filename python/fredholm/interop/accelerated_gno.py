@@ -12,18 +12,19 @@ from neuralop.layers.neighbor_search import NeighborSearch, native_neighbor_sear
 from torch import Tensor
 from torch.nn import functional
 
+from .._user_code import is_exactly
 from ..domains.checks import check_parameter, holds_without_waiting, widened
 from ..domains.tiles import tiles
-from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, mlp_sum, runs_bare
+from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, mlp_sum
 from ..ops.integral.pairs import Pairs
 from ..ops.integral.search import search_with_rim
 from ..ops.precision import requested_precision, without_autocast
 
 
 def _layers(net: Any) -> Layers | None:
-    if type(net) is not LinearChannelMLP:
+    if not isinstance(net, LinearChannelMLP):
         return fusable_sequence(net)
-    if not runs_bare(net) or (net.dropout is not None and net.training):
+    if not is_exactly(net, LinearChannelMLP) or (net.dropout is not None and net.training):
         return None
     return fusable(list(net.fcs), [net.non_linearity] * (len(net.fcs) - 1))
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._user_code import is_exactly
+
 # In the order of the enum in csrc/common/activation.h.
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid")
 
@@ -18,10 +20,10 @@ def activation_code(name: str) -> int:
 
 
 def recognized(activation: object) -> tuple[str, float] | None:
-    """The name and the slope of one of torch's activation modules or functions."""
-    if type(activation) is nn.LeakyReLU:
+    """The name and the slope of one of torch's activation modules or functions, unchanged."""
+    if is_exactly(activation, nn.LeakyReLU):
         return "leaky_relu", activation.negative_slope
-    if type(activation) is nn.GELU:
+    if is_exactly(activation, nn.GELU):
         return "gelu_tanh" if activation.approximate == "tanh" else "gelu", 0.0
     for module, name, functions in (
         (nn.ReLU, "relu", (functional.relu, torch.relu)),
@@ -30,7 +32,7 @@ def recognized(activation: object) -> tuple[str, float] | None:
         (nn.Tanh, "tanh", (functional.tanh, torch.tanh)),
         (nn.Sigmoid, "sigmoid", (functional.sigmoid, torch.sigmoid)),
     ):
-        if type(activation) is module or any(activation is function for function in functions):
+        if is_exactly(activation, module) or any(activation is one for one in functions):
             return name, 0.0
     return ("leaky_relu", 0.01) if activation is functional.leaky_relu else None
 

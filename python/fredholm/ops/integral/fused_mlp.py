@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..._user_code import is_exactly
 from ...domains.checks import widened
 from ..activation import recognized
 from .network import network
@@ -34,10 +35,7 @@ def fusable(linears: Sequence[Any], activations: Sequence[Any]) -> Layers | None
     known = [name for name in map(recognized, activations) if name is not None]
     if (
         not 1 <= len(known) == len(activations) == len(linears) - 1 < MAX_STAGES
-        or not all(runs_bare(m) for m in (*linears, *activations) if isinstance(m, nn.Module))
-        or not all(
-            isinstance(m, nn.Linear) and type(m).forward is nn.Linear.forward for m in linears
-        )
+        or not all(is_exactly(m, nn.Linear) for m in linears)
         or not all(
             0 < a.out_features == b.in_features <= _MAX_WIDTH
             for a, b in itertools.pairwise(linears)
@@ -48,19 +46,8 @@ def fusable(linears: Sequence[Any], activations: Sequence[Any]) -> Layers | None
     return Layers(list(linears), known)
 
 
-def runs_bare(module: nn.Module) -> bool:
-    """Whether calling it runs its class's `forward` and nothing else."""
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return not any(hooks) and "forward" not in module.__dict__
-
-
 def fusable_sequence(net: nn.Module) -> Layers | None:
-    if type(net) is not nn.Sequential or not runs_bare(net):
+    if not is_exactly(net, nn.Sequential):
         return None
     modules = list(net)
     return fusable(modules[::2], modules[1::2])
