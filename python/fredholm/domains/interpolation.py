@@ -20,7 +20,7 @@ def resample(u: Tensor, domain: Domain, query: Domain) -> Tensor:
     The interpolant follows the domain: trigonometric on a left grid, the global polynomial on Gauss
     and Clenshaw-Curtis nodes, piecewise cubic on the other grids, and a local linear fit on
     `Points`. Beyond the domain it continues, periodically on a left grid. Nothing is filtered on
-    the way to a coarser domain.
+    the way to a coarser domain. The result is 0 at absent query points.
 
     >>> coarse, fine = fh.Grid(3, rule="gauss"), fh.Grid(3, rule="trapezoid")
     >>> fh.resample(coarse.points.T[None] ** 2 + 1, coarse, fine)
@@ -41,7 +41,7 @@ def resample(u: Tensor, domain: Domain, query: Domain) -> Tensor:
                 )
         else:
             out = _at_points(widened(u), domain, precise_points(query, u.device))
-    return out.reshape(*u.shape[:2], *query.shape).to(u.dtype).contiguous()
+    return query._masked(out.reshape(*u.shape[:2], *query.shape)).to(u.dtype).contiguous()
 
 
 def moved(u: Tensor, domain: Domain, query: Domain) -> Tensor:
@@ -55,7 +55,7 @@ def moved(u: Tensor, domain: Domain, query: Domain) -> Tensor:
         and not (domain.points.requires_grad or query.points.requires_grad)
         and holds((domain.points == query.points).all(-1) & domain._present() | ~query._present())
     )
-    return query._masked(u if same else resample(u, domain, query))
+    return query._masked(u) if same or query is domain else resample(u, domain, query)
 
 
 def precise_points(domain: Domain, device: torch.device) -> Tensor:

@@ -118,9 +118,17 @@ class Points(Domain):
         return torch.atleast_2d(self.weights != 0)
 
     def _finite_points(self) -> Tensor:
-        """(1 or batch, n, d) at their own precision. Padding that is not finite becomes 0."""
+        """(1 or batch, n, d) at their own precision. An absent point takes a present one's place,
+        so whatever is finite on the present points is finite on all.
+        """
         points = self.points if self.points.dim() == 3 else self.points[None]
-        return torch.where(points.isfinite(), points, 0)
+        present = self._present()[..., None]
+        if len(points) == 1:  # a shared point stays if any sample has it
+            present = present.any(0, keepdim=True)
+        if self.bounds is None:
+            return filled(points, present)
+        corner = torch.cat([points.new_full((1,), low) for low, _ in self.bounds])
+        return filled(points, present, corner)
 
     def _coordinates(self, like: Tensor) -> Tensor:
         return self._finite_points().to(working_dtype(like.dtype))
@@ -154,6 +162,18 @@ class Points(Domain):
                     f"{name} has a batch of {u.shape[0]} but the {role} has {meshes} meshes. "
                     "Give one mesh, or one per sample."
                 )
+
+
+def filled(t: Tensor, present: Tensor | None, otherwise: Tensor | float = 0.0) -> Tensor:
+    """(samples, n, features) with a constant at the absent points: the features of the sample's
+    first present point, or `otherwise` where those are missing or not finite.
+    """
+    if present is None or t.shape[1] == 0:
+        return t
+    samples = present.shape[0] if t.shape[0] == 1 else t.shape[0]
+    is_found, first = present.to(torch.uint8).max(1, keepdim=True)
+    stand_in = t.detach().expand(samples, -1, -1).gather(1, first.expand(samples, 1, t.shape[2]))
+    return torch.where(present, t, stand_in.where(stand_in.isfinite() & (is_found != 0), otherwise))
 
 
 def _check_points(name: str, points: Tensor) -> None:

@@ -27,6 +27,7 @@ def mesh_weights(vertices: Tensor, cells: Tensor) -> Tensor:
     cells = cells.to(vertices.device)
     corners = cells.shape[1]
     edges = vertices[..., cells[:, 1:], :] - vertices[..., cells[:, :1], :]
+    edges = edges if edges.is_mps else edges.double()  # or the square of a tiny length vanishes
     # Gram-Schmidt keeps the digits of thin cells that a Gram determinant would lose.
     size = torch.ones_like(edges[..., 0, 0])
     for _ in range(corners - 1):
@@ -35,7 +36,7 @@ def mesh_weights(vertices: Tensor, cells: Tensor) -> Tensor:
         direction = edge / torch.where(length > 0, length, 1)
         edges = edges - (edges * direction).sum(-1, keepdim=True) * direction
         size = size * length[..., 0, 0]
-    shares = size.repeat_interleave(corners, -1) / math.factorial(corners)
+    shares = (size / math.factorial(corners)).to(vertices.dtype).repeat_interleave(corners, -1)
     return vertices.new_zeros(vertices.shape[:-1]).index_add(-1, cells.flatten(), shares)
 
 

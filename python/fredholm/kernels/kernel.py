@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._user_code import is_exactly
+
 INPUTS = ("x", "y", "u_x", "u_y")
 
 
@@ -21,6 +23,10 @@ class Kernel(nn.Module):
     @property
     def _is_linear(self) -> bool:
         return self._multiplies and "u_x" not in self._inputs and "u_y" not in self._inputs
+
+    def _is(self, kind: type["Kernel"]) -> bool:
+        """Whether it computes just what `kind` does. The kernels inside it need their own check."""
+        return is_exactly(self, kind)
 
     def _keep(self, name: str, value: Any) -> None:
         """A plain tensor becomes a buffer, so that it moves and is saved with the module."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...domains import Domain, Grid, Points
+from ...domains.points import filled
 
 
 class Side(NamedTuple):
@@ -37,18 +38,7 @@ def side_of(domain: Domain, like: Tensor) -> Side:
         return Side(domain._table("points", dtype, like.device)[None], weights, None, None)
     assert isinstance(domain, Points)
     present = domain._present()[..., None]
-    points = domain.points if domain.points.dim() == 3 else domain.points[None]
-    side = Side(points, torch.where(present, weights, 0), present, None)
-    return Side(filled(points, side.anywhere), side.weights, present, None)
-
-
-def filled(t: Tensor, present: Tensor | None) -> Tensor:
-    if present is None or t.shape[1] == 0:
-        return t
-    samples = count_samples(t, present)
-    first = present.to(torch.uint8).argmax(1, keepdim=True).expand(samples, 1, t.shape[2])
-    stand_in = t.detach().expand(samples, -1, -1).gather(1, first)
-    return torch.where(present, t, stand_in.nan_to_num(0, 0, 0))
+    return Side(domain._finite_points(), torch.where(present, weights, 0), present, None)
 
 
 def count_samples(*tensors: Tensor | None) -> int:

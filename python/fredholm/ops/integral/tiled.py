@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...domains.points import filled
 from .. import paths
 from ..registration import is_eager
 from .pairs import Pairs, Substitute, Tile
 from .recompute import recomputed_sum
-from .sides import Side, count_samples, filled
+from .sides import Side, count_samples
 
 # From a tile and both sides to its sums over the sources' axis, (1 or samples, rows, features).
 TileSum = Callable[[Tile, Side, Side], Tensor]

@@ -33,7 +33,7 @@ def analyze(u: Tensor, basis: Basis, domain: Domain | None = None) -> Tensor:
 
 
 def synthesize(coefficients: Tensor, basis: Basis, domain: Domain) -> Tensor:
-    """The function sum_k c_k phi_k(x) on the domain's points.
+    """The function sum_k c_k phi_k(x) on the domain's points, and 0 at absent ones.
 
     From (batch, channels, *basis.shape) to (batch, channels, *domain.shape).
 
@@ -106,7 +106,7 @@ def from_coefficients(coefficients: Tensor, basis: Basis, domain: Domain, query:
     """Evaluates on `query` the basis that lives on the box of `domain`."""
     query = query._own()
     if isinstance(basis, Custom):
-        return expand_custom(coefficients, basis, query)
+        return query._masked(expand_custom(coefficients, basis, query))
     assert isinstance(basis, ProductBasis)
     if isinstance(query, Grid):
         return expand(
@@ -116,7 +116,7 @@ def from_coefficients(coefficients: Tensor, basis: Basis, domain: Domain, query:
     out = expand_points(
         _by_mesh(coefficients * scale, points), points, basis._key, [0] * len(basis.shape)
     )
-    return out.view(*coefficients.shape[:2], *query.shape)
+    return query._masked(out.view(*coefficients.shape[:2], *query.shape))
 
 
 def half_spectrum(basis: Fourier) -> tuple[tuple[int, ...], str]:
