@@ -1,30 +1,129 @@
-"""A cache for tensors that depend only on a description, such as a grid's weights."""
+"""One cache for all tables that depend only on a description, such as a grid's weights.
+
+Each device has a budget in bytes, beyond which the least recently used tables are dropped. A table
+that was used during the capture of a CUDA graph stays for good, because the graph points at it.
+"""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
 
 Result = TypeVar("Result")
 
+BUDGET = 128 << 20
+# A step must not rebuild its own tables, however large. So the budget grows to hold this many of
+# the size of the largest recent one.
+_TABLES_OF_A_STEP = 4
+_RECENT = 16
+_LEAST_BYTES = 64 << 10  # which bounds the number of entries too
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    value: Any
+    device: torch.device
+    nbytes: int
+    last_use: int
+    is_captured: bool = False
+
+
+# Every change is one call of the dictionary, so neither threads nor a fork need a lock.
+_entries: dict[Hashable, Entry] = {}
+now = itertools.count().__next__
+# Whoever keeps tables of its own accord is told here which ones to let go.
+on_drop: list[Callable[[set[Entry]], None]] = []
+
 
 def cached_constants(build: Callable[..., Result]) -> Callable[..., Result]:
-    """Caches `build(*description, device)`.
+    """Caches `build(*description, device)`, which runs `isolated`."""
 
-    It runs in a thread of its own. torch keeps its modes per thread, so the result is a plain
-    tensor even if first asked for under inference mode, autocast, a default device or `torch.func`.
-    Entries on an accelerator are never dropped, because a captured CUDA graph may point at them.
-    """
-
-    def isolated(*args: Any) -> Result:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(build, *args).result()
-
-    recent = functools.lru_cache(64)(isolated)
-    forever = functools.cache(isolated)
+    def find(*args: Any) -> Result:
+        if (entry := _entries.get(key := (build, args))) is None:
+            return remember(key, isolated(build, *args), args[-1])
+        use((entry,), entry.device)
+        return entry.value
 
     @functools.wraps(build)
     def lookup(*args: Any) -> Result:
-        return (recent if args[-1].type == "cpu" else forever)(*args)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(find)(*args)
+        return find(*args)
 
     return lookup
+
+
+def isolated(function: Callable[..., Result], *args: Any) -> Result:
+    """function(*args) in a thread of its own.
+
+    torch keeps its modes per thread, so this gives plain tensors even under inference mode,
+    autocast, a default device, tracing or `torch.func`.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
+
+
+def use(entries: Sequence[Entry], device: torch.device) -> None:
+    moment = now()
+    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    for entry in entries:
+        entry.last_use = moment
+        if is_captured:
+            entry.is_captured = True
+
+
+def used_since(moment: int, device: torch.device) -> list[Entry]:
+    return [e for e in _entries.copy().values() if e.last_use > moment and e.device == device]
+
+
+def recall(key: Hashable) -> Any:
+    """What `remember` was given, or None."""
+    if (entry := _entries.get(key)) is None:
+        return None
+    use((entry,), entry.device)
+    return entry.value
+
+
+def remember(key: Hashable, value: Result, device: torch.device) -> Result:
+    """Returns the value that is now kept, which is another thread's if that came first."""
+    nbytes = max(_LEAST_BYTES, _bytes_in(value))
+    entry = _entries.setdefault(key, Entry(value, device, nbytes, now()))
+    use((entry,), entry.device)
+    if not entry.is_captured:  # a capture cannot wait for the device
+        _keep_to_budget(device)
+    return entry.value
+
+
+def forget(key: Hashable) -> None:
+    _entries.pop(key, None)
+
+
+def _keep_to_budget(device: torch.device) -> None:
+    loose = [(k, e) for k, e in _entries.copy().items() if e.device == device and not e.is_captured]
+    loose.sort(key=lambda item: item[1].last_use, reverse=True)
+    sizes = [entry.nbytes for _, entry in loose]
+    budget = max(BUDGET, _TABLES_OF_A_STEP * max(sizes[:_RECENT], default=0))
+    dropped = dict(loose[sum(total <= budget for total in itertools.accumulate(sizes)) :])
+    if not dropped:
+        return
+    if device.type == "cuda":  # torch would reuse the memory while another stream still reads it
+        torch.cuda.synchronize(device)
+    for key in dropped:
+        forget(key)
+    for listener in on_drop:
+        listener(set(dropped.values()))
+
+
+def _bytes_in(value: Any) -> int:
+    """Of the arrays in it, through sequences and the attributes of plain objects."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.nbytes
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return sum(map(_bytes_in, value))
+    return sum(map(_bytes_in, getattr(value, "__dict__", {}).values()))

@@ -1,8 +1,9 @@
 """The quadrature rules on [0, 1]. Each one's nodes and weights are symmetric about their centre."""
 
-import functools
-
 import numpy as np
+import torch
+
+from .constants import cached_constants
 
 # Per rule: the fewest nodes, and the step between node counts that it can take.
 NODE_COUNTS = {
@@ -52,9 +53,13 @@ def cell_count(rule: str, nodes: int) -> int:
     return nodes if rule in ("left", "midpoint") else nodes - 1
 
 
-@functools.lru_cache(32)
 def nodes_and_weights(rule: str, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Increasing nodes and their weights, in float64. Callers must not change them."""
+    return _nodes_and_weights(rule, count, torch.device("cpu"))
+
+
+@cached_constants
+def _nodes_and_weights(rule: str, count: int, _: torch.device) -> tuple[np.ndarray, np.ndarray]:
     if rule == "gauss":
         return _gauss(count)
     if rule == "clenshaw_curtis":

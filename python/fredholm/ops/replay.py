@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..domains import constants
 from . import backend, paths, trial
 from .choice import settings
 
@@ -21,11 +22,24 @@ class _Replay(NamedTuple):
     shapes: list[tuple[int, ...]]  # of the outputs
     is_single: bool  # whether the op returns one tensor rather than a tuple
     taken: list[tuple[str, str]]
-    constants: list[Tensor]  # the plans' tables, which the recording points at
+    tables: list[Tensor]  # those of the plans, which the recording points at
+    entries: list[constants.Entry]  # where they are cached
 
 
 # False after a kind's first run, and None if its runs cannot be repeated.
 known: dict[Hashable, _Replay | bool | None] = {}
+_drops = 0
+
+
+def _drop_recordings(dropped: set[constants.Entry]) -> None:
+    global _drops
+    _drops += 1
+    for kind, replay in known.copy().items():
+        if type(replay) is _Replay and not dropped.isdisjoint(replay.entries):
+            known.pop(kind, None)
+
+
+constants.on_drop.append(_drop_recordings)
 
 
 def replayed(kind: Hashable, compute: Callable[..., Any], args: Sequence[Any], count: int) -> Any:
@@ -37,6 +51,7 @@ def replayed(kind: Hashable, compute: Callable[..., Any], args: Sequence[Any], c
     kind = (kind, settings(like))
     replay = known.get(kind, True)
     if type(replay) is _Replay:
+        constants.use(replay.entries, like.device)
         outputs = [like.new_empty(shape) for shape in replay.shapes]
         backend.call("replay", like, replay.recording, [None, *tensors, *outputs])
         paths.record_all(replay.taken)
@@ -56,10 +71,10 @@ def _record(
 ) -> Any:
     if len({t.data_ptr() for t in tensors}) < len(tensors):  # which would be told apart by nothing
         return compute(*tensors, *options)
-    undecided = trial.undecided
+    changes, start = (trial.undecided, _drops), constants.now()
     with backend.recorded(tensors[0]) as calls, paths.of_this_thread() as taken:
         out = compute(*tensors, *options)
-    if trial.undecided != undecided:  # the paths may still change
+    if (trial.undecided, _drops) != changes:  # the paths may still change, or a table has left
         return out
     outputs = [out] if isinstance(out, Tensor) else list(out)
     known[kind] = None
@@ -69,8 +84,9 @@ def _record(
             for address, _ in calls.recording.uses:
                 passed.pop(address, None)
             shapes = [tuple(t.shape) for t in outputs]
-            is_single = isinstance(out, Tensor)
-            known[kind] = _Replay(calls.recording, shapes, is_single, taken, [*passed.values()])
+            is_single, tables = isinstance(out, Tensor), [*passed.values()]
+            entries = constants.used_since(start, tensors[0].device)
+            known[kind] = _Replay(calls.recording, shapes, is_single, taken, tables, entries)
     return out
 
 

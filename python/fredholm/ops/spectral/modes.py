@@ -12,7 +12,7 @@ from ...bases import Basis, Fourier
 from ...bases.basis import ProductBasis
 from ...domains import Domain, Grid, Points
 from ...domains.checks import holds
-from ...domains.constants import cached_constants
+from ...domains.constants import cached_constants, forget, recall, remember
 from ...domains.grid import unit_grid
 from ..registration import is_eager
 from . import analysis
@@ -20,8 +20,6 @@ from .sampling import grid_spec, parse
 
 _WORST_CONDITION = 1e4  # of the Gram matrix
 _MOST_SAMPLES = 1 << 28
-
-_known: weakref.WeakKeyDictionary[Points, dict[Any, list[Tensor]]] = weakref.WeakKeyDictionary()
 
 
 class Modes:
@@ -157,7 +155,7 @@ def _gram(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
     eye = torch.eye(size, dtype=like.dtype, device=like.device).view(size, *basis.shape)
     values = analysis.from_coefficients(eye.expand(meshes, *eye.shape), basis, domain, domain)
     values = domain._masked(values).flatten(2).double()
-    return domain._summed((values * domain._measure(like).flatten(2)) @ values.mT)
+    return domain._summed((values * domain._measure(values).flatten(2)) @ values.mT)
 
 
 def _factor(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
@@ -176,8 +174,11 @@ def _remembered_factor(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
     ):
         return _factor(basis, domain, like)
     # A version counter would miss edits through numpy or `.data`.
-    mesh, known = (domain.points, domain.weights), _known.setdefault(domain, {})
-    kept = known.get(key := (basis._key, like.dtype))
+    mesh, key = (domain.points, domain.weights), (id(domain), basis._key, like.dtype)
+    kept = recall(key)
     if kept is None or not all(map(torch.equal, kept, mesh)):
-        kept = known[key] = [*[t.clone() for t in mesh], _factor(basis, domain, like)]
+        forget(key)
+        until_deleted = weakref.ref(domain, lambda _: forget(key))
+        kept = [*[t.clone() for t in mesh], _factor(basis, domain, like), until_deleted]
+        remember(key, kept, like.device)
     return kept[2]

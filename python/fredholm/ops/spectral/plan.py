@@ -18,7 +18,7 @@ from .sampling import MAX_TABLE, Sampling, parse
 _FFT_COST = 9.0
 _ROUGH_FFT_COST = 50.0  # for a length with a prime factor above 13
 _FILTER_BANK_COST = 450.0
-# A card keeps its tables for good, so a trial builds none above this where it can do without.
+# Tables share a budget, so a trial builds none above this where it can do without.
 _LARGEST_TRIED_TABLE = 1 << 22
 _CPU = torch.device("cpu")
 
