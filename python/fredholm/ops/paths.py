@@ -46,6 +46,9 @@ def force_path(path: str | None) -> Iterator[None]:
 def record_paths() -> Iterator[list[tuple[str, str]]]:
     """Gives a list that receives (op, path) for every op that runs, backward included.
 
+    The path is "reference" wherever an op falls to its twin in plain torch, also for forward mode
+    or a higher derivative. In a compiled graph, such a derivative shows only when it is traced.
+
     >>> with fh.record_paths() as taken:
     ...     _ = fh.analyze(torch.ones(1, 1, 8), fh.bases.Fourier(4))
     >>> taken

@@ -17,6 +17,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from . import paths
 from .choice import Choice
 from .replay import replayed
 
@@ -82,7 +83,7 @@ def define(
     required = [i for i, (optional, _) in enumerate(declared) if not optional]
     integers = [name in ("offsets", "indices") for _, name in declared]
     joins_ops = reference is not None
-    twin = reference if reference is not None else cast(Choice, compute).reference
+    twin = reference if reference is not None else _recorded_twin(cast(Choice, compute))
     passed: set[tuple[Any, ...]] = set()  # recent calls that need no second check
 
     def apply(*args: Any) -> Any:
@@ -152,6 +153,14 @@ def define(
     for device in ("cpu", "cuda"):
         torch.library.register_autocast(op, device, torch.float32, lib=_library)
     return apply
+
+
+def _recorded_twin(choice: Choice) -> Callable[..., Any]:
+    def twin(*args: Any) -> Any:
+        paths.record(choice.name, "reference")
+        return choice.reference(*args)
+
+    return twin
 
 
 def _each(function: Callable[[Any], Tensor], outputs: Any) -> Any:
