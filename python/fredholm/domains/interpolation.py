@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .checks import holds, widened
 from .domain import Domain, check_function, check_query
@@ -53,6 +54,7 @@ def moved(u: Tensor, domain: Domain, query: Domain) -> Tensor:
         and isinstance(query, Points)
         and domain.shape == query.shape
         and not (domain.points.requires_grad or query.points.requires_grad)
+        and forward_ad._current_level < 0  # or the points may have a tangent
         and holds((domain.points == query.points).all(-1) & domain._present() | ~query._present())
     )
     return query._masked(u) if same or query is domain else resample(u, domain, query)

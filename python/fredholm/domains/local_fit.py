@@ -50,8 +50,15 @@ def local_fit(u: Tensor, domain: Points, at: Tensor, order: int) -> Tensor:
         squares = offsets.square().sum(-1)
         # The margin keeps some influence for points that are all equally far.
         reach = 1.001 * squares.amax(-1, keepdim=True) + 1e-200
-        influence = usable * (1 - squares / reach).square() / (squares / reach + 1e-16)
-        influence = influence / influence.sum(-1, keepdim=True).clamp_min(1e-300)
+        # All but the nearest point's influence has the factor `gap`, which vanishes there. It is
+        # cancelled by hand, since derivatives in `at` would lose all digits to it.
+        gaps = squares / reach + 1e-16
+        is_nearest = (offsets == offsets[..., :1, :]).all(-1)
+        gap, taper = gaps[..., :1], usable * (1 - squares / reach).square()
+        own = taper * is_nearest
+        others = torch.where(is_nearest, 0, taper / torch.where(is_nearest, 1, gaps))
+        total = (own + gap * others).sum(-1, keepdim=True).clamp_min(1e-300)
+        own, others = own / total, others / total
         scaled = (offsets * reach.rsqrt()[..., None]).unbind(-1)
         monomials = torch.stack(
             [
@@ -63,13 +70,16 @@ def local_fit(u: Tensor, domain: Points, at: Tensor, order: int) -> Tensor:
             ],
             -2,
         )
-        mean = (monomials * influence[..., None, :]).sum(-1, keepdim=True)
-        weighted = (monomials - mean) * influence[..., None, :]
-        gram = weighted @ (monomials - mean).mT
+        steps = monomials - monomials[..., :1]
+        drift = (steps * others[..., None, :]).sum(-1, keepdim=True)
+        centred = steps - gap[..., None] * drift
+        mean = monomials[..., :1] + gap[..., None] * drift
+        weighted = centred * others[..., None, :] - drift * own[..., None, :]
+        gram = weighted @ centred.mT
         ridge = 1e-12 * gram.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) + 1e-100
         definite = gram + ridge.expand(gram.shape[:-1]).diag_embed()
         slopes, _ = torch.linalg.solve_ex(definite, weighted)  # `solve` would wait for a GPU
-        rows = [influence - (mean * slopes).sum(-2)]
+        rows = [own + gap * others - (mean * slopes).sum(-2)]
         for term, e in enumerate(exponents[1:wanted]):
             factorial = math.prod([math.factorial(p) for p in e])
             rows.append(slopes[..., term, :] * factorial * reach.pow(-sum(e) / 2))

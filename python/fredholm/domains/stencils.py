@@ -30,18 +30,27 @@ def barycentric_weights(grid: Grid, axis: int, device: torch.device) -> Tensor:
 
 def global_weights(grid: Grid, axis: int, x: Tensor) -> Tensor:
     """The weight of every node at `x` in the unit interval: (*x.shape, nodes), in float64."""
-    offsets = x[..., None] - grid._axis(axis, x.device)
     count = grid.shape[axis]
-    if grid.rule == "left":  # the Dirichlet kernel, with the Nyquist mode as a cosine
-        offsets = offsets - offsets.round()
-        kernel = torch.sinc(count * offsets) / torch.sinc(offsets)
-        return kernel if count % 2 == 1 else kernel * torch.cos(math.pi * offsets)
+    if grid.rule == "left":
+        return _dirichlet_weights(x, count)
+    offsets = x[..., None] - grid._axis(axis, x.device)
     # The barycentric formula times the offset from the nearest node, which removes its pole.
     nearest = offsets.abs().argmin(-1, keepdim=True)
     is_nearest = torch.arange(count, device=x.device) == nearest
     ratios = offsets.gather(-1, nearest) / torch.where(is_nearest, 1, offsets)
     terms = barycentric_weights(grid, axis, x.device) * torch.where(is_nearest, 1, ratios)
     return terms / terms.sum(-1, keepdim=True)
+
+
+def _dirichlet_weights(x: Tensor, count: int) -> Tensor:
+    """As a sum of waves. The closed form is 0 / 0 at a node, and its derivatives cancel nearby."""
+    if x.numel() == 0:  # which the FFT refuses
+        return x[..., None].expand(*x.shape, count)
+    cycles = torch.arange(count // 2 + 1, device=x.device)
+    turns = x[..., None] * cycles
+    phase = -2 * math.pi * (turns - turns.detach().round())
+    # The Nyquist mode is a cosine.
+    return torch.fft.irfft(torch.complex(phase.cos(), phase.sin() * (2 * cycles != count)), count)
 
 
 def local_weights(
