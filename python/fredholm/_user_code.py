@@ -1,9 +1,12 @@
-"""The two rules for code that a user wrote.
+"""The rules for code that a user wrote.
 
-A fast path replaces only a module that it knows exactly, and calls any other as written. And a
-user's function gets its own copy of each tensor, since it may work in place.
+A fast path replaces only a module that it knows exactly, and calls any other as written. A user's
+function gets its own copy of each tensor, since it may work in place. And it gets coordinates in
+float64 where float32 would lose their spacing, if it can take them.
 """
 
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard, TypeVar
 
@@ -65,3 +68,53 @@ def _is_plain(t: Tensor) -> bool:
 def call_on_copies(function: Callable[..., Any], *args: Any) -> Any:
     """function(*args), with each tensor among them cloned."""
     return function(*[each.clone() if isinstance(each, Tensor) else each for each in args])
+
+
+_refusing_float64: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def call_at_coordinates(
+    owner: nn.Module,
+    function: Callable[..., Any],
+    coordinates: Sequence[Tensor],
+    others: Sequence[Any],
+    dtype: torch.dtype,
+) -> Any:
+    """function(*coordinates, *others), with the coordinates rounded to `dtype` only if it must.
+
+    `function` belongs to the module `owner`, and must leave its arguments unchanged.
+    """
+    if all(x.dtype == dtype for x in coordinates):
+        return function(*coordinates, *others)
+    # The compiler cannot catch the error of a function that refuses.
+    attempt = torch.compiler.disable(_attempt) if torch.compiler.is_compiling() else _attempt
+    return attempt(owner, function, coordinates, others, dtype)
+
+
+def _attempt(
+    owner: nn.Module,
+    function: Callable[..., Any],
+    coordinates: Sequence[Tensor],
+    others: Sequence[Any],
+    dtype: torch.dtype,
+) -> Any:
+    owner = vars(owner).get("_copied_from", owner)
+    rounded = [x.to(dtype) for x in coordinates]
+    if owner in _refusing_float64:
+        return function(*rounded, *others)
+    try:
+        return function(*[x.double() for x in coordinates], *others)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+    out = function(*rounded, *others)
+    _refusing_float64.add(owner)
+    warnings.warn(
+        f"float32 loses the spacing of the domain's points, but this {type(owner).__name__} cannot "
+        f"take them in float64 ({reason}), so they are rounded. Move the points near the origin, "
+        "or convert the coordinates inside the function after taking their difference.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return out

@@ -6,12 +6,14 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
+from .._user_code import overrides
 from ..domains import Domain
 from ..domains.checks import check_counts
 from ..domains.grid import unit_grid
 
 MAX_AXES = 4
 MAX_FUNCTIONS = 1 << 26
+_DEFINING = ("_values", "_on_grid", "_frequencies", "_gains")  # the methods that give the functions
 
 
 class Basis(nn.Module):
@@ -34,6 +36,7 @@ class ProductBasis(Basis):
     """Products of one family of functions per axis.
 
     Ops receive it as `_key`, the text "name size,size [option]", and rebuild it with `from_key`.
+    The key is empty for a subclass that changes the functions, which is then evaluated as written.
     """
 
     _name: ClassVar[str]
@@ -49,7 +52,10 @@ class ProductBasis(Basis):
                 f"modes is {modes!r}, but a basis has at most {MAX_AXES} axes and 2**26 functions. "
                 "Keep fewer modes; for more axes, use Custom."
             )
-        self._key = f"{self._name} {','.join(map(str, self.shape))}"
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith(__package__))
+        methods = [name for name in _DEFINING if hasattr(ours, name)]
+        is_known = not overrides(self, ours, methods) and hasattr(ours, "_name")
+        self._key = f"{self._name} {','.join(map(str, self.shape))}" if is_known else ""
 
     def extra_repr(self) -> str:
         return str(self.modes)

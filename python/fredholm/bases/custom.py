@@ -1,10 +1,12 @@
 """Bases from callables, from sampled values, or from the principal components of data."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from .._user_code import call_at_coordinates, call_on_copies
 from ..domains import Domain
 from ..domains.checks import check_count, check_real, holds
 from ..domains.domain import check_function, check_one_mesh
@@ -89,17 +91,17 @@ class Custom(Basis):
     def _default_domain(self, u: Tensor) -> Domain:
         return super()._default_domain(u) if self.samples is None else self.samples.own_domain()
 
-    def _evaluate(self, x: Tensor) -> Tensor:
+    def _evaluate(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """`function` at (meshes, n, d), as (meshes, size, n)."""
         assert self.function is not None
-        values = self.function(x)
+        values = call_at_coordinates(self, partial(call_on_copies, self.function), [x], [], dtype)
         check_real("the result of the basis's function", values)
         if values.shape != (*x.shape[:-1], *self.shape):
             raise ValueError(
                 f"the basis's function returned shape {tuple(values.shape)} for coordinates "
                 f"{tuple(x.shape)}, but it must map (..., d) to (..., {self.shape[0]})."
             )
-        return values.mT.to(x.dtype)
+        return values.mT.to(dtype)
 
 
 class _Stack(nn.Module):
@@ -111,7 +113,7 @@ class _Stack(nn.Module):
         self.trained = nn.ModuleList(f for f in functions if isinstance(f, nn.Module))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.stack([f(x).reshape(x.shape[:-1]) for f in self.functions], -1)
+        return torch.stack([f(x.clone()).reshape(x.shape[:-1]) for f in self.functions], -1)
 
 
 def _weighted_rows(name: str, functions: Tensor, domain: Domain) -> tuple[Tensor, Tensor]:

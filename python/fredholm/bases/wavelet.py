@@ -37,7 +37,7 @@ class Wavelet(ProductBasis):
                 "'db38', 'sym2' to 'sym20' or 'coif1' to 'coif17'."
             )
         self.wavelet = wavelet
-        self._key += f" {wavelet}"
+        self._key = self._key and f"{self._key} {wavelet}"
 
     def extra_repr(self) -> str:
         return f"{self.modes}, wavelet={self.wavelet!r}"

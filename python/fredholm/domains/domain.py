@@ -3,9 +3,11 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from .checks import Bounds, check_real, widened
+from .rounding import Rounding
 
 
 class Domain:
@@ -44,6 +46,14 @@ class Domain:
     def _coordinates(self, like: Tensor) -> Tensor:
         """(1 or batch, n, d), in the working precision of `like` and on its device."""
         raise NotImplementedError
+
+    def _rounding(self) -> Rounding:
+        raise NotImplementedError
+
+    def _coordinates_for_users(self, like: Tensor) -> Tensor:
+        """`_coordinates`, but in float64 if rounding would lose their spacing."""
+        is_kept = like.is_mps or not self._rounding().loses_in_place
+        return self._coordinates(like if is_kept else like.new_empty(0, dtype=torch.float64))
 
     def _measure(self, like: Tensor) -> Tensor:
         """The weights as (1 or batch, 1, *shape), in the same precision."""

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from .checks import Bounds, BoundsLike, check_bounds, check_counts, working_dtype
 from .constants import cached_constants
 from .domain import Domain, box_from_key, box_key
+from .rounding import Rounding, grid_rounding
 from .rules import check_nodes, check_rule, nodes_and_weights
 
 _MAX_NODES = 1 << 32
@@ -75,6 +76,9 @@ class Grid(Domain):
 
     def _coordinates(self, like: Tensor) -> Tensor:
         return self._table("points", working_dtype(like.dtype), like.device)[None]
+
+    def _rounding(self) -> Rounding:
+        return grid_rounding(self.shape, self.bounds)
 
     def _measure(self, like: Tensor) -> Tensor:
         return self._table("weights", working_dtype(like.dtype), like.device).view(

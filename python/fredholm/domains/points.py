@@ -7,8 +7,18 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .checks import Bounds, BoundsLike, check_bounds, check_real, holds, widened, working_dtype
+from .checks import (
+    Bounds,
+    BoundsLike,
+    check_bounds,
+    check_real,
+    holds,
+    holds_without_waiting,
+    widened,
+    working_dtype,
+)
 from .domain import Domain, box_from_key, box_key
+from .rounding import Rounding, points_rounding
 from .volumes import mesh_weights, voronoi_volumes
 
 
@@ -26,6 +36,8 @@ class Points(Domain):
     >>> fh.integrate(y.T[None], fh.Points(y, torch.tensor([0.125, 0.5, 0.375])))
     tensor([[0.5000]])
     """
+
+    _decided: Rounding | None = None
 
     def __init__(self, points: Tensor, weights: Tensor, bounds: BoundsLike | None = None) -> None:
         _check_points("points", points)
@@ -50,6 +62,7 @@ class Points(Domain):
             )
         box = None if bounds is None else check_bounds(bounds, points.shape[-1])
         self._fill(widened(points), _checked_weights(points, widened(weights), box), box)
+        self._rounding()  # now, since a compiled function cannot read the points
 
     @classmethod
     def from_samples(cls, points: Tensor, bounds: BoundsLike | None = None) -> "Points":
@@ -94,7 +107,10 @@ class Points(Domain):
         check_real("the result of to()", points)
         if points.dtype != working_dtype(points.dtype):
             return self.to(points.device, torch.float32)
-        return unchecked_points((points, weights), self._box)
+        moved = unchecked_points((points, weights), self._box)
+        if points.dtype == self.points.dtype:
+            object.__setattr__(moved, "_decided", self._decided)
+        return moved
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -123,6 +139,8 @@ class Points(Domain):
         """
         points = self.points if self.points.dim() == 3 else self.points[None]
         present = self._present()[..., None]
+        if holds_without_waiting(present):
+            return points
         if len(points) == 1:  # a shared point stays if any sample has it
             present = present.any(0, keepdim=True)
         if self.bounds is None:
@@ -133,11 +151,23 @@ class Points(Domain):
     def _coordinates(self, like: Tensor) -> Tensor:
         return self._finite_points().to(working_dtype(like.dtype))
 
+    def _rounding(self) -> Rounding:
+        if self._decided is not None:
+            return self._decided
+        if self.points.dtype != torch.float64 or torch.compiler.is_compiling():
+            return Rounding()
+        decided = points_rounding(self._finite_points().detach())
+        object.__setattr__(self, "_decided", decided)
+        return decided or Rounding()
+
     def _measure(self, like: Tensor) -> Tensor:
         return torch.atleast_2d(self.weights)[:, None].to(working_dtype(like.dtype))
 
     def _masked(self, u: Tensor) -> Tensor:
-        return torch.where(self._present()[:, None], u, 0)
+        present = self._present()
+        if holds_without_waiting(present) and len(present) in (1, len(u)):
+            return u
+        return torch.where(present[:, None], u, 0)
 
     def _meshes(self) -> int:
         return torch.broadcast_shapes((1,), self.points.shape[:-2], self.weights.shape[:-1])[0]

@@ -9,6 +9,7 @@ from torch import distributed as dist
 from .collectives import broadcast, summed
 from .domain import Domain
 from .points import Points, unchecked_points
+from .rounding import Rounding
 
 
 class Sharded(Domain):
@@ -63,6 +64,9 @@ class Sharded(Domain):
 
     def _coordinates(self, like: Tensor) -> Tensor:
         return self.local._coordinates(like)
+
+    def _rounding(self) -> Rounding:
+        return self.local._rounding()
 
     def _measure(self, like: Tensor) -> Tensor:
         return self.local._measure(like)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._user_code import call_on_copies
 from ..domains.checks import check_real, holds, holds_without_waiting
 from .attention import Attention
 from .kernel import Kernel, check_kernel
@@ -47,7 +48,8 @@ class Abel(Kernel):
         self._checked_alpha(holds)
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
-        k, singular = self.kernel(x, y, u_x, u_y), (x - y) ** -self._exponent(x).to(x.dtype)
+        k = call_on_copies(self.kernel, x, y, u_x, u_y)
+        singular = (x - y) ** -self._exponent(x).to(x.dtype)
         return k * (singular[..., None] if k.dim() > x.dim() else singular)
 
     def extra_repr(self) -> str:
@@ -70,3 +72,26 @@ class Abel(Kernel):
                 "train it safely, give it a sigmoid with torch.nn.utils.parametrize."
             )
         return torch.where(usable, alpha, torch.nan).reshape(())
+
+
+class SmoothPart(Kernel):
+    """A kernel with an Abel factor somewhere inside, called as written and divided by that factor.
+
+    Where x = y, one of the two moves towards `inside` by a few units of rounding.
+    """
+
+    alpha: Tensor
+    inside: Tensor
+
+    def __init__(self, kernel: Kernel, alpha: Tensor, inside: Tensor) -> None:
+        super().__init__()
+        self.kernel, self.alpha, self.inside = kernel, alpha, inside
+        self._inputs, self._multiplies = kernel._inputs, kernel._multiplies
+
+    def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
+        limits = torch.finfo(x.dtype)
+        step = (2 * limits.eps * x.abs() + limits.tiny**0.5) * (x <= y)
+        is_low = x <= self.inside
+        x, y = x + step * is_low, y - step * ~is_low
+        k, factor = call_on_copies(self.kernel, x, y, u_x, u_y), (x - y) ** self.alpha.to(x.dtype)
+        return k * (factor[..., None] if k.dim() > x.dim() else factor)

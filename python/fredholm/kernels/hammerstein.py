@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._user_code import call_on_copies
 from .kernel import Kernel, check_callable, check_kernel
 
 
@@ -34,6 +35,6 @@ class Hammerstein(Kernel):
         self.g = g
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
-        values = self.g(u_y)
-        k = self.kernel(x, y, None, values)
+        values = call_on_copies(self.g, u_y)
+        k = call_on_copies(self.kernel, x, y, None, values).to(values.dtype)
         return (k @ values[..., None])[..., 0] if k.dim() > x.dim() else k * values

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._user_code import is_exactly
 from .kernel import INPUTS, Kernel, concatenated
 
 _OUTPUTS = ("integrand", "diagonal", "matrix")
@@ -21,7 +22,7 @@ class MLP(Kernel):
 
     The fused kernels take an `nn.Sequential` of `Linear` layers with one to four hidden layers of
     width up to 256, each followed by ReLU, LeakyReLU, GELU, SiLU, Tanh or Sigmoid, and without
-    hooks. Any other network is evaluated in tiles.
+    hooks or a `forward` of their own. Any other network is evaluated in tiles.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(7, 32), torch.nn.GELU(), torch.nn.Linear(32, 3))
     >>> kernel = fh.kernels.MLP(net, inputs=("x", "y", "u_y"), output="diagonal")
@@ -63,15 +64,15 @@ class MLP(Kernel):
 
     def _check_sizes(self, dimension: int, channels: int) -> None:
         """Checks the network's ends, if they are visible."""
-        layers = list(self.net) if type(self.net) is nn.Sequential else [self.net]
+        layers = list(self.net) if is_exactly(self.net, nn.Sequential) else [self.net]
         sizes = {name: channels if name.startswith("u") else dimension for name in self.inputs}
         first, last = (layers[0], layers[-1]) if layers else (None, None)
-        if isinstance(first, nn.Linear) and 0 < first.in_features != sum(sizes.values()):
+        if is_exactly(first, nn.Linear) and 0 < first.in_features != sum(sizes.values()):
             raise ValueError(
                 f"net takes {first.in_features} features, but its inputs have {sizes}. Give its "
                 f"first layer {sum(sizes.values())}, or change inputs."
             )
-        if isinstance(last, nn.Linear):
+        if is_exactly(last, nn.Linear):
             self._check_outputs(last.out_features, channels)
 
     def _check_outputs(self, count: int, channels: int) -> None:

@@ -37,14 +37,35 @@ class Radial(Kernel):
             self.lengthscale = check_positive("lengthscale", lengthscale)
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
-        return profile(self._profile, ((x - y) * self._scale(x)).square().sum(-1, keepdim=True))
+        x, y, scale = self._in_units(x, y)
+        return profile(self._profile, ((x - y) * scale).square().sum(-1, keepdim=True))
 
     def extra_repr(self) -> str:
         value = self.lengthscale
         return f"lengthscale={value.tolist() if isinstance(value, Tensor) else value}"
 
+    def _in_units(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Both sets of points and their scale, in a power of two near the lengthscale as the unit.
+
+        That rounds nothing, and keeps the factors of each gradient far from overflow.
+        """
+        given = self.lengthscale
+        if not isinstance(given, Tensor):
+            lengths = given if isinstance(given, tuple) else (given,)
+            if all(2.0**-20 < length < 2.0**20 for length in lengths):
+                return x, y, self._scale(x)
+        precise = self._lengths(x if x.is_mps else x.new_empty(x.shape[-1], dtype=torch.float64))
+        most = 100 if x.dtype == torch.float32 else 900
+        units = torch.exp2(precise.detach().log2().round().clamp(-most, most))
+        scale = (self._gain / (precise / units)).clamp(max=torch.finfo(x.dtype).max)
+        units = units.to(x.dtype)
+        return x / units, y / units, scale.to(x.dtype)
+
     def _scale(self, x: Tensor) -> Tensor:
         """What multiplies each axis's difference."""
+        return self._gain / self._lengths(x)
+
+    def _lengths(self, x: Tensor) -> Tensor:
         given = self.lengthscale
         if isinstance(given, Tensor):
             lengths = _checked(given, holds_without_waiting).to(x.device, x.dtype)
@@ -57,7 +78,7 @@ class Radial(Kernel):
                 f"lengthscale has {lengths.numel()} entries but the points have {x.shape[-1]} "
                 "coordinates. Give one, or one per axis."
             )
-        return (self._gain / lengths).expand(x.shape[-1])
+        return lengths.expand(x.shape[-1])
 
 
 def _checked(lengths: Tensor, read: Callable[[Tensor], bool | None]) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._user_code import call_on_copies
 from ..domains.checks import check_positive, check_real
 from .kernel import Kernel, with_features
 
@@ -80,5 +81,5 @@ class Ridge(Kernel):
         given = getattr(self, name)
         if isinstance(given, Tensor):
             return given.to(x.dtype)
-        value = with_features(given(x, y) if callable(given) else given, x)
+        value = with_features(call_on_copies(given, x, y) if callable(given) else given, x)
         return value[..., None, :] if value.dim() == x.dim() else value

@@ -139,7 +139,7 @@ class FiniteRank(nn.Module):
 
     def _expansion(self, domain: Domain, query: Domain) -> str:
         """The spec with which the fused layer can expand `_mixed`, or "" if it cannot."""
-        if not self._key or not isinstance(query, Grid):
+        if not self._key or not self.basis._key or not isinstance(query, Grid):
             return ""
         return grid_spec(self._key, query, domain._box, "evaluate")
 

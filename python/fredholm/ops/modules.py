@@ -1,12 +1,15 @@
 """Users' modules as the ops need them: unwrapped, widened, or fixed as they are for backward."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from .._user_code import call_on_copies
 from ..domains.checks import widened
+from .activation import recognized
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -22,6 +25,7 @@ def snapshot(module: Module, convert: Callable[[Tensor], Tensor] = lambda t: t) 
     copy = object.__new__(type(module))
     vars(copy).update(
         vars(module),
+        _copied_from=vars(module).get("_copied_from", module),
         _parameters={
             name: t if t is None else convert(t) for name, t in module._parameters.items()
         },
@@ -43,7 +47,8 @@ def widened_module(module: Module) -> Module:
 
 
 def pinned(module: nn.Module) -> Callable[..., Any]:
-    """The module with the tensors that it has now, at float32 or above.
+    """The module with the tensors that it has now, at float32 or above. It gets copies of its
+    arguments.
 
     Unlike `snapshot`, `torch.compile` can trace it, and the module itself runs and keeps its state.
     """
@@ -62,7 +67,14 @@ def pinned(module: nn.Module) -> Callable[..., Any]:
             return module(*args)
         return torch.func.functional_call(module, state, args, tie_weights=False)
 
-    return call
+    return functools.partial(call_on_copies, call)
+
+
+def pinned_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for any callable. torch's plain activations change nothing, and get no copy."""
+    if isinstance(function, nn.Module):
+        return pinned(function)
+    return function if recognized(function) else functools.partial(call_on_copies, function)
 
 
 def uncompiled(module: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.radial import Radial
-from ..ops.integral.dense import kernel_matrix, pointwise_slopes
+from ..ops.integral.dense import check_linear, kernel_matrix, pointwise_slopes
 from ..ops.integral.prepared import Integral
 from ..ops.integral.repeated import repeated_radial
 from ..ops.integral.sides import count_samples
@@ -92,13 +92,14 @@ class IntegralOperator(Operator):
         batch, channels, points = like.shape
         # That of the kernel, with 1 for its queries. It is None unless the kernel is linear.
         self._shape: tuple[int, ...] | None = None
-        if isinstance(integral.kernel, Radial) and integral.alpha is None:
+        if integral.kernel._is(Radial) and integral.alpha is None:
             self._shape = (count_samples(*integral.queries, *integral.sources), 1, points, 1)
         else:
             row = integral.part(slice(-1, None), slice(None))
             _check_channels(row(like, like[..., -1:]), like)
             if integral.kernel._is_linear:
                 values = integral.pointwise(like)
+                check_linear(row, values)
                 self._shape = kernel_matrix(row, values).shape
                 if stores and math.prod(self._shape) * points <= _MOST_STORED:
                     self._stored = kernel_matrix(integral, values)

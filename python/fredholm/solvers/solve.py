@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._user_code import is_exactly
 from ..domains import Domain, Points
 from ..domains.checks import widened
 from ..domains.domain import check_function
@@ -125,7 +126,7 @@ def _checked_start(initial: Tensor, f: Tensor, domain: Domain) -> Tensor:
 
 def _may_have_graph(kernel: Kernel, domain: Domain, detached: Integral, u: Tensor) -> bool:
     """False only if K(u) needs no gradient. It is far cheaper than K(u)."""
-    if not isinstance(detached.kernel, Radial) or detached.alpha is not None:
+    if not is_exactly(detached.kernel, Radial) or detached.alpha is not None:
         return True
     own = [*kernel.parameters(), *kernel.buffers(), detached.kernel.lengthscale]
     if isinstance(domain, Points):

@@ -115,8 +115,13 @@ class BijectiveFiniteRank(Invertible):
     def _fused(self, modes: Modes) -> tuple[Map, Callable[[Tensor, bool], Tensor], str] | None:
         """For the fused layer, if it applies: the analysis, the term from that, and its spec."""
         basis, grid, mixing = self.basis, modes.domain, self.mixing
-        if not (
-            isinstance(basis, ProductBasis) and isinstance(grid, Grid) and self.pointwise.is_uniform
+        if (
+            not (
+                isinstance(basis, ProductBasis)
+                and isinstance(grid, Grid)
+                and self.pointwise.is_uniform
+            )
+            or not basis._key
         ):
             return None
         if isinstance(basis, Fourier) and mixing.coupling == "convolution" and modes.is_plain:

@@ -70,8 +70,10 @@ def abel_weights(x: Tensor, y: Tensor, cells: Tensor, alpha: Tensor) -> Tensor:
     return mean(start, end) - mean(y, following)
 
 
-def abel_sum(inner: TileSum, alpha: Tensor, dtype: torch.dtype) -> TileSum:
-    """`inner` with the product weights, for sources whose weights are their cells."""
+def abel_sum(inner: TileSum, alpha: Tensor, dtype: torch.dtype, placed: torch.dtype) -> TileSum:
+    """`inner` with the product weights, for sources whose weights are their cells. It gets its
+    coordinates in the dtype `placed`.
+    """
 
     def tile_sum(tile: Tile, queries: Side, sources: Side) -> Tensor:
         x, y = tile.at_queries(queries.points), tile.at_sources(sources.points)
@@ -79,8 +81,8 @@ def abel_sum(inner: TileSum, alpha: Tensor, dtype: torch.dtype) -> TileSum:
         ones = factor.new_ones(1, sources.points.shape[1], 1)
         return inner(
             Tile(tile.rows, tile.columns, factor, tile.substitute),
-            Side(queries.points.to(dtype), *queries[1:]),
-            Side(sources.points.to(dtype), ones, *sources[2:]),
+            Side(queries.points.to(placed), *queries[1:]),
+            Side(sources.points.to(placed), ones, *sources[2:]),
         )
 
     return tile_sum

@@ -30,7 +30,7 @@ def attention_sum(
     half = HALVES.get(precision) if is_fused else None
     with nullcontext() if half is None else torch.autocast("cuda", half):
         q, k, v = [
-            pinned(layer)(u).unflatten(2, (kernel.heads, layer.out_features // kernel.heads))
+            _by_head(pinned(layer)(u), kernel.heads)
             for layer, u in (
                 (kernel.query, queries.u),
                 (kernel.key, sources.u),
@@ -48,6 +48,10 @@ def attention_sum(
         return _in_tiles(q, k, v, queries, sources, pairs)
     paths.record("kernel_integral", "attention")
     return _fused(q, k, v, sources.weights, pairs).to(sources.weights.dtype)
+
+
+def _by_head(t: Tensor, heads: int) -> Tensor:
+    return t.unflatten(2, (heads, t.shape[2] // heads))
 
 
 def _log(weights: Tensor, floor: float = _FLOOR) -> Tensor:

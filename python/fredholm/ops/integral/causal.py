@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...domains import Domain, Grid
 from .pairs import Pairs
-from .sides import Side, centred, count_samples
+from .sides import Side, count_samples
 
 
 def causal_keys(
@@ -16,11 +16,27 @@ def causal_keys(
         own, other, widths = _on_cells(domain, x, y)
         own, other, weights = (t.to(weights.dtype) for t in (own, other, widths))
     else:
-        x, y = centred(x.detach(), y.detach(), weights.dtype)
+        x, y = _in_same_order(x.detach(), y.detach(), weights.dtype)
         own = torch.cat([x, torch.full_like(x, 0.5 if causal is True else 0.0)], -1)
         other = torch.cat([y, torch.ones_like(y)], -1)
     meshes = count_samples(own, other)
     return own.expand(meshes, -1, -1), other.expand(meshes, -1, -1), weights
+
+
+def _in_same_order(x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Numbers of `dtype` that compare as x and y do. Rounding would tie close points."""
+    if dtype == torch.float64 or torch.float64 not in (x.dtype, y.dtype):
+        return x.to(dtype), y.to(dtype)
+    meshes = count_samples(x, y)
+    ordered = y.double().expand(meshes, -1, -1).mT.contiguous().sort().values
+
+    def ranks(t: Tensor) -> Tensor:
+        t = t.double().expand(meshes, -1, -1).mT.contiguous()
+        rank = torch.searchsorted(ordered, t) + torch.searchsorted(ordered, t, right=True)
+        # The float32 numbers from 1 upwards, in turn. Whole numbers would run out at 2**24.
+        return (torch.exp2((rank >> 23).to(dtype)) * (1 + (rank % 2**23).to(dtype) / 2**23)).mT
+
+    return ranks(x), ranks(y)
 
 
 def _on_cells(grid: Grid, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,10 +13,10 @@ from ...domains.tiles import map_tiles
 from ...kernels.radial import Radial
 from ..modules import pinned
 from .abel import abel_weights
-from .neighbors import REACH
 from .prepared import Integral
+from .search import reach_of
 from .sides import centred, count_samples
-from .sums import check_suits, pair_width
+from .sums import check_suits, is_attention, on_pairs, pair_width
 
 
 class OrdinaryTensors(TorchFunctionMode):
@@ -35,7 +35,7 @@ def kernel_matrix(integral: Integral, values: Tensor) -> Tensor:
 
     Gives (1 or batch, queries, sources, 1 or channels), or with (out, channels) at the end.
     """
-    kernel, u_y = pinned(integral.kernel), values.mT[:, None, :1].detach()
+    kernel, u_y = on_pairs(integral.kernel, values.dtype), values.mT[:, None, :1].detach()
     check_suits(integral.kernel, values.mT, integral.sources.points.shape[2])
 
     def rows(piece: slice) -> Tensor:
@@ -47,6 +47,18 @@ def kernel_matrix(integral: Integral, values: Tensor) -> Tensor:
         return _weighted(k, weights, kept)
 
     return _in_rows(rows, integral, values, count_samples(*integral.queries, *integral.sources))
+
+
+def check_linear(integral: Integral, values: Tensor) -> None:
+    """A subclass inherits the claim to be linear, which its own `forward` may break."""
+    if any(integral.kernel._is(kind) for kind in (kernels.Linear, kernels.MLP, Radial)):
+        return
+    one, other = (kernel_matrix(integral, torch.full_like(values, v)) for v in (0.3, -0.7))
+    if not torch.allclose(one, other, rtol=1e-3, atol=0, equal_nan=True):
+        raise ValueError(
+            f"kernel is this {type(integral.kernel).__name__}, which should be linear in u, but "
+            "its forward reads u(y) or is random. Write it as fh.kernels.Urysohn, without dropout."
+        )
 
 
 def pointwise_slopes(integral: Integral, u: Tensor) -> Tensor:
@@ -89,9 +101,8 @@ def _in_rows(
 
 def _points(integral: Integral, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     x, y = integral.queries.points, integral.sources.points
-    return (
-        centred(x, y, dtype) if isinstance(integral.kernel, Radial) else (x.to(dtype), y.to(dtype))
-    )
+    dtype = torch.float64 if integral.in_float64 else dtype
+    return centred(x, y, dtype) if integral.kernel._is(Radial) else (x.to(dtype), y.to(dtype))
 
 
 def _weights(integral: Integral, piece: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -108,7 +119,8 @@ def _weights(integral: Integral, piece: slice, dtype: torch.dtype) -> tuple[Tens
         weights = weights * factor
         conditions.append(factor != 0)
     if integral.radius is not None:
-        conditions.append((x.double() - y.double()).norm(dim=3) <= integral.radius * REACH)
+        reach = reach_of(queries.points.double(), sources.points.double(), integral.radius)
+        conditions.append(((x.double() - y.double()) / reach).norm(dim=3) <= 1)
     if queries.present is not None:
         conditions.append(queries.present[:, piece])
     if sources.present is not None:
@@ -158,9 +170,10 @@ def _nonlinear_blocks(integral: Integral, u: Tensor) -> Tensor:
     kernel, values = integral.kernel, integral.sources.holding(u).u
     assert values is not None
     tracked = integral.part(slice(None), slice(1))(u[..., :1], u).requires_grad
-    formula = pinned(kernel)
+    formula = on_pairs(kernel, u.dtype)
+    projections = _projections(kernel, values, tracked) if is_attention(kernel) else []
 
-    def on_pairs(piece: slice, weights: Tensor, kept: Tensor | None) -> list[Tensor]:
+    def by_formula(piece: slice, weights: Tensor, kept: Tensor | None) -> list[Tensor]:
         x, y = _points(integral, u.dtype)
         x, y = _on_pairs(x[:, piece], y, kept)
         with torch.enable_grad(), OrdinaryTensors():
@@ -178,9 +191,9 @@ def _nonlinear_blocks(integral: Integral, u: Tensor) -> Tensor:
     def rows(piece: slice) -> Tensor:
         weights, kept = _weights(integral, piece, u.dtype)
         own, other = (
-            _attention_slopes(kernel, values[:, piece], values, weights, kept)
-            if isinstance(kernel, kernels.Attention)
-            else on_pairs(piece, weights, kept)
+            _attention_slopes(projections, piece, weights, kept)
+            if projections
+            else by_formula(piece, weights, kept)
         )
         other.diagonal(piece.start or 0, 1, 2).add_(own.sum(2).movedim(1, -1))
         return other
@@ -188,27 +201,37 @@ def _nonlinear_blocks(integral: Integral, u: Tensor) -> Tensor:
     return _in_rows(rows, integral, u, u.shape[0] * u.shape[1])
 
 
+def _projections(
+    kernel: kernels.Attention, u: Tensor, tracked: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """Queries, keys and values as (batch, points, heads, width), each with its derivative, which
+    has the channels of u as a last axis.
+    """
+    found = []
+    for layer in (kernel.query, kernel.key, kernel.value):
+        with torch.enable_grad(), OrdinaryTensors():
+            u = u.view_as(u) if u.requires_grad else u.detach().requires_grad_()
+            out = pinned(layer)(u)
+            (slopes,) = _slopes(out, [u], tracked)
+        heads = (kernel.heads, -1)
+        out = out if tracked else out.detach()
+        found.append((out.unflatten(2, heads), slopes.mT.unflatten(2, heads)))
+    return found
+
+
 def _attention_slopes(
-    kernel: kernels.Attention, u_x: Tensor, u_y: Tensor, weights: Tensor, kept: Tensor | None
+    projections: list[tuple[Tensor, Tensor]], piece: slice, weights: Tensor, kept: Tensor | None
 ) -> list[Tensor]:
     """Through a score, a source changes the mean in proportion to its value's deviation from it."""
-    eye = torch.eye(u_x.shape[2], dtype=u_x.dtype, device=u_x.device)
-    a, b, v = (
-        pinned(layer)(eye).unflatten(1, (kernel.heads, -1))
-        for layer in (kernel.query, kernel.key, kernel.value)
-    )
-    form = torch.einsum("ahd,bhd->hab", a, b) * a.shape[2] ** -0.5
-    of_query, of_source = (
-        torch.einsum("sia,hab->sihb", u_x, form),
-        torch.einsum("hab,sjb->sjha", form, u_y),
-    )
+    (q, q_slopes), (k, k_slopes), (v, v_slopes) = projections
+    q, q_slopes = (t[:, piece] * q.shape[3] ** -0.5 for t in (q, q_slopes))
     counted = (weights != 0 if kept is None else kept & (weights != 0))[..., None]
     logs = torch.where(counted, weights[..., None], 1).log()
-    scores = torch.einsum("sihb,sjb->sijh", of_query, u_y) + logs
+    scores = torch.einsum("sihd,sjhd->sijh", q, k) + logs
     shares = scores.masked_fill(~counted, -1e30).softmax(2) * counted
-    values = torch.einsum("sjb,bhe->sjhe", u_y, v)
-    means = torch.einsum("sijh,sjhe->sihe", shares, values)
-    pull = (shares[..., None] * (values[:, None] - means[:, :, None]))[..., None]
-    own = pull * of_source[:, None, :, :, None]
-    other = pull * of_query[:, :, None, :, None] + shares[..., None, None] * v.permute(1, 2, 0)
+    means = torch.einsum("sijh,sjhe->sihe", shares, v)
+    pull = (shares[..., None] * (v[:, None] - means[:, :, None]))[..., None]
+    own = pull * torch.einsum("sihdc,sjhd->sijhc", q_slopes, k)[..., None, :]
+    other = pull * torch.einsum("sihd,sjhdc->sijhc", q, k_slopes)[..., None, :]
+    other = other + shares[..., None, None] * v_slopes[:, None]
     return [own.flatten(3, 4), other.flatten(3, 4)]

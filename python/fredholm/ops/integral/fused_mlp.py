@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from ..._user_code import is_exactly
 from ...domains.checks import widened
+from ...domains.rounding import middle
 from ..activation import recognized
 from .network import network
 from .network_sum import MAX_STAGES
@@ -96,6 +97,9 @@ def mlp_sum(
     """
     first, *matrices, last = [_affine(linear) for linear in layers.linears]
     samples = count_samples(pairs.query_keys, *[t for _, t in inputs])
+    # Coordinates that are far from the origin come in float64, and so does this layer.
+    is_far = any(t.dtype == torch.float64 != values.dtype for _, t in inputs)
+    first = first.double() if is_far else first
     blocks = first[:-1].split([t.shape[2] for _, t in inputs])
     parts = []
     for at_queries, count in ((True, queries), (False, values.shape[1])):
@@ -108,7 +112,10 @@ def mlp_sum(
             [*[t for t, _ in own], values.new_ones(samples, count, int(at_queries))], 2
         )
         weight = torch.cat([*[block for _, block in own], first[-1:] if at_queries else first[:0]])
-        parts.append(_product(features, weight))
+        parts.append(_product(features.to(weight.dtype), weight))
+    if is_far:  # the large terms cancel before they are rounded
+        shift = middle(parts[1].nan_to_num(0, 0, 0)) if values.shape[1] > 0 else 0
+        parts = [(parts[0] + shift).to(values.dtype), (parts[1] - shift).to(values.dtype)]
 
     activations = list(layers.activations)
     if output == "diagonal":

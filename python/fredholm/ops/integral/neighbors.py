@@ -13,8 +13,6 @@ from ...domains.domain import check_domain, check_same_space
 from .search import search
 from .sides import Side, count_samples, side_of
 
-REACH = 1 + 1e-11  # keeps grid nodes that lie exactly a radius apart, however they were rounded
-
 
 class Neighbors:
     """The pairs that `find_neighbors` found. It is a pytree.
@@ -77,7 +75,7 @@ def neighbors_of(queries: Side, sources: Side, radius: float) -> Neighbors:
             if present is None
             else present[..., 0].expand(meshes, -1)
         )
-    graph = search(*points, *masks, radius * REACH)
+    graph = search(*points, *masks, radius)
     return _unflatten(graph, [meshes * sources.points.shape[1], queries is sources])
 
 

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from ... import kernels
 from ...domains import Domain, Grid
+from ...kernels.abel import SmoothPart
 from ...kernels.kernel import Kernel
+from ...kernels.radial import Radial
 from ...kernels.scaled import Scaled
-from ..modules import pinned
+from ..modules import pinned_function
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
 from .neighbors import Neighbors, check_neighbors, neighbors_of
 from .pairs import Pairs
 from .sides import Side, side_of
-from .sums import sum_on_graph, sum_pairs
+from .sums import Summand, is_attention, sum_on_graph, sum_pairs
 
 
 class Integral(NamedTuple):
@@ -30,6 +32,7 @@ class Integral(NamedTuple):
     keys: Pairs
     radius: float | None
     neighbors: Neighbors | None
+    in_float64: bool  # whether the kernel needs its coordinates so
     precision: str = "float32"  # of a network's or attention's products
 
     @property
@@ -63,12 +66,9 @@ class Integral(NamedTuple):
 
     def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
         queries = self.queries.holding(u_query) if self.reads_queries else self.queries
-        given = (self.kernel, self.alpha, queries, self.sources.holding(values), self.keys)
-        out = (
-            sum_pairs(*given, self.precision)
-            if self.neighbors is None
-            else sum_on_graph(*given, self.neighbors, self.precision)
-        )
+        summand = Summand(self.kernel, self.alpha, self.in_float64, self.precision)
+        given = (summand, queries, self.sources.holding(values), self.keys)
+        out = sum_pairs(*given) if self.neighbors is None else sum_on_graph(*given, self.neighbors)
         if queries.present is not None:
             # The weights are NaN where a compiled function has built the query from bad points.
             out = torch.where(queries.present, out, 0) + 0 * queries.weights.detach()
@@ -105,16 +105,31 @@ def prepare(
     elif neighbors is not None:
         check_neighbors(neighbors, queries, sources)
 
-    g, alpha, gain = None, None, None
-    while isinstance(kernel, kernels.Hammerstein | kernels.Abel | Scaled):
-        if isinstance(kernel, Scaled):
-            gain = kernel.gain.view(-1, 1, 1)
-        elif isinstance(kernel, kernels.Abel):
-            check_abel(causal, domain)
+    gain = None
+    if isinstance(kernel, Scaled):
+        gain, kernel = kernel.gain.view(-1, 1, 1), kernel.kernel
+    g, alpha = None, None
+    while kernel._is(kernels.Hammerstein) or kernel._is(kernels.Abel):
+        if isinstance(kernel, kernels.Abel):
             alpha = kernel._exponent(like)
         else:
-            g = pinned(kernel.g) if isinstance(kernel.g, torch.nn.Module) else kernel.g
+            g = pinned_function(kernel.g)
         kernel = kernel.kernel
+    if (abel := _abel_inside(kernel)) is not None:
+        if torch.is_grad_enabled() and any(s.points.requires_grad for s in (queries, sources)):
+            raise ValueError(
+                f"the points need gradients, but this {type(kernel).__name__} has a hook or its "
+                "own forward around an Abel factor. Make that change inside the Abel kernel."
+            )
+        alpha = abel._exponent(like)
+        kernel = SmoothPart(kernel, alpha, sources.points.detach().mean())
+    if alpha is not None:
+        check_abel(causal, domain)
+    roundings = (domain._rounding(), query._rounding())
+    in_float64 = not like.is_mps and any(
+        one.loses_when_centred if kernel._is(Radial) and alpha is None else one.loses_in_place
+        for one in roundings
+    )
 
     keys = Pairs()
     if causal:
@@ -123,7 +138,7 @@ def prepare(
             if alpha is None
             else abel_keys(domain, queries.points, sources)
         )
-        if isinstance(kernel, kernels.Attention) and causal is True and isinstance(domain, Grid):
+        if is_attention(kernel) and causal is True and isinstance(domain, Grid):
             # A mean over a vanishing interval has a limit, which a tiny share gives.
             own = torch.cat(
                 [own[..., : domain._dimension], own[..., domain._dimension :].clamp(min=1e-9)], 2
@@ -131,4 +146,10 @@ def prepare(
         keys, sources = Pairs(own, other), Side(sources.points, weights, *sources[2:])
     if gain is not None:
         sources = Side(sources.points, gain * sources.weights, *sources[2:])
-    return Integral(kernel, g, alpha, queries, sources, keys, radius, neighbors)
+    return Integral(kernel, g, alpha, queries, sources, keys, radius, neighbors, in_float64)
+
+
+def _abel_inside(kernel: Kernel) -> kernels.Abel | None:
+    while isinstance(kernel, kernels.Hammerstein):
+        kernel = kernel.kernel
+    return kernel if isinstance(kernel, kernels.Abel) else None

@@ -131,14 +131,14 @@ def _vjp(
     grad_x = grad_y = grad_scale = grad_values = None
     if needs[0] or (needs[2] and not needs[1]):
         first, second = radial_moments(grad, x, y, scale, values, *pairs[:4], name).chunk(2, -1)
-        grad_x = 2 * scale * scale * first if needs[0] else None
+        grad_x = 2 * first * scale * scale if needs[0] else None
     if needs[1] or needs[3]:
         exchanged = _exchanged(pairs, y.shape[1], symmetric)
     if needs[1]:
         first, second = radial_moments(values, y, x, scale, grad, *exchanged, name).chunk(2, -1)
-        grad_y = 2 * scale * scale * first
+        grad_y = 2 * first * scale * scale
     if needs[2]:
-        grad_scale = 2 * scale * second.sum((0, 1))
+        grad_scale = 2 * second.sum((0, 1)) * scale
     if needs[3]:
         grad_values = radial(y, x, scale, grad, *exchanged, name, symmetric)
     return grad_x, grad_y, grad_scale, grad_values, None, None, None, None

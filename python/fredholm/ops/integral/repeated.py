@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..._user_code import is_exactly
 from ...kernels.radial import Radial
 from .. import paths
 from .low_rank import low_rank_factor
@@ -24,8 +25,8 @@ def repeated_radial(integral: Integral, like: Tensor) -> Sum | None:
         return None
     x, y = centred(integral.queries.points, integral.sources.points, like.dtype)
     meshes = count_samples(x, y)
-    x, y = x.expand(meshes, -1, -1), y.expand(meshes, -1, -1)
-    layout = Layout(x, y, kernel._scale(x), integral.keys, kernel._profile)
+    x, y, scale = kernel._in_units(x.expand(meshes, -1, -1), y.expand(meshes, -1, -1))
+    layout = Layout(x, y, scale, integral.keys, kernel._profile)
 
     def run(weighted: Tensor) -> Tensor:
         paths.record("radial", "native")
@@ -53,7 +54,8 @@ def compressed_radial(integral: Integral, like: Tensor) -> Sum | None:
 
 def _on_all_pairs(integral: Integral, like: Tensor) -> Radial | None:
     if (
-        not isinstance(integral.kernel, Radial)
+        not is_exactly(integral.kernel, Radial)
+        or (integral.in_float64 and like.dtype != torch.float64)
         or integral.alpha is not None
         or integral.neighbors is not None
         or paths.forced in ("reference", "matmul")

@@ -4,6 +4,8 @@ A graph covers all meshes at once: queries and sources count through them. A sea
 device once, to learn the number of pairs. Its checks are read in the same copy.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,15 @@ from .. import backend, paths, trial
 from .cell_list import AllPairs, CellList, agrees_with_twin, surely_near
 
 MAX_EDGES = 1 << 32
+
+
+def reach_of(x: Tensor, y: Tensor, radius: float) -> Tensor:
+    """A little more than the radius, as (1,). It keeps nodes that lie exactly a radius apart,
+    however their coordinates were rounded.
+    """
+    sizes = [t.detach().abs().flatten() for t in (x, y)]
+    rounding = 2.0**-50 * torch.cat([x.new_zeros(1), *sizes]).amax(0, keepdim=True)
+    return radius + rounding.nan_to_num(0).clamp(1e-11 * radius, radius / 128)
 
 
 @torch.library.custom_op("fredholm::search", mutates_args=())
@@ -28,7 +39,10 @@ def search(
             f"x and y have shapes {tuple(x.shape)} and {tuple(y.shape)}, which do not suit each "
             "other or their masks."
         )
-    pending = _Search(x, y, x_present, y_present, radius, x.new_full((1,), radius))
+    reach, unit = reach_of(x, y, radius), 2.0 ** (math.frexp(radius)[1] - 1)
+    if x.dtype == torch.float64 and not 1e-100 < unit < 1e100:  # or squares would leave the range
+        x, y, reach = x / unit, y / unit, reach / unit
+    pending = _Search(x, y, x_present, y_present, radius, reach)
     pending.wait()
     return pending.graph()
 

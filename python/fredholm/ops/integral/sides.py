@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...domains import Domain, Grid, Points
 from ...domains.points import filled
+from ...domains.rounding import middle
 
 
 class Side(NamedTuple):
@@ -52,6 +53,6 @@ def count_samples(*tensors: Tensor | None) -> int:
 def centred(x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Both in `dtype`. If that rounds them, they first move together to the origin."""
     if dtype == torch.float32 and torch.float64 in (x.dtype, y.dtype) and y.shape[1] > 0:
-        origin = y.detach()[:, :1].double()
+        origin = middle(y).double()
         x, y = x - origin, y - origin
     return x.to(dtype), y.to(dtype)

@@ -15,6 +15,7 @@ from ...domains.grid import unit_grid
 from .custom import expand_custom, project_custom
 from .sampling import grid_spec
 from .scattered import expand_points, project_points
+from .subclassed import expand_subclassed, project_subclassed
 from .transform import expand, project
 
 
@@ -93,6 +94,8 @@ def to_coefficients(u: Tensor, basis: Basis, domain: Domain) -> Tensor:
     if isinstance(basis, Custom):
         return project_custom(u, basis, domain)
     assert isinstance(basis, ProductBasis)
+    if not basis._key:
+        return project_subclassed(u, basis, domain)
     if isinstance(domain, Grid):
         return project(u, grid_spec(basis._key, domain, domain._box, "measure"))
     points, scale = _in_unit_box(domain, domain, u)
@@ -108,6 +111,9 @@ def from_coefficients(coefficients: Tensor, basis: Basis, domain: Domain, query:
     if isinstance(basis, Custom):
         return query._masked(expand_custom(coefficients, basis, query))
     assert isinstance(basis, ProductBasis)
+    if not basis._key:
+        assert domain.bounds is not None
+        return expand_subclassed(coefficients, basis, domain.bounds, query)
     if isinstance(query, Grid):
         return expand(
             coefficients, grid_spec(basis._key, query, domain._box, "evaluate"), query.shape
@@ -126,21 +132,28 @@ def half_spectrum(basis: Fourier) -> tuple[tuple[int, ...], str]:
 
 
 def to_spectrum(u: Tensor, basis: Fourier, key: str, domain: Domain) -> Tensor:
-    if not isinstance(domain, Grid):
+    if not (isinstance(domain, Grid) and basis._key):
         # The grid with one node per function converts exactly between the two forms.
         grid = unit_grid(basis.shape, "left")
-        u, domain = from_coefficients(to_coefficients(u, basis, domain), basis, grid, grid), grid
+        spec = grid_spec(_plain_key(basis), grid, grid._box, "evaluate")
+        u, domain = expand(to_coefficients(u, basis, domain), spec, grid.shape), grid
     return project(u, grid_spec(key, domain, domain._box, "measure"))
 
 
 def from_spectrum(
     spectrum: Tensor, basis: Fourier, key: str, domain: Domain, query: Domain
 ) -> Tensor:
-    if isinstance(query, Grid):
+    if isinstance(query, Grid) and basis._key:
         return expand(spectrum, grid_spec(key, query, domain._box, "evaluate"), query.shape)
     grid = unit_grid(basis.shape, "left")
-    coefficients = to_coefficients(from_spectrum(spectrum, basis, key, grid, grid), basis, grid)
+    on_grid = expand(spectrum, grid_spec(key, grid, grid._box, "evaluate"), grid.shape)
+    coefficients = project(on_grid, grid_spec(_plain_key(basis), grid, grid._box, "measure"))
     return from_coefficients(coefficients, basis, domain, query)
+
+
+def _plain_key(basis: Fourier) -> str:
+    """Whatever a subclass has changed."""
+    return f"fourier {','.join([f'{size}' for size in basis.shape])}"
 
 
 def _in_unit_box(where: Domain, owner: Domain, like: Tensor) -> tuple[Tensor, float]:

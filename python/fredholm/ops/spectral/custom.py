@@ -27,9 +27,9 @@ def project_custom(u: Tensor, basis: Custom, domain: Domain) -> Tensor:
     with torch.autocast(u.device.type, enabled=False):
         if basis.samples is not None:
             return weighted @ _samples(basis, domain, u).mT
-        x = domain._coordinates(u)
+        x = domain._coordinates_for_users(u)
         parts = map_tiles(
-            lambda piece: weighted[..., piece] @ basis._evaluate(x[:, piece]).mT,
+            lambda piece: weighted[..., piece] @ basis._evaluate(x[:, piece], u.dtype).mT,
             x.shape[1],
             x.shape[0] * basis.shape[0] * _HIDDEN,
         )
@@ -41,9 +41,9 @@ def expand_custom(coefficients: Tensor, basis: Custom, domain: Domain) -> Tensor
         if basis.samples is not None:
             out = coefficients @ _samples(basis, domain, coefficients)
         else:
-            x = domain._coordinates(coefficients)
+            x = domain._coordinates_for_users(coefficients)
             parts = map_tiles(
-                lambda piece: coefficients @ basis._evaluate(x[:, piece]),
+                lambda piece: coefficients @ basis._evaluate(x[:, piece], coefficients.dtype),
                 math.prod(domain.shape),
                 x.shape[0] * basis.shape[0] * _HIDDEN,
             )
