@@ -97,7 +97,8 @@ class Grid(Domain):
 def unit_grid(shape: Sequence[int], rule: str) -> Grid:
     """A grid on the unit box, without checks: layers build one on every call."""
     grid = Grid.__new__(Grid)
-    grid.shape = tuple(shape)
+    # A `jit.trace` holds the tables as constants, so it must refuse inputs of another shape.
+    grid.shape = tuple(map(int, shape) if torch.jit.is_tracing() else shape)
     grid.rule = rule
     grid.bounds = ((0.0, 1.0),) * len(shape)
     grid._dimension = len(shape)

@@ -86,7 +86,11 @@ def define(
     twin = reference if reference is not None else _recorded_twin(cast(Choice, compute))
     passed: set[tuple[Any, ...]] = set()  # recent calls that need no second check
 
+    takes_sizes = "SymInt[]" in arguments
+
     def apply(*args: Any) -> Any:
+        if takes_sizes and torch.jit.is_tracing():
+            return op(*map(_without_traced_sizes, args), REVISION)
         return op(*args, REVISION)
 
     def checked_shapes(args: Sequence[Any]) -> Any:
@@ -161,6 +165,13 @@ def _recorded_twin(choice: Choice) -> Callable[..., Any]:
         return choice.reference(*args)
 
     return twin
+
+
+def _without_traced_sizes(argument: Any) -> Any:
+    """`jit.trace` gives sizes as tensors, which it cannot record in a list for our ops."""
+    if not isinstance(argument, tuple | list):
+        return argument
+    return [int(entry) if isinstance(entry, Tensor) else entry for entry in argument]
 
 
 def _each(function: Callable[[Any], Tensor], outputs: Any) -> Any:
