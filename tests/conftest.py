@@ -28,7 +28,7 @@ settings.load_profile("quick")
 
 
 # A GPU machine may lack these. A test that needs a missing one is skipped.
-OPTIONAL = ("neuralop", "pywt", "matplotlib", "cmake", "ninja")
+OPTIONAL = ("neuralop", "pywt", "matplotlib", "safetensors", "cmake", "ninja")
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,6 @@
 """Domains, and functions on them, kept in a `state_dict`."""
 
+import json
 from typing import Any
 
 import torch
@@ -11,11 +12,37 @@ from .interpolation import resample
 from .points import Points
 
 
+def encoded(settings: Any) -> Tensor:
+    """Plain data for a `state_dict`: the character codes of its JSON text, as floats.
+
+    Users average checkpoints and cast them to half precision. Small whole floats survive both,
+    where integer tensors overflow or truncate, and other floats drift.
+    """
+    text = json.dumps(settings)
+    text += " " * (-len(text) % 64)  # so that the shape seldom depends on the settings
+    return torch.tensor(list(text.encode()), dtype=torch.float32, device="cpu")
+
+
+def decoded(name: str, codes: Tensor) -> Any:
+    return json.loads(bytes(whole_numbers(name, codes).tolist()))
+
+
+def whole_numbers(name: str, saved: Tensor) -> Tensor:
+    """Those of a checkpoint, as int64, without the rounding errors of an average."""
+    nearest = saved.double().round()
+    if not ((saved - nearest).abs() < 0.05).all():
+        raise ValueError(
+            f"the checkpoint's {name} is {saved}, but it must hold whole numbers. Average only "
+            "checkpoints of one model, with weights that sum to 1."
+        )
+    return nearest.long()
+
+
 class DomainKeeper(nn.Module):
     """A module whose `domain` comes with its checkpoint.
 
-    The domain is saved as `domain.bounds` with either `domain.shape` and `domain.rule` (its name in
-    ASCII) or `domain.points` and `domain.weights`. They are not buffers, which half() would round.
+    The domain is saved as `domain.settings`, and for `Points` also as `domain.points` and
+    `domain.weights`. They are not buffers, which half() would round.
     """
 
     def __init__(self) -> None:
@@ -24,9 +51,9 @@ class DomainKeeper(nn.Module):
 
     def _keep_domain(self, domain: Domain | None) -> None:
         if isinstance(domain, Points):
-            domain = Points(
-                domain.points.detach().clone(), domain.weights.detach().clone(), domain.bounds
-            )
+            with torch.inference_mode(False):
+                points, weights = (t.detach().clone() for t in (domain.points, domain.weights))
+                domain = Points(points, weights, domain.bounds)
         self.domain = domain
 
     def _domain_on(self, device: torch.device) -> Domain | None:
@@ -37,12 +64,16 @@ class DomainKeeper(nn.Module):
         domain = self.domain
         if domain is None:
             return
-        fields = {"bounds": torch.tensor(domain.bounds or (), dtype=torch.float64)}
         if isinstance(domain, Grid):
-            fields["shape"] = torch.tensor(domain.shape)
-            fields["rule"] = torch.tensor(list(domain.rule.encode()), dtype=torch.uint8)
+            settings = {"shape": domain.shape, "rule": domain.rule, "bounds": domain.bounds}
+            fields = {"settings": encoded(settings)}
         else:
-            fields.update(points=domain.points, weights=domain.weights)
+            # Copies, or safetensors would drop them wherever a shared module appears again.
+            fields = {
+                "settings": encoded({"bounds": domain.bounds}),
+                "points": domain.points.clone(),
+                "weights": domain.weights.clone(),
+            }
         destination.update({f"{prefix}domain.{name}": field for name, field in fields.items()})
 
 
@@ -56,10 +87,24 @@ def take_domain(state_dict: dict[str, Tensor], prefix: str) -> Domain | None:
     }
     if not fields:
         return None
+    if "settings" in fields:
+        settings = decoded(f"{start}settings", fields["settings"])
+    else:
+        settings = _settings_of_first_format(start, fields)
+    if "rule" in settings:
+        return Grid(**settings)
+    return Points(fields["points"], fields["weights"], **settings)
+
+
+def _settings_of_first_format(start: str, fields: dict[str, Tensor]) -> dict[str, Any]:
+    """Format 0.1 has a tensor for each, with the rule's name in ASCII."""
+    settings: dict[str, Any] = {"bounds": fields["bounds"].tolist() or None}
     if "rule" in fields:
-        rule = bytes(fields["rule"].tolist()).decode()
-        return Grid(fields["shape"].tolist(), rule=rule, bounds=fields["bounds"])
-    return Points(fields["points"], fields["weights"], fields["bounds"].tolist() or None)
+        shape, rule = (
+            whole_numbers(start + key, fields[key]).tolist() for key in ("shape", "rule")
+        )
+        settings.update(shape=shape, rule=bytes(rule).decode())
+    return settings
 
 
 class StoredFunctions(DomainKeeper):
@@ -69,10 +114,12 @@ class StoredFunctions(DomainKeeper):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self.register_buffer("values", torch.empty(count, 0))
+        # Not empty, because safetensors tells by the storage that several layers share it.
+        self.register_buffer("values", torch.zeros(count, 1))
 
     def fill(self, values: Tensor, domain: Domain) -> None:
-        self.values = values.detach().clone(memory_format=torch.contiguous_format)
+        with torch.inference_mode(False):
+            self.values = values.detach().clone(memory_format=torch.contiguous_format)
         self._keep_domain(domain)
 
     def own_domain(self) -> Domain:

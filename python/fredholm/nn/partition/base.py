@@ -39,7 +39,7 @@ class ExpandingModel(PartitionModel):
         self.outputs_apart = False
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.outputs_apart)
+        return torch.tensor(self.outputs_apart, dtype=torch.float32, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         self.outputs_apart = bool(state)

@@ -61,9 +61,10 @@ class Experts(nn.ModuleList):
         """Makes room for a checkpoint's experts."""
         del self[count:]
         like = next((p for p in self.parameters() if p.is_floating_point()), None)
-        while len(self) < count:
-            expert = copy.deepcopy(self[0]) if factory.make is None else factory.make()
-            self.append((expert if like is None else expert.to(like)).train(self.training))
+        with torch.inference_mode(False):
+            while len(self) < count:
+                expert = copy.deepcopy(self[0]) if factory.make is None else factory.make()
+                self.append((expert if like is None else expert.to(like)).train(self.training))
 
 
 class Factory:

@@ -24,9 +24,11 @@ class Resizable(nn.Module):
     def _put(self, name: str, value: Tensor) -> None:
         """Keeps the tensor's identity, dtype and device, so that optimisers still hold it."""
         tensor = getattr(self, name)
-        data = tensor.new_empty(value.shape).copy_(value.detach())
+        with torch.inference_mode(tensor.is_inference()):  # loading in that mode must not infect it
+            data = tensor.new_empty(value.shape).copy_(value.detach())
+            unlike = data.new_empty(0, dtype=torch.complex64)
         # An earlier graph holds the old shape, which autograd forgets only if the dtype changes.
-        tensor.data = data.new_empty(0, dtype=torch.complex64)
+        tensor.data = unlike
         tensor.data = data
         tensor.grad = None
 
