@@ -13,6 +13,9 @@ from typing import Any, TypeGuard, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -56,6 +59,17 @@ def has_hooks(module: nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+def current(module: nn.Module, name: str) -> Any:
+    """An attribute of a module that is read without being called.
+
+    Pruning and torch's older normalisations compute a weight in a hook, which would not run.
+    """
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, BasePruningMethod | WeightNorm | SpectralNorm):
+            hook(module, ())
+    return getattr(module, name)
 
 
 def _is_plain(t: Tensor) -> bool:

@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor, nn
 
+from .._user_code import call_on_copies
 from ..domains import Domain
 from ..ops.modules import widened_module
 
@@ -14,7 +15,7 @@ def field(
     """A module of the coordinates, as (1 or batch, *shape, *where.shape)."""
     assert where is not None
     x = where._coordinates(like)
-    values = widened_module(module)(x)
+    values = call_on_copies(widened_module(module), x)
     if values.shape[:2] != x.shape[:2] or tuple(values.shape[2:]) not in (
         shape,
         (math.prod(shape),),

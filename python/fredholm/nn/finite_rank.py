@@ -1,6 +1,7 @@
 """The finite-rank integral operator: project, mix, expand."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +55,6 @@ class FiniteRank(nn.Module):
         self.out_channels = check_count("out_channels", out_channels)
         coupling = self.coupling = checked_coupling(basis, coupling, rank)
         self.basis = basis
-        self._key = basis._key if isinstance(basis, ProductBasis) else ""
         size = math.prod(basis.shape)
         shapes: dict[str, tuple[int, ...]]
         if coupling == "dense":
@@ -66,7 +66,7 @@ class FiniteRank(nn.Module):
             shapes = {"weight": (in_channels, out_channels, *basis.shape)}
         else:
             assert isinstance(basis, Fourier)
-            frequencies, self._key = analysis.half_spectrum(basis)
+            frequencies = analysis.half_spectrum(basis)[0]
             shapes = {"weight": (in_channels, out_channels, *frequencies, 2)}
         check_parameter_count(coupling, sum(math.prod(shape) for shape in shapes.values()))
         for name, shape in shapes.items():
@@ -76,6 +76,16 @@ class FiniteRank(nn.Module):
     weight: Tensor
     left: Tensor
     right: Tensor
+    _key: str  # by which the ops know the basis, or "" if they do not
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "basis":
+            checked_coupling(value, self.coupling, rank=None)
+            if self.coupling == "convolution":
+                self._key = analysis.half_spectrum(value)[1]
+            else:
+                self._key = value._key if isinstance(value, ProductBasis) else ""
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """Normal entries that shrink a coefficient fiftyfold.

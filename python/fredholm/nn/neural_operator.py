@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from .._user_code import is_exactly
 from ..bases import Basis, Custom
 from ..domains import Domain
-from ..domains.checks import check_count, widened
+from ..domains.checks import check_count, check_parameter, widened
 from ..ops.precision import requested_precision
 from ..ops.spectral.analysis import check_basis, checked_domain
 from ..ops.spectral.mlp import mlp
@@ -23,8 +24,19 @@ class PointwiseNetwork(nn.Module):
         self.second = nn.Linear(hidden_channels, out_channels)
 
     def forward(self, u: Tensor) -> Tensor:
-        parameters = (self.first.weight, self.first.bias, self.second.weight, self.second.bias)
-        return mlp(u, *[widened(p) for p in parameters], "gelu", 0.0, requested_precision(u))
+        first, second = self.first, self.second
+        if is_exactly(first, nn.Linear) and is_exactly(second, nn.Linear):
+            tensors = (first.weight, first.bias, second.weight, second.bias)
+            if tensors[1] is not None and tensors[3] is not None:
+                check_parameter(u, tensors[0], "the layer")
+                return mlp(u, *[widened(t) for t in tensors], "gelu", 0.0, requested_precision(u))
+        return self._as_written(u)
+
+    def _as_written(self, u: Tensor) -> Tensor:
+        like = next((p for p in self.parameters() if p.is_floating_point()), u)
+        check_parameter(u, like, "the layer")
+        hidden = nn.functional.gelu(self.first(u.movedim(1, -1).to(like.dtype, copy=True)))
+        return self.second(hidden).movedim(-1, 1).to(u.dtype).contiguous()
 
 
 class NeuralOperator(nn.Module):
@@ -61,6 +73,7 @@ class NeuralOperator(nn.Module):
         width = check_count("hidden_channels", hidden_channels)
         depth = check_count("n_layers", n_layers)
         self.dimension = _dimension(basis, dimension)
+        self._first_basis = (basis,)  # in a tuple, since the layers own it
         self.lifting = PointwiseNetwork(in_channels + self.dimension, 2 * width, width)
         for linear in (self.lifting.first, self.lifting.second):
             nn.init.kaiming_uniform_(linear.weight)
@@ -75,12 +88,15 @@ class NeuralOperator(nn.Module):
 
     @property
     def basis(self) -> Basis:
-        return self.layers[0].integral.basis  # type: ignore[union-attr,return-value]
+        try:
+            return self.layers[0].integral.basis  # type: ignore[union-attr,return-value]
+        except AttributeError:  # the user has wrapped or replaced that layer
+            return self._first_basis[0]
 
     def forward(
         self, u: Tensor, domain: Domain | None = None, query: Domain | None = None
     ) -> Tensor:
-        check_input(u, self.in_channels, self.lifting.first.weight)
+        check_input(u, self.in_channels, u)
         domain = checked_domain(u, self.basis, domain)
         if domain._dimension != self.dimension:
             raise ValueError(
@@ -90,9 +106,10 @@ class NeuralOperator(nn.Module):
         coordinates = domain._coordinates(u).mT.unflatten(2, domain.shape)
         v = torch.cat([widened(u), coordinates.expand(u.shape[0], *coordinates.shape[1:])], 1)
         v = self.lifting(domain._masked(v))
-        for index, layer in enumerate(self.layers):
-            v = layer(v, domain, query if index == len(self.layers) - 1 else None)
-        return self.projection(v).to(u.dtype)
+        *earlier, last = self.layers
+        for layer in earlier:
+            v = layer(v, domain, None)
+        return self.projection(last(v, domain, query)).to(u.dtype)
 
 
 def _dimension(basis: Basis, given: int | None) -> int:

@@ -5,16 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from .._user_code import is_exactly
 from ..domains import Domain, resample
 from ..domains.checks import widened
 from ..domains.domain import check_function, check_query
 from ..ops.activation import activate, activation_code
 from ..ops.precision import requested_precision
+from ..ops.spectral.analysis import checked_domain
 from ..ops.spectral.layer import layer
 from ..ops.spectral.whole import operator_layer
 from .fields import field
 from .finite_rank import FiniteRank
 from .inputs import channels_of, check_input
+from .kernel_integral import KernelIntegral
 
 
 class OperatorLayer(nn.Module):
@@ -22,7 +25,7 @@ class OperatorLayer(nn.Module):
 
     Args:
         integral: K, any module called as (u, domain, query). A `FiniteRank` is expanded inside the
-            same pass, so its forward hooks do not run.
+            same pass, unless it has hooks or a `forward` of its own.
         in_channels, out_channels: needed only if `integral` has no such attributes.
         activation: identity, relu, leaky_relu, gelu, gelu_tanh, silu, tanh or sigmoid; or any
             callable, which takes a pass of its own.
@@ -96,8 +99,11 @@ class OperatorLayer(nn.Module):
         integral, weight, bias = self.integral, self.weight, self.bias
         has_fields = isinstance(weight, nn.Module) or isinstance(bias, nn.Module)
         check_input(u, self.in_channels, weight if isinstance(weight, Tensor) else u)
-        if isinstance(integral, FiniteRank):
-            domain = integral._checked_domain(u, domain)
+        fused = integral if is_exactly(integral, FiniteRank) else None
+        if fused is not None:
+            domain = fused._checked_domain(u, domain)
+        elif domain is None and isinstance(integral, FiniteRank):
+            domain = checked_domain(u, integral.basis, domain)
         elif domain is not None:
             check_function(u, domain, sharded=True)
         elif query is not None or has_fields:
@@ -111,20 +117,21 @@ class OperatorLayer(nn.Module):
             check_query(u, domain, query)
             skip = resample(x, domain, query)
         spec = ""
-        if type(integral) is FiniteRank and not has_fields:
+        if fused is not None and not has_fields:
             assert domain is not None and target is not None and isinstance(weight, Tensor)
-            if query is None and (specs := integral._specs(domain, domain)):
-                tensors = (x, widened(integral.weight), widened(weight), self._constant(bias, x))
+            if query is None and (specs := fused._specs(domain, domain)):
+                tensors = (x, widened(fused.weight), widened(weight), self._constant(bias, x))
                 pointwise = (self._fused_activation, self.negative_slope)
                 out = operator_layer(*tensors, *pointwise, *specs, requested_precision(x))[0]
                 return self._finished(out, u)
-            spec = integral._expansion(domain, target)
+            spec = fused._expansion(domain, target)
             if spec:
-                term = integral._mixed(x, domain)
+                term = fused._mixed(x, domain)
         if not spec:
-            term = integral(
-                x if isinstance(integral, FiniteRank) else x.to(u.dtype), domain, query
-            ).to(x.dtype)
+            # Any module but ours may work in place, on what is the caller's u and W's input.
+            is_ours = fused is not None or is_exactly(integral, KernelIntegral)
+            given = x.to(x.dtype if isinstance(integral, FiniteRank) else u.dtype, copy=not is_ours)
+            term = integral(given, domain, query).to(x.dtype)
             if term.shape != (x.shape[0], self.out_channels, *skip.shape[2:]):
                 raise ValueError(
                     f"the integral returned shape {tuple(term.shape)}, but the layer has "

@@ -1,8 +1,11 @@
 """What all invertible layers have in common."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import is_exactly, overrides
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.checks import check_parameter, check_real, checked_finite, holds, widened
@@ -17,8 +20,8 @@ Pushed = tuple[Tensor, Tensor | None]
 class Invertible(nn.Module):
     """A layer with an inverse. Its results are 0 at absent points.
 
-    `inverse` and `log_jacobian` run no forward hooks. The methods that a layer defines get checked,
-    finite functions in float32 or float64.
+    The methods that a layer defines get checked, finite functions in float32 or float64. They know
+    nothing of hooks or of a subclass's `forward`, so other modules use `_pushed` and `_pulled`.
     """
 
     in_channels: int | None = None
@@ -41,8 +44,10 @@ class Invertible(nn.Module):
         y, domain = self._checked("v", v, domain, self.out_channels)
         with full_precision(v.device):
             u = self._pull(y, domain)
+            if self._is_changed and not self._has_own("inverse"):
+                u = self._confirmed_inverse(u, domain)
             if not self._is_square and not project:
-                u = self._in_range("v", u, y, domain, v.dtype)
+                u = self._in_range("v", u, y, domain, v.dtype, self._push)
         return u.to(v.dtype)
 
     def log_jacobian(self, u: Tensor, domain: Domain | None = None) -> Tensor:
@@ -58,8 +63,10 @@ class Invertible(nn.Module):
             )
         x, domain = self._checked("u", u, domain, self.in_channels)
         with full_precision(u.device):
-            log = self._push(x, domain, True)[1]
-        assert log is not None
+            v, log = self._push(x, domain, with_log=True)
+            assert log is not None
+            if self._is_changed and not self._has_own("log_jacobian"):
+                log = self._confirmed("log_jacobian", log, self._called(x, domain), v, domain)
         return log.expand(len(u)).contiguous()
 
     def certify(self, domain: Domain) -> Certificate:
@@ -86,12 +93,75 @@ class Invertible(nn.Module):
     def _range_tolerance(self, eps: float) -> float:
         return eps**0.5
 
-    def _in_range(
-        self, name: str, u: Tensor, v: Tensor, domain: Domain, given: torch.dtype
-    ) -> Tensor:
-        """u, if it gives v. Where values cannot be read, as under compile, the others get NaN."""
+    @property
+    def _is_changed(self) -> bool:
+        """Whether calling the layer may give something else than `_push`."""
+        return not is_exactly(self, Invertible)
+
+    def _has_own(self, method: str) -> bool:
+        return overrides(self, Invertible, (method,))
+
+    def _called(self, u: Tensor, domain: Domain) -> Tensor:
+        return self(u.clone(), domain)  # a hook or a subclass may work in place
+
+    def _pushed(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
+        """`_push` of the layer as its user has written it."""
+        if with_log and self._has_own("log_jacobian"):
+            return self._called(u, domain), self.log_jacobian(u.clone(), domain)
+        if not self._is_changed:
+            return self._push(u, domain, with_log)
+        called = self._called(u, domain)
+        if not with_log:
+            return called, None
+        v, log = self._push(u, domain, with_log)
+        assert log is not None
+        return called, self._confirmed("log_jacobian", log, called, v, domain)
+
+    def _pulled(self, v: Tensor, domain: Domain) -> Tensor:
+        """`_pull` of the layer as its user has written it."""
+        if self._has_own("inverse"):
+            options = {} if self._is_square else {"project": True}
+            return self.inverse(v.clone(), domain, **options)
+        u = self._pull(v, domain)
+        return self._confirmed_inverse(u, domain) if self._is_changed else u
+
+    def _confirmed_inverse(self, u: Tensor, domain: Domain) -> Tensor:
         with torch.no_grad():
-            miss = norm(self._push(u.detach(), domain, False)[0] - v.detach(), domain)
+            called, v = self._called(u, domain), self._push(u, domain, with_log=False)[0]
+        return self._confirmed("inverse", u, called, v, domain)
+
+    def _confirmed(
+        self, method: str, result: Tensor, called: Tensor, v: Tensor, domain: Domain
+    ) -> Tensor:
+        """The `result` of `method`, if a call of the layer gave the v of its formula.
+
+        So a hook that only watches is no obstacle. Where values cannot be read, others give NaN.
+        """
+        verdict: bool | None = False
+        if called.shape == v.shape:
+            miss, size = norm((called - v).detach(), domain), norm(v.detach(), domain)
+            agrees = miss <= torch.finfo(v.dtype).eps ** (2 / 3) * size
+            verdict = holds(agrees)
+        if verdict is False:
+            raise ValueError(
+                f"this {type(self).__name__} has a hook or a forward of its own that changes its "
+                f"output, and {method} does not know of that. Remove it, or define {method} too, "
+                "in a subclass."
+            )
+        return result if verdict else _nan_unless(agrees, result)
+
+    def _in_range(
+        self,
+        name: str,
+        u: Tensor,
+        v: Tensor,
+        domain: Domain,
+        given: torch.dtype,
+        push: Callable[..., Pushed],
+    ) -> Tensor:
+        """u, if `push` takes it to v. Where values cannot be read, the others get NaN."""
+        with torch.no_grad():
+            miss = norm(push(u.detach(), domain, with_log=False)[0] - v.detach(), domain)
             size = norm(v.detach(), domain)
         inside = miss <= self._range_tolerance(torch.finfo(given).eps) * size
         verdict = holds(inside)
@@ -102,7 +172,7 @@ class Invertible(nn.Module):
                 f"is {size[sample]:.3g}, and {miss[sample]:.3g} of that is left unexplained. "
                 f"{self._when_to_project}, pass project=True."
             )
-        return u if verdict else u.where(inside.view(-1, *[1] * (u.dim() - 1)), torch.nan)
+        return u if verdict else _nan_unless(inside, u)
 
     def _checked(
         self, name: str, u: Tensor, domain: Domain | None, channels: int | None
@@ -125,3 +195,7 @@ class Invertible(nn.Module):
         if (parameter := next(self.parameters(), None)) is not None:
             check_parameter(u, parameter, "the layer", name)
         return checked_finite(name, widened(domain._masked(u))), domain
+
+
+def _nan_unless(is_valid: Tensor, samples: Tensor) -> Tensor:
+    return samples.where(is_valid.view(-1, *[1] * (samples.dim() - 1)), torch.nan)

@@ -53,8 +53,14 @@ class Chain(Invertible):
         if sized:
             self.in_channels, self.out_channels = sized[0][1].in_channels, sized[-1][1].out_channels
         self.layers, self.reversible = nn.ModuleList(layers), reversible
-        self._is_square = all(layer._is_square for layer in layers)
-        self._takes_shards = all(layer._takes_shards for layer in layers)
+
+    @property
+    def _is_square(self) -> bool:  # type: ignore[override]
+        return all(layer._is_square for layer in self._steps)
+
+    @property
+    def _takes_shards(self) -> bool:  # type: ignore[override]
+        return all(layer._takes_shards for layer in self._steps)
 
     @property
     def _steps(self) -> list[Invertible]:
@@ -65,14 +71,16 @@ class Chain(Invertible):
             return reversibly(self.layers, u, domain, with_log)
         total = u.new_zeros(1)
         for layer in self._steps:
-            # A call runs the layer's hooks, on which sharded training relies.
-            u, log = layer._push(u, domain, True) if with_log else (layer(u, domain), None)
+            if with_log or layer._is_changed:
+                u, log = layer._pushed(u, domain, with_log)
+            else:  # a call checks what the layer before it gave
+                u, log = layer(u, domain), None
             total = total if log is None else total + log
         return u, total if with_log else None
 
     def _pull(self, v: Tensor, domain: Domain) -> Tensor:
         for layer in reversed(self._steps):
-            v = layer._pull(v, domain)
+            v = layer._pulled(v, domain)
         return v
 
     def _range_tolerance(self, eps: float) -> float:

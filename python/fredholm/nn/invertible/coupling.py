@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.checks import check_positive, check_real
+from ...domains.stored import whole_numbers
 from ...ops.modules import widened_module
 from ...ops.spectral.analysis import check_basis
 from ...ops.spectral.modes import Modes
@@ -40,8 +42,7 @@ class Coupling(Invertible):
     True
     """
 
-    kept: Tensor
-    changed: Tensor
+    keep: Tensor  # flat, and of floats, since averages of weights corrupt integers
 
     def __init__(
         self,
@@ -56,22 +57,48 @@ class Coupling(Invertible):
             raise TypeError(f"operator is {operator!r}, but it must be a module.")
         if basis is not None:
             check_basis(basis)
-        mask, shape = torch.as_tensor(keep), () if basis is None else basis.shape
+        mask = keep if isinstance(keep, Tensor) else torch.as_tensor(keep, device="cpu")
+        shape = () if basis is None else basis.shape
         if mask.dtype != torch.bool or mask.dim() != 1 + len(shape) or mask.shape[1:] != shape:
             raise ValueError(
                 f"keep is {tuple(mask.shape)} of {mask.dtype}, but it must be booleans of shape "
                 f"{('channels', *shape)}."
             )
-        if mask.all() or not mask.any():
+        self._kept_count = None if mask.is_meta else int(mask.sum())  # or the checkpoint tells
+        if self._kept_count in (0, mask.numel()):
             raise ValueError(f"keep is {bool(mask.any())} everywhere. Keep some, and change some.")
         self.in_channels = self.out_channels = len(mask)
         self.basis, self.operator = basis, operator
         self.max_log_scale = (
             None if max_log_scale is None else check_positive("max_log_scale", max_log_scale)
         )
-        self.register_buffer("kept", mask.flatten().nonzero()[:, 0])
-        self.register_buffer("changed", mask.flatten().logical_not().nonzero()[:, 0])
+        self.register_buffer("keep", torch.as_tensor(mask.flatten(), dtype=torch.float32))
         self._takes_domain = takes_domain(operator)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if f"{prefix}kept" in state_dict:  # format 0.1 lists the indices of both parts
+            kept, changed = (state_dict.pop(prefix + name) for name in ("kept", "changed"))
+            places = torch.arange(len(kept) + len(changed), device=kept.device)
+            mask = torch.isin(places, whole_numbers(f"{prefix}kept", kept))
+            state_dict[f"{prefix}keep"] = mask.float()
+        saved = state_dict.get(f"{prefix}keep")
+        if saved is not None and saved.shape == self.keep.shape and not saved.is_meta:
+            count = int(whole_numbers(f"{prefix}keep", saved).sum())
+            if self._kept_count not in (None, count):
+                raise ValueError(
+                    f"the checkpoint's {prefix}keep has {count} kept entries, but this Coupling "
+                    f"has {self._kept_count}. Build it with the keep of the saved one."
+                )
+            self._kept_count = count
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _indices(self) -> tuple[Tensor, Tensor]:
+        """Those of the kept part and of the changed one, found without waiting for the device."""
+        count = self._kept_count
+        if count is None:
+            raise ValueError("keep was on the meta device, so it is unknown. Load a state_dict.")
+        order = (self.keep < 0.5).argsort(stable=True)
+        return order[:count], order[count:]
 
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
         return self._couple(u, domain, with_log, False)
@@ -82,20 +109,21 @@ class Coupling(Invertible):
     def _couple(self, u: Tensor, domain: Domain, with_log: bool, inverse: bool) -> Pushed:
         modes = None if self.basis is None else Modes(self.basis, domain, u)
         parts = u if modes is None else modes.coordinates(u).flatten(1)
-        old = parts[:, self.changed]
+        kept, changed = self._indices()
+        old = parts.index_select(1, changed)
 
         def function(values: Tensor) -> Tensor:
             assert modes is not None
-            placed = torch.zeros_like(parts).index_copy(1, self.changed, values)
+            placed = torch.zeros_like(parts).index_copy(1, changed, values)
             return modes.function(placed.unflatten(1, (u.shape[1], *modes.basis.shape)))
 
         if modes is None:
-            out = domain._masked(self._run(parts[:, self.kept], domain, old))
+            out = domain._masked(self._run(parts.index_select(1, kept), domain, old))
         elif self._takes_domain:
             out = modes.coordinates(self._run(u - function(old), domain, u)).flatten(1)
-            out = out.unflatten(1, (-1, parts.shape[1]))[:, :, self.changed].flatten(1)
+            out = out.unflatten(1, (-1, parts.shape[1])).index_select(2, changed).flatten(1)
         else:
-            out = self._run(parts[:, self.kept], domain, old)
+            out = self._run(parts.index_select(1, kept), domain, old)
 
         log = u.new_zeros(1)
         if self.max_log_scale is None:
@@ -105,7 +133,7 @@ class Coupling(Invertible):
             logs = self.max_log_scale * (raw / self.max_log_scale).tanh()
             new = (old - shift) * (-logs).exp() if inverse else old * logs.exp() + shift
             log = logs.flatten(1).sum(1)
-        v = u.index_copy(1, self.changed, new) if modes is None else u + function(new - old)
+        v = u.index_copy(1, changed, new) if modes is None else u + function(new - old)
         return v, log if with_log else None
 
     def _run(self, given: Tensor, domain: Domain, like: Tensor) -> Tensor:

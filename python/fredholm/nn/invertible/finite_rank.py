@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import current
 from ...bases import Basis, Fourier
 from ...bases.basis import ProductBasis
 from ...domains import Domain, Grid
@@ -80,11 +81,12 @@ class BijectiveFiniteRank(Invertible):
         """
         check_domain("domain", domain)
         check_one_mesh("the singular values", domain)
-        with full_precision(self.mixing.weight.device):
-            return self._singular_values(domain)
+        weight = current(self.mixing, "weight")
+        like = weight.new_empty(0, dtype=working_dtype(weight.dtype))
+        with full_precision(like.device):
+            return self._singular_values(domain, like)
 
-    def _singular_values(self, domain: Domain) -> Tensor:
-        like = self.mixing.weight.new_empty(0, dtype=working_dtype(self.mixing.weight.dtype))
+    def _singular_values(self, domain: Domain, like: Tensor) -> Tensor:
         modes, nodes = Modes(self.basis, domain, like), Nodes(domain, self.mixing.channels, like)
         matrix = self.pointwise.matrix(domain, like)
         if self._is_closed_form:

@@ -131,7 +131,7 @@ class Flow(nn.Module):
         with full_precision(u.device):
             a, latent = self._coefficients("u", u, domain, project)
             z = self.reference.whiten(a)
-            noise, log = self.layers._push(self._on_grid(z), self.grid, True)
+            noise, log = self.layers._pushed(self._on_grid(z), self.grid, with_log=True)
             assert log is not None
             energy = self._off_grid(noise).square().sum(1) / 2
             if self.decoder is None and relative is not False:
@@ -150,7 +150,7 @@ class Flow(nn.Module):
         shape = (check_count("count", count, least=0), len(mean))
         noise = torch.randn(shape, generator=generator, dtype=mean.dtype, device=mean.device)
         with full_precision(mean.device):
-            z = self._off_grid(self.layers._pull(self._on_grid(noise), self.grid))
+            z = self._off_grid(self.layers._pulled(self._on_grid(noise), self.grid))
             a = self.reference.colour(z).unflatten(1, (self.channels, *self.basis.shape))
             u = domain._masked(analysis.synthesize(a, self.basis, domain))
             return u if self.decoder is None else self.decoder(u, domain)
@@ -169,11 +169,12 @@ class Flow(nn.Module):
             )
         given, u = u.dtype, checked_finite(name, widened(domain._masked(u)))
         modes, decoder = Modes(self.basis, domain, u), self.decoder
-        latent = u if decoder is None else decoder._pull(u, domain)
+        latent = u if decoder is None else decoder._pulled(u, domain)
         coordinates = modes.coordinates(latent)
         if decoder is not None:
             latent = modes.function(coordinates)
-            latent = latent if project else decoder._in_range(name, latent, u, domain, given)
+            if not project:
+                latent = decoder._in_range(name, latent, u, domain, given, decoder._pushed)
         return modes.coefficients(coordinates).flatten(1), latent
 
     def _on_grid(self, z: Tensor) -> Tensor:
@@ -195,7 +196,7 @@ class Flow(nn.Module):
         directions = eye.unflatten(1, (self.channels, *self.basis.shape))
         directions = each._masked(analysis.synthesize(directions, self.basis, each))
         moves = torch.func.jvp(
-            lambda u: decoder._push(u, each, False)[0], (latent[rows],), (directions,)
+            lambda u: decoder._pushed(u, each, with_log=False)[0], (latent[rows],), (directions,)
         )[1]
         weighted = moves * each._measure(moves)
         moves, weighted = (t.flatten(1).unflatten(0, (batch, size)) for t in (moves, weighted))
@@ -230,7 +231,7 @@ def _couplings(basis: Basis, channels: int, count: int, width: int) -> Chain:
     size = channels * math.prod(basis.shape)
     if size == 1:
         raise ValueError("basis has one function, which cannot be coupled. Pass your own layers.")
-    places = degrees(basis).repeat(channels).argsort(stable=True).argsort()
+    places = degrees(basis.shape).repeat(channels).argsort(stable=True).argsort()
     fifth, half = max(1, size // 5), size // 2
     masks = [places < half, places % 2 == 0, places < fifth, places % 2 == 1]
     layers = []

@@ -1,12 +1,16 @@
 """Any operator, made injective by writing its input into its output's highest modes."""
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from ..._user_code import call_on_copies
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.checks import check_positive
+from ...domains.constants import cached_constants
 from ...domains.domain import check_function
 from ...ops.modules import widened_module
 from ...ops.spectral.analysis import check_basis
@@ -45,7 +49,6 @@ class Injectivized(Invertible):
 
     _is_square = False
     _when_to_project = "For noisy data, or inputs outside the span of basis"
-    spare: Tensor
 
     def __init__(
         self,
@@ -78,12 +81,17 @@ class Injectivized(Invertible):
                 f"out_basis has {available} coordinates over its channels, but the input alone "
                 f"takes {needed}. Give it more modes."
             )
-        order = degrees(out_basis).repeat(self.out_channels).argsort(stable=True)
-        self.register_buffer("spare", order[-needed:].clone())
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        state_dict.pop(f"{prefix}spare", None)  # format 0.1 stores what the shapes determine
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _spare(self, like: Tensor) -> Tensor:
+        return _highest(self._shapes[1], math.prod(self._shapes[0]), like.device)
 
     def _run(self, u: Tensor, domain: Domain) -> Tensor:
         operator = widened_module(self.operator)
-        out = operator(u, domain) if takes_domain(operator) else operator(u)
+        out = call_on_copies(operator, u, *([domain] if takes_domain(operator) else []))
         check_function(out, domain, "the output of operator")
         if out.shape[:2] != (len(u), self.out_channels):
             raise ValueError(
@@ -92,7 +100,7 @@ class Injectivized(Invertible):
         return domain._masked(out).to(u.dtype)
 
     def _read(self, v: Tensor, outer: Modes) -> Tensor:
-        return outer.coordinates(v).flatten(1)[:, self.spare]
+        return outer.coordinates(v).flatten(1)[:, self._spare(v)]
 
     def _factors(self, domain: Domain, like: Tensor) -> tuple[float, float, float]:
         """Those of a and of Uᵀ G(u) in the spare modes, and the Lipschitz bound behind the last."""
@@ -111,7 +119,7 @@ class Injectivized(Invertible):
         out = self._run(u, domain)
         written = of_input * inner.coordinates(u).flatten(1) + (kept - 1) * self._read(out, outer)
         placed = written.new_zeros(len(u), math.prod(self._shapes[1])).index_copy(
-            1, self.spare, written
+            1, self._spare(u), written
         )
         return out + outer.function(placed.unflatten(1, self._shapes[1])), None
 
@@ -141,3 +149,9 @@ class Injectivized(Invertible):
         scope = span_name(self.basis)
         lower = self.delta - kept * slope
         return proved("injective", lower, upper, "the input in spare modes", like, scope)
+
+
+@cached_constants
+def _highest(shape: tuple[int, ...], count: int, device: torch.device) -> Tensor:
+    """The flat indices of the `count` highest modes among (channels, *modes)."""
+    return degrees(shape[1:]).repeat(shape[0]).argsort(stable=True)[-count:].to(device)

@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import current
 from ...domains import Domain
 from ...domains.checks import check_count, check_positive, widened
 from ...kernels import Abel
@@ -50,7 +51,7 @@ class _KernelLayer(Invertible):
             raise ValueError(f"activation is {activation!r}, which needs channels. Pass them.")
 
     def _gain(self, domain: Domain, like: Tensor) -> Tensor:
-        return widened(self.gain)
+        return widened(current(self, "gain"))
 
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
         gain, causal, radius = self._gain(domain, u), self._causal, self.radius
@@ -135,21 +136,21 @@ class Contractive(_KernelLayer):
         try:
             check_bounded(kernel, claimed=lipschitz is not None)
         except Unbounded as reason:
-            raise ValueError(
-                f"kernel is this {type(kernel).__name__}, which has no Lipschitz bound: {reason} "
-                "Choose another kernel, or use Volterra or InverseAtlas."
-            ) from None
+            raise _no_bound(kernel, reason) from None
         super().__init__(kernel, channels, radius, activation, negative_slope, max_condition)
         self.contraction = float(contraction)
         self.lipschitz = None if lipschitz is None else check_positive("lipschitz", lipschitz)
 
     def _bound(self, domain: Domain, like: Tensor) -> Tensor:
-        if self.lipschitz is None:
+        if self.lipschitz is not None:
+            return self.lipschitz * domain._measure(like).flatten(1).sum(1)
+        try:
             return kernel_bound(self.kernel, domain, like, self.radius)
-        return self.lipschitz * domain._measure(like).flatten(1).sum(1)
+        except Unbounded as reason:  # the kernel has got a hook or an adapter since
+            raise _no_bound(self.kernel, reason) from None
 
     def _gain(self, domain: Domain, like: Tensor) -> Tensor:
-        gain = widened(self.gain)
+        gain = widened(current(self, "gain"))
         share = self._bound(domain, like) / self.contraction
         # The rate over `contraction`. Past ±1 it folds back, since a clip would stop its gradient.
         rate = gain * share.clamp(max=1)
@@ -163,6 +164,13 @@ class Contractive(_KernelLayer):
         source = "" if self.lipschitz is None else ", if the given lipschitz holds"
         reason = f"a contraction at the rate {rate:.3g}{source}"
         return self._certificate(max(0, 1 - rate), 1 + rate, reason, domain, like)
+
+
+def _no_bound(kernel: Kernel, reason: Unbounded) -> ValueError:
+    return ValueError(
+        f"kernel is this {type(kernel).__name__}, which has no Lipschitz bound: {reason} Choose "
+        "another kernel, without hooks or adapters, or use Volterra or InverseAtlas."
+    )
 
 
 class Volterra(_KernelLayer):
@@ -211,5 +219,5 @@ class Volterra(_KernelLayer):
         except Unbounded:
             slope = math.inf
         volume = float(domain._measure(like).flatten(1).sum(1).max())
-        lower, upper = volterra_bounds(times(abs(float(self.gain)), slope, volume))
+        lower, upper = volterra_bounds(times(abs(float(self._gain(domain, like))), slope, volume))
         return self._certificate(lower, upper, "causality", domain, like)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import current
 from ...domains import Domain
 from ...domains.checks import check_count, widened
 from ...ops.pointwise import linear
@@ -35,15 +36,18 @@ class Lifting(Invertible):
         self.bias = nn.Parameter(torch.zeros(size))
 
     def _matrix(self) -> Tensor:
-        return bounded(widened(self.weight), self.spread)[:, : self.in_channels]
+        return bounded(widened(current(self, "weight")), self.spread)[:, : self.in_channels]
+
+    def _offset(self) -> Tensor:
+        return widened(current(self, "bias"))
 
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
-        return domain._masked(linear(u, self._matrix(), widened(self.bias))), None
+        return domain._masked(linear(u, self._matrix(), self._offset())), None
 
     def _pull(self, v: Tensor, domain: Domain) -> Tensor:
         q, r = torch.linalg.qr(self._matrix())
         left = torch.linalg.solve_triangular(r, q.T, upper=True)
-        return domain._masked(linear(v, left, -left @ widened(self.bias)))
+        return domain._masked(linear(v, left, -left @ self._offset()))
 
     def _certify(self, domain: Domain, like: Tensor) -> Certificate:
         values = torch.linalg.svdvals(self._matrix().double()).tolist()

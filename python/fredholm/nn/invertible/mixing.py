@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import current
 from ...bases import Basis, Fourier
 from ...domains.checks import widened
 from ...ops.pointwise import linear
@@ -92,13 +93,13 @@ class Mixing(nn.Module):
         return f"coupling={self.coupling!r}"
 
     def _matrices(self) -> Tensor:
-        raw = widened(self.weight)
+        raw = widened(current(self, "weight"))
         if self.coupling == "convolution":
             raw = hermitian(torch.complex(*raw.unbind(-1)))
         return bounded(raw, self.spread)
 
     def _weight(self, inverse: bool) -> Tensor:
-        return self._memo(inverse, self.weight, lambda: self._change_matrices(inverse))
+        return self._memo(inverse, current(self, "weight"), lambda: self._change_matrices(inverse))
 
     def _change_matrices(self, inverse: bool) -> Tensor:
         """As (in, out, ...), for products from the right."""
@@ -107,11 +108,13 @@ class Mixing(nn.Module):
         return (torch.view_as_real(matrices) if matrices.is_complex() else matrices).contiguous()
 
     def _frame(self) -> Tensor:
+        subspace = current(self, "subspace")
+
         def compute() -> Tensor:  # QR alone flips a column when its pivot passes 0
-            q, r = torch.linalg.qr(widened(self.subspace))
+            q, r = torch.linalg.qr(widened(subspace))
             return q.where(r.diagonal() >= 0, -q)
 
-        return self._memo("frame", self.subspace, compute)
+        return self._memo("frame", subspace, compute)
 
     def _with_conjugates(self, values: Tensor) -> Tensor:
         """Flattens (*frequencies, count), with those again that the half spectrum leaves out."""

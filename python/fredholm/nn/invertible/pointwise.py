@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import current
 from ...domains import Domain
 from ...domains.checks import widened
 from ...ops.pointwise import linear
@@ -51,23 +52,23 @@ class Pointwise(nn.Module):
 
     def matrix(self, domain: Domain, like: Tensor, inverse: bool = False) -> Tensor:
         """W or its inverse: (channels, channels), or (1 or batch, points, channels, channels)."""
-        if self.weight is None:
+        if (weight := current(self, "weight")) is None:
             return torch.eye(self.channels, dtype=like.dtype, device=like.device)
 
         def compute(raw: Tensor) -> Tensor:
             matrix = bounded(widened(raw), self.spread)
             return inverted(matrix) if inverse else matrix
 
-        if isinstance(weight := self.weight, Tensor):
+        if isinstance(weight, Tensor):
             return self._memo(inverse, weight, lambda: compute(weight))
         raw = field("weight", weight, domain, like, (self.channels,) * 2)
         return compute(raw.flatten(3).movedim(3, 1))
 
     def offset(self, domain: Domain, like: Tensor) -> Tensor:
         """b: (channels,), or (1 or batch, channels, *domain.shape)."""
-        if isinstance(self.bias, nn.Module):
-            return field("bias", self.bias, domain, like, (self.channels,))
-        return like.new_zeros(self.channels) if self.bias is None else widened(self.bias)
+        if isinstance(bias := current(self, "bias"), nn.Module):
+            return field("bias", bias, domain, like, (self.channels,))
+        return like.new_zeros(self.channels) if bias is None else widened(bias)
 
     def push(
         self, u: Tensor, domain: Domain, with_log: bool, term: Tensor | None = None, spec: str = ""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import current
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.checks import widened
@@ -41,10 +42,10 @@ class InjectiveReLU(Invertible):
         self.overlap = nn.Parameter(torch.full((channels,), 0.1))  # g is its size
 
     def _overlap(self, like: Tensor) -> Tensor:
-        return widened(self.overlap).abs().view(-1, *[1] * (like.dim() - 2))
+        return widened(current(self, "overlap")).abs().view(-1, *[1] * (like.dim() - 2))
 
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
-        z, g = self.linear._push(u, domain, False)[0], self._overlap(u)
+        z, g = self.linear._pushed(u, domain, with_log=False)[0], self._overlap(u)
         return domain._masked(torch.cat([g + z, g - z], 1).relu()), None
 
     def _pull(self, v: Tensor, domain: Domain) -> Tensor:
@@ -55,7 +56,7 @@ class InjectiveReLU(Invertible):
         on_segment, on_ray = ((high - low) / 2).clamp(max=g), (high - g).clamp(min=g)
         miss = (g + on_segment - high) ** 2 + (g - on_segment - low) ** 2
         z = torch.where(miss < (g + on_ray - high) ** 2 + low**2, on_segment, on_ray)
-        return self.linear._pull(sign * z, domain)
+        return self.linear._pulled(sign * z, domain)
 
     def _certify(self, domain: Domain, like: Tensor) -> Certificate:
         linear = self.linear._certify(domain, like)

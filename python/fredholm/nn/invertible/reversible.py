@@ -64,7 +64,7 @@ class _Reversible(torch.autograd.Function):
         v, total, ctx.sketches, sketch = u, u.new_zeros(len(u)), [], _sketcher(u)
         for layer in layers:
             ctx.sketches.append(sketch(v))
-            v, log = layer._push(v, domain, with_log)
+            v, log = layer._pushed(v, domain, with_log)
             total = total if log is None else total + log
         ctx.save_for_backward(u, v, *sources)
         return v, total
@@ -81,14 +81,14 @@ class _Reversible(torch.autograd.Function):
         totals: list[Tensor | None] = [None] * len(ctx.sources)
         with full_precision(v.device):
             for index, layer in reversed(list(enumerate(layers))):
-                v = layer._pull(v, domain) if index > 0 else first
+                v = layer._pulled(v, domain) if index > 0 else first
                 if index > 0 and _has_drifted(sketch(v), ctx.sketches[index], domain):
                     v = first
                     for earlier in layers[:index]:
-                        v = earlier._push(v, domain, False)[0]
+                        v = earlier._pushed(v, domain, with_log=False)[0]
                 inputs = [v.detach().requires_grad_(), *ctx.sources]
                 with torch.enable_grad():
-                    out, log = layer._push(inputs[0], domain, ctx.with_log)
+                    out, log = layer._pushed(inputs[0], domain, ctx.with_log)
                     scalar = (out * grad).sum() + (0 if log is None else (log * grad_log).sum())
                 strangers = [weakref.ref(leaf) for leaf in leaves_beside(scalar, inputs)]
                 grad, *own = torch.autograd.grad(scalar, inputs, allow_unused=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import is_exactly
 from ...domains import Domain
 from ...domains.tiles import tiles
 from ...ops.integral.dense import OrdinaryTensors, jacobian
@@ -11,7 +12,6 @@ from ...ops.integral.repeated import repeated_radial
 from ...ops.pointwise import linear
 from ...solvers.operator import MOST_DENSE, Map
 from ...solvers.setting import eager
-from ..certificates.networks import is_plain
 from ..certificates.spaces import MOST_UNKNOWNS
 from ..certificates.subject import run
 from ..kernel_integral import KernelIntegral
@@ -40,10 +40,10 @@ def check_size(count: int, like: Tensor) -> None:
 def _kernel_form(layer: nn.Module, domain: Domain, like: Tensor) -> tuple[Tensor, Integral] | None:
     """W and K, if the layer is W u + K(u) + b with a constant W and a kernel integral."""
     if (
-        is_plain(layer, OperatorLayer)
+        is_exactly(layer, OperatorLayer)
         and layer.activation == "identity"
         and isinstance(layer.weight, Tensor)
-        and is_plain(inner := layer.integral, KernelIntegral)
+        and is_exactly(inner := layer.integral, KernelIntegral)
     ):
         integral = prepare(
             inner.kernel, domain, domain, like.flatten(2), inner.radius, inner.causal
@@ -101,9 +101,9 @@ def _by_rows(layer: nn.Module, u: Tensor, domain: Domain) -> Tensor:
     eye = torch.eye(u.numel(), dtype=u.dtype, device=u.device)
     for piece in tiles(len(eye), 16 * len(eye)):
         picks = eye[piece].view(-1, *u.shape[1:])
-        with torch.enable_grad(), OrdinaryTensors():
+        with torch.inference_mode(False), torch.enable_grad(), OrdinaryTensors():
             copies = u.expand_as(picks).clone()
             copies = copies if copies.requires_grad else copies.requires_grad_()
             out = run(layer, copies, domain)
-        rows += torch.autograd.grad(out, copies, picks, create_graph=tracked)
+            rows += torch.autograd.grad(out, copies, picks, create_graph=tracked)
     return torch.cat(rows).flatten(1)

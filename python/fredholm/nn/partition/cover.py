@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..._user_code import current
 from ...domains import Domain
 from ...domains.checks import (
     check_parameter,
@@ -10,6 +11,7 @@ from ...domains.checks import (
     widened,
 )
 from ...domains.interpolation import moved
+from ...domains.stored import decoded, encoded
 from ...ops.norms import Holder, Norm, Sobolev, order_and_exponent
 from ...ops.partition import distances
 from ...ops.partition.metric import check_vectors
@@ -52,7 +54,9 @@ class Cover(Resizable):
 
     def radii(self) -> Tensor:
         radii = widened(self.first_radii)
-        return radii if self.centers.kind == "fixed" else radii * widened(self.growth).exp()
+        if self.centers.kind == "fixed":
+            return radii
+        return radii * widened(current(self, "growth")).exp()
 
     def own_input(self, u: Tensor, domain: Domain | None) -> Tensor:
         """u on the centres' domain, after all checks."""
@@ -61,7 +65,7 @@ class Cover(Resizable):
                 "the model has no centres yet. Build it with from_data, or load a state_dict."
             )
         check_real("u", u)
-        stored, own = self.centers.values, self.centers.own_domain
+        stored, own = current(self.centers, "values"), self.centers.own_domain
         check_parameter(u, stored, "the model")
         shape = stored.shape[1:] if own is None else (stored.shape[1], *own.shape)
         if domain is None and (u.dim() == 0 or u.shape[1:] != shape):
@@ -89,13 +93,15 @@ class Cover(Resizable):
 
     def get_extra_state(self) -> Tensor:
         """The norm, without which the radii mean nothing: its order, p, and alpha or else 0."""
+        order, p = order_and_exponent(self.norm)
         alpha = self.norm.alpha if isinstance(self.norm, Holder) else 0
-        terms = [*order_and_exponent(self.norm), alpha]
-        return torch.tensor(terms, dtype=torch.float64, device="cpu")
+        return encoded([int(order), float(p), float(alpha)])
 
     def set_extra_state(self, state: Tensor) -> None:
-        k, p, alpha = state.tolist()
-        self.norm = Holder(int(k), alpha) if alpha else Sobolev(int(k), p) if k else p
+        is_first_format = len(state) == 3  # format 0.1 holds the numbers themselves
+        k, p, alpha = state.tolist() if is_first_format else decoded("norm", state)
+        k = round(k)
+        self.norm = Holder(k, alpha) if alpha else Sobolev(k, p) if k else p
 
     def extra_repr(self) -> str:
         return f"norm={self.norm}, outside={self.outside!r}"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._user_code import current
 from ...domains import Domain
 from ...domains.checks import widened
 from ...domains.domain import check_query
@@ -86,7 +87,7 @@ class Functions(Resizable, DomainKeeper):
     def combine(self, coefficients: Tensor, query: Domain | None) -> Tensor:
         """sum_j coefficients[i, j] f_j, on the query or else on their own domain."""
         own = self.own_domain
-        sums = torch.tensordot(coefficients, widened(self.values), 1)
+        sums = torch.tensordot(coefficients, widened(current(self, "values")), 1)
         if own is None or self.kind != "network":
             return onto(sums * self.scale, own, query)
         check_query(sums, own, query or own)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._user_code import call_on_copies
 from ...domains import Domain
 from ...domains.checks import check_count, check_positive, checked_finite, widened, working_dtype
 from ...domains.domain import check_one_mesh
@@ -95,16 +96,16 @@ class TaylorPatches(ExpandingModel):
         check_one_mesh("the outputs", target)
 
         def run(u: Tensor) -> Tensor:
-            out = operator(u, *places)
+            out = call_on_copies(operator, u, *places)
             check_vectors("the output of operator", out, target)
             if len(out) != len(u):
                 raise ValueError(f"operator gave {len(out)} outputs for {len(u)} samples.")
             return widened(out if target is None else target._masked(out))
 
         with torch.no_grad(), full_precision(samples.device):
-            image = run(centers[:1].clone())
+            image = run(centers[:1])
             functions, spread = _directions(samples, domain, rank, len(centers) * image.numel())
-            images = torch.cat([run(some.clone()) for some in centers.split(batch_size)])
+            images = torch.cat([run(some) for some in centers.split(batch_size)])
             step = None if step is None else step / float(spread)
             table = jets(run, centers, images, functions[1:].to(centers), step, batch_size)
             checked_finite("the expansion of operator at centers", table)

@@ -104,7 +104,7 @@ class TokenNetwork(nn.Module):
     def _embed(self, u: Tensor, domain: Domain) -> Tensor:
         values = (widened(domain._masked(u)).movedim(1, -1) - self.inputs[0]) / self.inputs[1]
         nodes = (precise_points(domain, u.device) - self.nodes[0]) / self.nodes[1]
-        dtype = self.waves.weight.dtype
+        dtype = self.nodes.dtype
         waves = self.waves(nodes.to(dtype).unflatten(1, domain.shape)).sin()
         return self.embedding(
             torch.cat([values.to(dtype), waves.expand(*values.shape[:-1], -1)], -1)

@@ -80,9 +80,9 @@ def gram_bound(basis: Basis, domain: Domain, like: Tensor) -> float:
     return math.prod(float(torch.linalg.svdvals(gram).max()) for gram in grams)
 
 
-def degrees(basis: Basis) -> Tensor:
+def degrees(shape: Sequence[int]) -> Tensor:
     """How high each function is, as the sum of its squared places on the axes, flattened."""
-    places = torch.meshgrid([torch.arange(n, device="cpu") for n in basis.shape], indexing="ij")
+    places = torch.meshgrid([torch.arange(n, device="cpu") for n in shape], indexing="ij")
     return torch.stack(places).square().sum(0).flatten()
 
 

@@ -1,0 +1,76 @@
+"""Every model under `torch.compile`, `inference_mode` and `jit.trace`."""
+
+import copy
+import io
+
+import pytest
+import torch
+
+import fredholm as fh
+from models import (
+    FINER,
+    MODELS,
+    assert_same,
+    constructed,
+    gradients,
+    inputs,
+    results,
+    trained,
+    with_gradients,
+)
+
+
+def assert_compiles(model, u, domain, backend):
+    torch.compiler.reset()
+    expected = with_gradients(model, u, domain)
+    found = torch.compile(results, backend=backend)(model, u.requires_grad_(), domain)
+    found |= gradients(sum(t.square().sum() for t in found.values()), model, u)
+    assert_same(found, expected, 2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_compiled_equals_eager(name):
+    assert_compiles(trained(name), inputs(), FINER, "eager")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loaded_and_run_in_inference_mode_before_training(name):
+    # A grid of its own, so that its tables are first made in that mode.
+    grid = fh.Grid(21 + list(MODELS).index(name), rule="midpoint")
+    saved, model, u = trained(name), constructed(name), torch.randn(3, 2, 3)
+    with torch.inference_mode():
+        model.load_state_dict(copy.deepcopy(saved.state_dict()))
+        u = fh.synthesize(u, fh.bases.Cosine(3), grid)
+        inferred = results(model, u, grid)
+    found, expected = (with_gradients(each, u.clone(), grid) for each in (model, saved))
+    assert_same(found, expected)
+    assert_same(inferred, {key: expected[key] for key in inferred})
+    before = copy.deepcopy(list(model.parameters()))
+    with torch.no_grad():
+        for parameter, old in zip(model.parameters(), before, strict=True):
+            assert parameter.add_(1).equal(old + 1)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("basis", [fh.bases.Fourier((4, 4)), fh.bases.Cosine((3, 3))], ids=str)
+def test_a_traced_neural_operator_saves_and_trains(basis):
+    model = fh.nn.NeuralOperator(1, 2, 4, basis, n_layers=2)
+    torch.jit.save(torch.jit.trace(model, torch.randn(2, 1, 9, 8)), file := io.BytesIO())
+    traced, u = torch.jit.load(io.BytesIO(file.getvalue())), torch.randn(5, 1, 9, 8)
+    u.requires_grad_()
+    found, expected = (
+        {"out": each(u)} | gradients(each(u).square().sum(), each, u) for each in (traced, model)
+    )
+    assert_same(found, expected)
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        traced(torch.randn(2, 1, 8, 9))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("query", [None, fh.Grid(7, rule="gauss")])
+@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith("finite_rank")])
+def test_a_traced_finite_rank_layer_serves_any_batch(name, query):
+    model, u = trained(name).requires_grad_(False), inputs(5)
+    traced = torch.jit.trace(lambda u: model(u, query=query), inputs(2))
+    torch.testing.assert_close(traced(u), model(u, query=query))

@@ -1,0 +1,186 @@
+"""One list of all models, for the properties that each of them must have.
+
+Every model takes two channels on the unit interval.
+"""
+
+import torch
+from torch import nn
+
+import fredholm as fh
+from invertible_cases import LAYERS, network, operator
+
+GRID, FINER = fh.Grid(12, rule="midpoint"), fh.Grid(20, rule="midpoint")
+COSINE, SMALL = fh.bases.Cosine(3), {"hidden_channels": 4, "rank": 3, "out_rank": 3}
+_NODES = fh.Grid(12, rule="gauss")
+MESH = fh.Points(_NODES.points, _NODES.weights, bounds=(0, 1))
+
+
+def layer(kernel, **options):
+    return lambda: fh.nn.OperatorLayer(fh.nn.KernelIntegral(kernel(), 2, **options))
+
+
+def equation():
+    kernel = fh.kernels.Gaussian(nn.Parameter(torch.tensor(0.1)))
+    return fh.nn.IntegralEquation(fh.kernels.Hammerstein(kernel, network(2, 2, 3)))
+
+
+def expanding():
+    made = layer(lambda: fh.kernels.Cauchy(torch.tensor(0.3)))()
+    made.activation = "identity"
+    nn.init.eye_(made.weight)
+    return made
+
+
+def expanding_spectral():
+    made = fh.nn.OperatorLayer(fh.nn.FiniteRank(2, 2, COSINE), activation=nn.LeakyReLU(0.5))
+    nn.init.eye_(made.weight)
+    return made
+
+
+def square(u, domain):
+    return u * fh.integrate(u, domain)[..., None]
+
+
+def with_centers(kind, arguments, first, domain=GRID, **options):
+    """The plain constructor, and `from_data`, which takes `first(u)` before the domain."""
+    return (
+        lambda: kind(*arguments, **options),
+        lambda u: kind.from_data(*first(u), domain, count=3, **options),
+    )
+
+
+def pairs(u):
+    return u, u.sin()
+
+
+def expert():
+    return operator(2, 1)
+
+
+def on_shared_basis(basis):
+    return fh.nn.NeuralOperator(2, 1, 3, basis, 2, dimension=1)
+
+
+# A constructor, or that and what makes the model from samples.
+MODELS = {
+    **{
+        f"finite_rank_{coupling}": lambda c=coupling: fh.nn.FiniteRank(2, 3, fh.bases.Fourier(4), c)
+        for coupling in ("convolution", "diagonal", "dense", "low_rank")
+    },
+    "custom_basis": (
+        lambda: fh.nn.FiniteRank(2, 2, fh.bases.Custom(3)),
+        lambda u: fh.nn.FiniteRank(2, 2, fh.bases.Custom.from_data(u, GRID, 3)),
+    ),
+    "shared_basis": (
+        lambda: on_shared_basis(fh.bases.Custom(3)),
+        lambda u: on_shared_basis(fh.bases.Custom.from_data(u, MESH, 3)),
+    ),
+    "neural_operator": lambda: fh.nn.NeuralOperator(2, 1, 3, fh.bases.Wavelet(4), 2),
+    "fields": lambda: fh.nn.OperatorLayer(
+        fh.nn.FiniteRank(2, 2, COSINE), weight=network(1, 4), bias=network(1, 2)
+    ),
+    "mlp_kernel": layer(lambda: fh.kernels.MLP(network(6, 4), output="matrix"), radius=0.31),
+    "attention": layer(lambda: fh.kernels.Attention(2)),
+    "abel": layer(
+        lambda: fh.kernels.Abel(fh.kernels.Wendland(2.0), nn.Parameter(torch.tensor(0.4))),
+        causal=True,
+    ),
+    "equation": equation,
+    "mixture": with_centers(
+        fh.nn.Mixture, [expert], lambda u: (expert, u), MESH, center_kind="trainable"
+    ),
+    "transformer": with_centers(fh.nn.GeneralizedTransformer, [2, 2], pairs, hidden_channels=4),
+    "deep_sets": with_centers(
+        fh.nn.GeneralizedTransformer, [2, 2], pairs, expert="deep_sets", hidden_channels=4
+    ),
+    "leray_schauder": with_centers(
+        fh.nn.LeraySchauderOperator, [2, 2], pairs, center_kind="network", **SMALL
+    ),
+    "leray_schauder_transformer": with_centers(
+        fh.nn.LeraySchauderOperator, [2, 2], pairs, network="transformer", **SMALL
+    ),
+    "gavurin": with_centers(fh.nn.GavurinOperator, [2, 2], pairs, norm=fh.Sobolev(1), **SMALL),
+    "taylor": (
+        lambda: fh.nn.TaylorPatches(outside="widen"),
+        lambda u: fh.nn.TaylorPatches.from_data(square, u, GRID, count=2, rank=3, outside="widen"),
+    ),
+    **{f"invertible_{name}": make for name, make in LAYERS.items()},
+    "injectivized": lambda: fh.nn.Injectivized(
+        operator(2, 2), COSINE, fh.bases.Cosine(8), method="projection"
+    ),
+    "atlas": (
+        lambda: fh.nn.InverseAtlas(expanding()),
+        lambda u: fh.nn.InverseAtlas.from_data(expanding(), u, GRID, 2),
+    ),
+    "spectral_atlas": (
+        lambda: fh.nn.InverseAtlas(expanding_spectral()),
+        lambda u: fh.nn.InverseAtlas.from_data(expanding_spectral(), u, GRID, 2),
+    ),
+    "flow": (
+        lambda: fh.nn.Flow(COSINE, 2, 4, hidden_features=3),
+        lambda u: fh.nn.Flow.from_data(u, GRID, COSINE, 4, hidden_features=3),
+    ),
+    "decoded_flow": lambda: fh.nn.Flow(
+        COSINE, 2, 1, hidden_features=3, decoder=LAYERS["diagonal"]()
+    ),
+    "spectral_conv": lambda: fh.interop.SpectralConv(2, 2, (4,)),
+}
+
+
+def constructed(name):
+    """As one would build it to load a checkpoint."""
+    return (MODELS[name][0] if isinstance(MODELS[name], tuple) else MODELS[name])()
+
+
+def inputs(count=3, domain=FINER):
+    return fh.synthesize(torch.randn(count, 2, 3), COSINE, domain)
+
+
+def trained(name):
+    """Ready for use. Many parameters start at 0, where they would hide the others."""
+    entry = MODELS[name]
+    model = entry[1](inputs(20, GRID)) if isinstance(entry, tuple) else entry()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * (torch.rand_like(parameter) - 0.5)
+    return model
+
+
+def call(model, u, domain=FINER):
+    """`model` may also be a compiled one."""
+    kind = type(getattr(model, "_orig_mod", model))
+    if issubclass(kind, fh.interop.SpectralConv):
+        return model(u)
+    return model(u, domain, project=True) if issubclass(kind, fh.nn.Flow) else model(u, domain)
+
+
+def results(model, u, domain=FINER):
+    """All that the model computes from u: its output, and its inverse and determinant if any."""
+    found = {"forward": call(model, u, domain)}
+    if hasattr(model, "inverse"):
+        found["inverse"] = model.inverse(found["forward"], domain)
+        if model._is_square:
+            found["log_jacobian"] = model.log_jacobian(u, domain)
+    if isinstance(model, fh.nn.Flow):
+        found["sample"] = model.sample(len(u), domain, generator=torch.Generator().manual_seed(0))
+    return found
+
+
+def with_gradients(model, u, domain=FINER):
+    """`results`, and the gradients of their squares in u and in all parameters."""
+    u = u.detach().requires_grad_()
+    found = results(model, u, domain)
+    return found | gradients(sum(t.square().sum() for t in found.values()), model, u)
+
+
+def gradients(loss, model, u):
+    grad_u, *others = torch.autograd.grad(loss, [u, *model.parameters()], materialize_grads=True)
+    return {"grad_u": grad_u, "grads": torch.cat([u.new_zeros(0), *[g.flatten() for g in others]])}
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    assert found.keys() == expected.keys()
+    for key, value in expected.items():
+        assert found[key].shape == value.shape, key
+        error, size = (found[key] - value).norm().item(), value.norm().item()
+        assert error <= tolerance * size + 1e-6, f"{key} is off by {error:.2g} of {size:.2g}"
