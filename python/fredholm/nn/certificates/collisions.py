@@ -1,8 +1,8 @@
 """A search for two inputs with the same image, by Newton's method from many starts."""
 
 import contextlib
+import itertools
 import math
-import time
 
 import numpy as np
 import torch
@@ -17,26 +17,32 @@ from .spaces import Map, Space, noise
 
 MOST_SEARCHED = 512
 _STARTS = 24
-_SECONDS = 15
+_MOST_EVALUATIONS = 3000
+
+
+class _Spent(Exception):
+    """The search has used up its evaluations."""
 
 
 def preimages(function: Map, targets: Tensor, starts: Tensor, space: Space) -> Progress:
-    """Newton's method for function(u) = targets. It gives what it has when its time is up."""
-    deadline, shape = time.monotonic() + _SECONDS, targets.shape
+    """Newton's method for function(u) = targets. It gives what it has after a fixed number of
+    evaluations, so that the result does not depend on the machine's speed.
+    """
+    evaluations, shape = itertools.count(), targets.shape
 
     def rest(u: Tensor) -> Tensor:
         return u - function(u.view(shape)).flatten(2)
 
-    def in_time(u: Tensor) -> Tensor:
-        if time.monotonic() > deadline:
-            raise TimeoutError
+    def counted(u: Tensor) -> Tensor:
+        if next(evaluations) >= _MOST_EVALUATIONS:
+            raise _Spent
         return rest(u)
 
     roots = space.domain._measure(space.like).flatten(2).sqrt()
     f, start = (t.flatten(2).contiguous() for t in (targets, starts))
     progress = Progress(Operator(rest), f, roots, start, 1e-14, 25, np.ones(len(f), bool))
-    progress.operator = Operator(in_time)
-    with contextlib.suppress(TimeoutError):
+    progress.operator = Operator(counted)
+    with contextlib.suppress(_Spent):
         newton(progress)
     return progress
 

@@ -11,17 +11,14 @@ from ...domains.checks import check_positive, working_dtype
 from ...domains.domain import check_domain, check_one_mesh
 from ...ops import norm
 from ...ops.activation import activate
-from ...ops.modules import uncompiled
 from ...ops.pointwise import linear
 from ...ops.spectral.analysis import check_basis
 from ...solvers.setting import eager, iterating
-from ..finite_rank import FiniteRank
 from ..inputs import channels_of
-from ..kernel_integral import KernelIntegral
 from .certificate import Certificate, Pair, proved, refuted, times, unknown
 from .collisions import MOST_SEARCHED, preimages, search
-from .linear import Affine, affine_of
-from .networks import activation_bound, is_plain
+from .linear import Affine, affine_of, is_linear
+from .networks import activation_bound, unwrapped
 from .nonlinear import is_coercive, proof
 from .operators import certifies_itself, operator_bound
 from .relu import judge_relu
@@ -60,7 +57,7 @@ def certify(
     if span is not None:
         check_basis(span)
     radius = None if radius is None else check_positive("radius", radius)
-    layer = uncompiled(layer)
+    layer = unwrapped(layer)
     for name, parameter in layer.named_parameters():
         if not parameter.isfinite().all():
             raise ValueError(f"layer's {name} contains NaN or infinity. Restore or retrain it.")
@@ -109,10 +106,8 @@ def certificate_of(
 def _verdict(subject: Subject) -> Certificate:
     layer, (name, slope) = subject.operator_layer, subject.activation
     integral = subject.inner if layer is None else layer.integral
-    is_linear = is_plain(integral, FiniteRank) or (
-        is_plain(integral, KernelIntegral) and integral.kernel._is_linear
-    )
-    affine = affine_of(subject.inner, subject.space) if is_linear else None
+    is_affine = is_linear(integral, subject.space)
+    affine = affine_of(subject.inner, subject.space) if is_affine else None
     before = None  # the activation
     if affine is not None and affine.bounds[0] > 0:
         verdict = "bijective" if affine.is_square else "injective"

@@ -7,15 +7,20 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
+from ... import kernels
+from ..._user_code import is_exactly
 from ...bases import Fourier
 from ...domains import Domain
-from ...ops.modules import snapshot
+from ...kernels.kernel import Kernel
+from ...kernels.radial import Radial
+from ...ops.modules import pinned, snapshot
 from ...ops.spectral.modes import from_frequencies, to_frequencies
 from ...solvers.direct import by_matrix
 from ..finite_rank import FiniteRank
+from ..kernel_integral import KernelIntegral
 from ..operator_layer import OperatorLayer
-from .networks import is_plain
 from .operators import mode_blocks
 from .spaces import MOST_UNKNOWNS, Map, Nodes, Space, Span, noise
 
@@ -106,6 +111,26 @@ def _least_values(matrices: Tensor) -> Tensor:
     return torch.linalg.svdvals(matrices)[:, -1] * (matrices.shape[1] >= matrices.shape[2])
 
 
+def is_linear(integral: nn.Module, space: Space) -> bool:
+    if is_exactly(integral, FiniteRank):
+        return True
+    if not is_exactly(integral, KernelIntegral) or not integral.kernel._is_linear:
+        return False
+    is_known = any(integral.kernel._is(kind) for kind in (Radial, kernels.Linear, kernels.MLP))
+    return is_known or _ignores_u(integral.kernel, space)
+
+
+def _ignores_u(kernel: Kernel, space: Space) -> bool:
+    """A subclass or a hook is handed u(y) too. A tensor without values shows whether it looks."""
+    x, formula = space.domain._coordinates(space.like)[:, :2], pinned(kernel)
+    u = noise(x, 1, 1, x.shape[1], space.channels)
+    try:
+        blind, seeing = (formula(x[:, :, None], x[:, None], None, t) for t in (u.to("meta"), u))
+    except (RuntimeError, TypeError):
+        return False
+    return not blind.is_meta and torch.allclose(blind, seeing, rtol=0, atol=0, equal_nan=True)
+
+
 def affine_of(layer: nn.Module, space: Space) -> Affine | None:
     """For a linear layer without an activation. None if it is too large."""
     domain = space.domain
@@ -131,7 +156,9 @@ def dense_part(linear: Map, space: Space, to: Map) -> Part:
 def linear_map(layer: nn.Module, domain: Domain) -> Map:
     """The layer without its bias. Subtracting that would lose digits, and exact pairs."""
     layer = snapshot(layer)
-    if isinstance(layer, OperatorLayer):
+    if parametrize.is_parametrized(layer, "bias"):  # whose class computes it
+        layer.__class__ = type("WithoutBias", (type(layer),), {"bias": None})
+    elif isinstance(layer, OperatorLayer):
         layer.bias = None
     return lambda u: domain._masked(layer(u, domain))
 
@@ -141,7 +168,7 @@ def spectral_form(layer: nn.Module) -> tuple[Tensor, FiniteRank] | None:
     if isinstance(layer, FiniteRank):
         return next(layer.parameters()).new_zeros(layer.out_channels, layer.in_channels), layer
     weight, integral = getattr(layer, "weight", None), getattr(layer, "integral", None)
-    if isinstance(weight, Tensor) and is_plain(integral, FiniteRank):
+    if isinstance(weight, Tensor) and is_exactly(integral, FiniteRank):
         return weight, integral
     return None
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import kernels
+from ..._user_code import call_at_coordinates, is_exactly
 from ...domains import Domain
 from ...domains.tiles import tiles
 from ...kernels.kernel import Kernel
@@ -15,7 +16,7 @@ from ...kernels.radial import Radial
 from ...ops import kernel_integral
 from ...ops.modules import pinned
 from .certificate import times
-from .networks import Unbounded, is_plain, network_bound, stages
+from .networks import Unbounded, network_bound, stages
 
 # A bound on the integrand's slope in u: one number, or one per pair and maybe per channel.
 Slopes = Tensor | Callable[[Tensor, Tensor], Tensor]
@@ -33,17 +34,20 @@ def check_bounded(kernel: Kernel, claimed: bool = False) -> None:
         raise Unbounded("with argument='u_x', its derivative grows with u.")
     if claimed:
         return
-    if is_plain(kernel, kernels.Hammerstein):
+    if is_exactly(kernel, kernels.Hammerstein):
         stages(kernel.g)
         check_bounded(kernel.kernel)
-    elif is_plain(kernel, kernels.MLP) and not kernel._is_linear:
+    elif is_exactly(kernel, kernels.MLP) and not kernel._is_linear:
         if kernel._multiplies:
             raise Unbounded("it multiplies u by a network of u. Use output='integrand'.")
         stages(kernel.net)
     elif not any(
-        is_plain(kernel, kind) for kind in (Radial, kernels.Linear, kernels.MLP, kernels.Ridge)
+        is_exactly(kernel, kind) for kind in (Radial, kernels.Linear, kernels.MLP, kernels.Ridge)
     ):
-        raise Unbounded("nothing is known of its formula. If you have a bound, pass lipschitz.")
+        raise Unbounded(
+            "nothing is known of its formula, or a hook or a subclass may change it. If you have a "
+            "bound, pass lipschitz."
+        )
 
 
 def kernel_bound(
@@ -83,7 +87,7 @@ def steepest(kernel: Kernel, domain: Domain, like: Tensor, spreads: bool = False
 
 def largest(function: Callable[[Tensor, Tensor], Tensor], domain: Domain, like: Tensor) -> float:
     """Over all pairs of points, where NaN counts as infinity."""
-    x = domain._coordinates(like)
+    x = domain._coordinates_for_users(like)
     peaks = [
         function(x[:, piece, None], x[:, None]).nan_to_num(math.inf, math.inf).max()
         for piece in tiles(x.shape[1], 64 * x.shape[0] * x.shape[1])
@@ -119,7 +123,7 @@ def _slopes(kernel: Kernel, domain: Domain, like: Tensor, spreads: bool) -> Slop
             return torch.linalg.vector_norm(k.flatten(x.dim() - 1), dim=-1, keepdim=True)
         return k.abs()
 
-    return sizes
+    return lambda x, y: call_at_coordinates(kernel, sizes, (x, y), (), like.dtype)
 
 
 def _columns_of_u(kernel: kernels.MLP, dimension: int) -> list[slice]:
@@ -148,6 +152,6 @@ def _ridge_slopes(kernel: kernels.Ridge, like: Tensor, spreads: bool) -> Slopes:
         return torch.linalg.vector_norm(each, dim=-1, keepdim=True) if spreads else each
 
     if any(callable(getattr(kernel, name)) for name in "cab"):
-        return sizes
+        return lambda x, y: call_at_coordinates(kernel, sizes, (x, y), (), like.dtype)
     point = like.new_zeros(1, 1, 1, 1)
     return sizes(point, point).max()

@@ -1,14 +1,14 @@
 """Proved bounds on the Euclidean slope of a network of vectors."""
 
-from typing import Any, TypeGuard, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import has_hooks, is_exactly
 from ...domains.checks import widened
 from ...ops.activation import recognized
-
-Kind = TypeVar("Kind", bound=nn.Module)
+from ...ops.modules import uncompiled
 
 _STEEPEST = {"gelu": 1.13, "gelu_tanh": 1.13, "silu": 1.1, "sigmoid": 0.25}
 _MOST_DECOMPOSED = 2048
@@ -18,14 +18,9 @@ class Unbounded(Exception):
     """Its text is a sentence that says why no Lipschitz bound is known."""
 
 
-def is_plain(module: Any, kind: type[Kind]) -> TypeGuard[Kind]:
-    """Whether it computes what `kind` does. A hook or a new `forward` could change that."""
-    return (
-        isinstance(module, kind)
-        and getattr(module.forward, "__func__", None) is kind.forward
-        and not module._forward_hooks
-        and not module._forward_pre_hooks
-    )
+def unwrapped(module: Any) -> Any:
+    """What `torch.compile` has wrapped, unless the wrapper has hooks of its own."""
+    return module if isinstance(module, nn.Module) and has_hooks(module) else uncompiled(module)
 
 
 def matrix_bound(matrix: Tensor) -> Tensor:
@@ -44,14 +39,14 @@ def activation_bound(name: str, slope: float) -> float:
 
 def stages(network: Any) -> list[nn.Linear | float]:
     """Its Linear layers, and its activations' steepest slopes."""
-    if is_plain(network, nn.Sequential):
+    if is_exactly(network, nn.Sequential, ("forward", "__iter__")):
         return [stage for part in network for stage in stages(part)]
-    if is_plain(network, nn.Linear):
+    if is_exactly(network, nn.Linear):
         return [network]
-    if is_plain(network, nn.Identity) or network is torch.sin or network is torch.cos:
+    if is_exactly(network, nn.Identity) or network is torch.sin or network is torch.cos:
         return []
     known = recognized(network)
-    if known is None or (isinstance(network, nn.Module) and not is_plain(network, type(network))):
+    if known is None:
         name = getattr(network, "__name__", type(network).__name__)
         raise Unbounded(
             f"{name} is not a Linear layer or one of the usual activations, without hooks."

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import kernels
+from ..._user_code import is_exactly
 from ...domains import Domain
 from ...ops.activation import recognized
 from ...ops.integral.prepared import prepare
@@ -14,7 +15,7 @@ from ..operator_layer import OperatorLayer
 from .certificate import Certificate, proved
 from .linear import singular_bounds
 from .lipschitz import largest, steepest, volterra_bounds
-from .networks import Unbounded, is_plain
+from .networks import Unbounded
 from .operators import may_spread, operator_bound, weight_of, weight_ratio
 
 
@@ -26,7 +27,7 @@ def proof(layer: OperatorLayer, domain: Domain, like: Tensor) -> Certificate | N
         reason = f"a contraction at the rate {slope / low:.3g}"
         return proved(verdict, low - slope, high + slope, reason, like)
     integral = layer.integral
-    if low == 0 or not is_plain(integral, KernelIntegral) or not _is_causal(integral):
+    if low == 0 or not is_exactly(integral, KernelIntegral) or not _is_causal(integral):
         return None
     try:
         rate = steepest(integral.kernel, domain, like, may_spread(integral)) / low
@@ -65,15 +66,15 @@ def is_coercive(layer: OperatorLayer, domain: Domain, like: Tensor) -> bool:
     if (
         layer.in_channels != layer.out_channels
         or low == 0
-        or not is_plain(integral, KernelIntegral)
+        or not is_exactly(integral, KernelIntegral)
     ):
         return False
     kernel = integral.kernel
-    if is_plain(kernel, kernels.Hammerstein):
+    if is_exactly(kernel, kernels.Hammerstein):
         return (recognized(kernel.g) or [None])[0] in ("tanh", "sigmoid") and math.isfinite(
             operator_bound(integral, domain, like)
         )
-    if not is_plain(kernel, kernels.Ridge):
+    if not is_exactly(kernel, kernels.Ridge):
         return False
 
     def total(x: Tensor, y: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import is_exactly
 from ...domains import Domain
 from ...ops.activation import recognized
 from ...ops.integral.prepared import prepare
-from ...ops.modules import uncompiled
 from ...ops.spectral.modes import gram_bound, hermitian
 from ..fields import field
 from ..finite_rank import FiniteRank
@@ -18,16 +18,16 @@ from ..neural_operator import NeuralOperator, PointwiseNetwork
 from ..operator_layer import OperatorLayer
 from .certificate import times
 from .lipschitz import kernel_bound
-from .networks import Unbounded, activation_bound, is_plain, matrix_bound
+from .networks import Unbounded, activation_bound, matrix_bound, unwrapped
 
 
 @torch.no_grad()
 def operator_bound(module: Any, domain: Domain, like: Tensor) -> float:
     """For a module of (u, domain). It is infinite if none is known."""
-    module = uncompiled(module)
-    if is_plain(module, FiniteRank):
+    module = unwrapped(module)
+    if is_exactly(module, FiniteRank):
         return _coupling_bound(module) * gram_bound(module.basis, domain, like)
-    if is_plain(module, KernelIntegral):
+    if is_exactly(module, KernelIntegral):
         try:
             bound = kernel_bound(
                 module.kernel, domain, like, module.radius, may_spread(module)
@@ -35,14 +35,17 @@ def operator_bound(module: Any, domain: Domain, like: Tensor) -> float:
         except Unbounded:
             return math.inf
         return float(bound.nan_to_num(math.inf, math.inf)) * weight_ratio(module, domain, like)
-    if is_plain(module, OperatorLayer) and (activation := activation_of(module)):
+    if is_exactly(module, OperatorLayer) and (activation := activation_of(module)):
         linear = float(matrix_bound(weight_of(module, domain, like)))
         inner = linear + operator_bound(module.integral, domain, like)
         return times(activation_bound(*activation), inner)
-    if is_plain(module, PointwiseNetwork):
-        norms = [float(matrix_bound(part.weight)) for part in (module.first, module.second)]
+    if is_exactly(module, PointwiseNetwork):
+        linears = (module.first, module.second)
+        if not all(is_exactly(part, nn.Linear) for part in linears):
+            return math.inf
+        norms = [float(matrix_bound(part.weight)) for part in linears]
         return times(activation_bound("gelu", 0), *norms)
-    if is_plain(module, NeuralOperator):
+    if is_exactly(module, NeuralOperator):
         parts = (module.lifting, *module.layers, module.projection)
         return times(*[operator_bound(part, domain, like) for part in parts])
     if certifies_itself(module):
@@ -56,15 +59,15 @@ def may_spread(integral: KernelIntegral) -> bool:
 
 def certifies_itself(module: nn.Module) -> bool:
     """Whether it is an invertible layer that computes what its certificate speaks of."""
-    owners = [kind for kind in type(module).__mro__ if "_certify" in vars(kind)]
-    return bool(owners) and is_plain(module, owners[-1])
+    for kind in type(module).__mro__:
+        if "_certify" in vars(kind) or "_certify_within" in vars(kind):
+            return is_exactly(module, kind, ("forward", "_push"))
+    return False
 
 
 def activation_of(layer: OperatorLayer) -> tuple[str, float] | None:
     """Its name and slope, if it is a known one."""
     given = layer.activation
-    if isinstance(given, nn.Module) and not is_plain(given, type(given)):
-        return None
     known = (given, layer.negative_slope) if isinstance(given, str) else recognized(given)
     return ("relu", 0.0) if known == ("leaky_relu", 0) else known
 

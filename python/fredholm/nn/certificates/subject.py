@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ..._user_code import call_on_copies, is_exactly
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.domain import check_function
@@ -11,7 +12,6 @@ from ...ops.modules import snapshot
 from ..inputs import takes_domain
 from ..operator_layer import OperatorLayer
 from .certificate import Pair
-from .networks import is_plain
 from .operators import activation_of
 from .spaces import Nodes, Space, Span, noise
 
@@ -50,7 +50,7 @@ class Subject:
         """Why the copy cannot stand for the layer, if it cannot."""
         try:
             precise = run(self.layer, probes.double(), self.domain)
-        except RuntimeError:
+        except (RuntimeError, TypeError):
             return "it closes over tensors that are not float64. Convert them, and the layer"
         error = (precise - images).diff(dim=0).norm()
         if error > 1e-4 * precise.diff(dim=0).norm() + 1e-5 * precise.norm():
@@ -93,14 +93,14 @@ def _in_float64(layer: nn.Module) -> nn.Module:
 
 
 def run(module: nn.Module, u: Tensor, domain: Domain) -> Tensor:
-    out = module(u, domain) if takes_domain(module) else module(u)
+    out = call_on_copies(module, *((u, domain) if takes_domain(module) else (u,)))
     check_function(out, domain, "the output of layer")
     return domain._masked(out)
 
 
 def split_activation(layer: nn.Module) -> tuple[OperatorLayer, tuple[str, float]] | None:
     """An `OperatorLayer` without its activation, and that, if it is a known one."""
-    if not is_plain(layer, OperatorLayer):
+    if not is_exactly(layer, OperatorLayer):
         return None
     if (activation := activation_of(layer)) is None:
         return None

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class Modes:
         self.basis, self.domain = basis, domain
         self._axes: Sequence[Tensor | None] = ()
         self._whole: Tensor | None = None
-        if isinstance(basis, ProductBasis) and isinstance(domain, Grid):
+        if _has_tables(basis) and isinstance(domain, Grid):
             self._axes = _axis_factors(
                 *_specs(basis, domain), domain.shape, like.dtype, like.device
             )
@@ -73,7 +73,7 @@ class Modes:
 
 def gram_bound(basis: Basis, domain: Domain, like: Tensor) -> float:
     """The norm of synthesis after analysis, which is 1 for an orthonormal basis."""
-    if isinstance(basis, ProductBasis) and isinstance(domain, Grid):
+    if _has_tables(basis) and isinstance(domain, Grid):
         grams = _axis_grams(*_specs(basis, domain), domain.shape)
     else:
         grams = [_gram(basis, domain, like)]
@@ -106,6 +106,11 @@ def hermitian(matrices: Tensor) -> Tensor:
     plane, rest = matrices[..., :1, :, :], matrices[..., 1:, :, :]
     mirrored = plane.flip(list(range(plane.dim() - 2))).conj()
     return torch.cat([(plane + mirrored) / 2, rest], -3)
+
+
+def _has_tables(basis: Basis) -> TypeGuard[ProductBasis]:
+    """A subclass that changes the functions has none."""
+    return isinstance(basis, ProductBasis) and bool(basis._key)
 
 
 def _inverse_root(gram: Tensor, basis: Basis, where: Any) -> Tensor:
@@ -166,7 +171,7 @@ def _factor(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
 def _remembered_factor(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
     """Every layer of a model asks for the same one at every step."""
     if (
-        not isinstance(basis, ProductBasis)
+        not _has_tables(basis)
         or not isinstance(domain, Points)
         or not is_eager()
         or torch.is_inference_mode_enabled()
