@@ -5,14 +5,21 @@ Importing this module needs neuraloperator.
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from neuralop.layers.spectral_convolution import SpectralConv
 from torch import Tensor
 
+from .._user_code import is_exactly
 from ..bases.basis import MAX_AXES
-from ..domains.constants import cached_constants
-from .convolution import check_grid_input, convolve, kept_modes, output_size
+from .convolution import axes_of, check_grid_input, kept_modes, output_size
+from .imitation import Shapes, blank_layer, checked_shift, imitate, is_setting, settings_of
+
+_BLANK = blank_layer([2])
+_DenseTensor, _DENSE_PRODUCT = type(_BLANK.weight), _BLANK._contract
+# Pruning and parametrizations keep what they need to make the bias, which is read as usual.
+_USUAL_PARTS = ("weight", "bias", "bias_orig", "bias_mask", "parametrizations")
 
 _NOTES = {
     "shift": (
@@ -38,65 +45,64 @@ def _warn_once(topic: str) -> None:
 class AcceleratedSpectralConv(SpectralConv):
     """`accelerate` makes a layer an instance of this, which changes nothing but `forward`."""
 
-    def forward(self, x: Tensor, output_shape: Sequence[int] | None = None) -> Tensor:
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if is_setting(name, value):
+            self.note_settings()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.note_settings()
+
+    def note_settings(self) -> None:
+        self._settings = settings_of(self)
+
+    def forward(
+        self, x: Tensor, output_shape: Sequence[int] | None = None, *more: Any, **named: Any
+    ) -> Tensor:
+        is_usual = all(extra is None for extra in (*more, *named.values()))
+        out = self._fused(x, output_shape) if is_usual and _has_plain_parts(self) else None
+        return super().forward(x, output_shape, *more, **named) if out is None else out
+
+    def _fused(self, x: Tensor, output_shape: Sequence[int] | None) -> Tensor | None:
         weight = self.weight.tensor
         check_grid_input(x, weight)
-        size = output_size(self, x, output_shape)
-        kept = kept_modes(self.n_modes, weight.shape[2:], x.shape[2:])
-        if size != tuple(x.shape[2:]):
-            if len(size) > 1 or self.fft_norm != "forward" or 2 * (kept[0] - 1) == x.shape[2]:
+        stored, grid = axes_of(weight), axes_of(x)
+        shapes = Shapes(stored, tuple(self.n_modes), grid, output_size(self, x, output_shape))
+        if shapes.size != grid:
+            kept = kept_modes(shapes.used, stored, grid)
+            if len(grid) > 1 or self.fft_norm != "forward" or 2 * (kept[0] - 1) == grid[0]:
                 _warn_once("resize")
-                return super().forward(x, output_shape)
-            kept = kept_modes(self.n_modes, weight.shape[2:], x.shape[2:], size)
-        # A pickled model may meet another version, and n_modes may have been set past the weights.
-        if ODD_SHIFT is None or any(
-            n > m for n, m in zip(self.n_modes, weight.shape[2:], strict=True)
-        ):
-            return super().forward(x, output_shape)
-        out, misplaced = _imitate(x, weight, self.bias, kept, size, ODD_SHIFT)
+                return None
+        if any(used > most for used, most in zip(shapes.used, stored, strict=True)):
+            return None
+        if (odd_shift := checked_shift(self._settings, shapes)) is None:
+            return None
+        out, misplaced = imitate(x, weight, self.bias, shapes, odd_shift)
         if misplaced:
             _warn_once("shift")
         return out
 
 
-def _imitate(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    kept: Sequence[int],
-    size: Sequence[int],
-    odd_shift: int,
-) -> tuple[Tensor, bool]:
-    """The output, and whether it departs from the formula."""
-    leading = list(zip(weight.shape[2:-1], kept[:-1], strict=True))
-    starts = [(stored - count) // 2 for stored, count in leading]
-    shifts = [odd_shift if n % 2 == 1 else 0 for n in size[:-1]]
-    misplaced = any(shifts) or any(stored % 2 == 0 and count % 2 == 1 for stored, count in leading)
-    return convolve(x, weight, bias, [*starts, 0], kept, size, [*shifts, 0]), misplaced
+def _has_plain_parts(layer: SpectralConv) -> bool:
+    """Asked at every call, since an adapter may come after `accelerate`."""
+    return (
+        is_exactly(layer.weight, _DenseTensor, ("__getitem__", "to_tensor"))
+        and layer._contract is _DENSE_PRODUCT
+        and not _other_parts(layer)
+    )
 
 
-@cached_constants  # for its clean thread
-def _probe(device: torch.device) -> int | None:
-    """How far the installed version moves frequencies on an odd axis, if it is one we know."""
-    with torch.random.fork_rng([]), torch.no_grad():
-        layer = SpectralConv(2, 2, (4, 4, 4))
-        inputs = [torch.randn(1, 2, *shape) for shape in ((6, 7, 8), (3, 2, 4), (5, 6, 3))]
-
-        def matches(x: Tensor, shift: int) -> bool:
-            kept = kept_modes(layer.n_modes, layer.max_n_modes, x.shape[2:])
-            ours = _imitate(x, layer.weight.tensor, layer.bias, kept, x.shape[2:], shift)[0]
-            return torch.allclose(ours, layer(x), atol=1e-4)
-
-        return next((shift for shift in (0, -1) if all(matches(x, shift) for x in inputs)), None)
-
-
-ODD_SHIFT = _probe(torch.device("cpu"))
+def _other_parts(layer: SpectralConv) -> list[str]:
+    """What a newer version may add, and the check's small layer would lack."""
+    parts = [*layer._modules.items(), *layer._parameters.items(), *layer._buffers.items()]
+    return [name for name, part in parts if part is not None and name not in _USUAL_PARTS]
 
 
 def obstacle(layer: SpectralConv) -> str | None:
     """Why the layer cannot be accelerated, if it cannot."""
     if type(layer) is not SpectralConv or "forward" in vars(layer):
-        return f"this {type(layer).__name__} has a forward of its own"
+        return f"this {type(layer).__name__} is a subclass, or has a forward of its own"
     weight = getattr(layer.weight, "tensor", None)
     reasons = {
         "its weight is factorised": not isinstance(weight, Tensor),
@@ -104,6 +110,6 @@ def obstacle(layer: SpectralConv) -> str | None:
         "it takes complex data": layer.complex_data,
         f"its precision is {layer.fno_block_precision!r}": layer.fno_block_precision != "full",
         f"it has more than {MAX_AXES} axes": layer.order > MAX_AXES,
-        "the installed neuraloperator computes something unknown to fredholm": ODD_SHIFT is None,
+        f"fredholm does not know its {', '.join(_other_parts(layer))}": _other_parts(layer),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)

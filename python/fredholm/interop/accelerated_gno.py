@@ -12,7 +12,7 @@ from neuralop.layers.neighbor_search import NeighborSearch, native_neighbor_sear
 from torch import Tensor
 from torch.nn import functional
 
-from .._user_code import is_exactly
+from .._user_code import call_on_copies, is_exactly
 from ..domains.checks import check_parameter, holds_without_waiting, widened
 from ..domains.tiles import tiles
 from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, mlp_sum
@@ -47,7 +47,7 @@ class AcceleratedIntegralTransform(IntegralTransform):
         factors = neighbors.get("weights")
         factors = weights if factors is None else factors
         if factors is not None and self.weighting_fn is not None:
-            factors = self.weighting_fn(factors[None, :, None]).squeeze((0, -1))
+            factors = call_on_copies(self.weighting_fn, factors[None, :, None]).squeeze((0, -1))
         pairs = Pairs(None, None, offsets, indices, None if factors is None else widened(factors))
         layers = _layers(self.channel_mlp)
         reads_f = f_y is not None and self.transform_type.startswith("nonlinear")
@@ -136,6 +136,7 @@ class AcceleratedNeighborSearch(NeighborSearch):
             (data.dim(), queries.dim()) != (2, 2)
             or 0 in (*data.shape, *queries.shape)
             or not radius > 1e-7
+            or self.search_fn is not native_neighbor_search
         ):
             return super().forward(data, queries, radius)
         x, y = (widened(t.detach()) for t in (queries, data))
@@ -175,7 +176,7 @@ def _kept_by_cdist(
 def obstacle(layer: Any) -> str | None:
     """Why the layer cannot be accelerated, if it cannot."""
     if type(layer) not in (IntegralTransform, NeighborSearch) or "forward" in vars(layer):
-        return f"this {type(layer).__name__} has a forward of its own"
+        return f"this {type(layer).__name__} is a subclass, or has a forward of its own"
     if type(layer) is NeighborSearch:
         return None if layer.search_fn is native_neighbor_search else "it searches with Open3D"
     if _layers(layer.channel_mlp) is None:

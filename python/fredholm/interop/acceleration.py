@@ -19,6 +19,9 @@ def accelerate(model: Model) -> Model:
     spectral formula. Parameters, hooks and `state_dict` keys are untouched, so optimisers and
     checkpoints stay valid. A warning lists each layer that was left alone, with the reason.
 
+    At the first call with each class of shape, a spectral layer is compared with the original on a
+    small input. If they differ, such calls run the original, with a warning.
+
     >>> from neuralop.models import FNO
     >>> model = fh.interop.accelerate(FNO((12, 12), 1, 1, 32))
     """
@@ -42,12 +45,14 @@ def accelerate(model: Model) -> Model:
             if not isinstance(layer, kind):
                 continue
             found += 1
-            if type(layer) is faster:
+            if isinstance(layer, faster):
                 continue
             if reason := obstacle(layer):
                 left.append(f"{name or 'the model'}: {reason}")
             else:
                 layer.__class__ = faster
+                if isinstance(layer, conv.AcceleratedSpectralConv):
+                    layer.note_settings()
     if left:
         warnings.warn("accelerate left these layers alone:\n  " + "\n  ".join(left), stacklevel=2)
     elif not found:

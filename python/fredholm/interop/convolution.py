@@ -15,6 +15,11 @@ from ..ops.spectral.sampling import grid_spec
 from ..ops.spectral.transform import expand, project
 
 
+def axes_of(t: Tensor) -> tuple[int, ...]:
+    """The sizes after the first two. `jit.trace` gives them as tensors, and must fix them."""
+    return tuple(map(int, t.shape[2:]) if torch.jit.is_tracing() else t.shape[2:])
+
+
 def output_size(layer: Any, x: Tensor, output_shape: Sequence[int] | None) -> tuple[int, ...]:
     if output_shape is not None:
         size = check_counts("output_shape", output_shape)
@@ -25,11 +30,11 @@ def output_size(layer: Any, x: Tensor, output_shape: Sequence[int] | None) -> tu
             )
         return size
     if layer.resolution_scaling_factor is None:
-        return tuple(x.shape[2:])
+        return axes_of(x)
     return tuple(
         [
             round(n * factor)
-            for n, factor in zip(x.shape[2:], layer.resolution_scaling_factor, strict=True)
+            for n, factor in zip(axes_of(x), layer.resolution_scaling_factor, strict=True)
         ]
     )
 
@@ -92,7 +97,7 @@ def convolve(
         spectrum = spectrum + torch.nn.functional.pad(bias[..., None].to(spectrum.dtype), padding)
         bias = None
     last = 2 * (kept[-1] - 1)
-    variant = "edge" if last == x.shape[-1] or last == size[-1] else "whole"
+    variant = "edge" if last == source.shape[-1] or last == size[-1] else "whole"
     key = spectrum_key(
         kept, [first + shift for first, shift in zip(lowest, shifts, strict=True)], variant
     )

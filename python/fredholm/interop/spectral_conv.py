@@ -6,12 +6,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils import _pytree as pytree
 
 from ..bases.basis import MAX_AXES
 from ..domains import resample
 from ..domains.checks import check_count, check_counts
 from ..domains.grid import unit_grid
-from .convolution import check_grid_input, convolve, kept_modes, output_size
+from .convolution import axes_of, check_grid_input, convolve, kept_modes, output_size
+
+
+class _Weight(nn.ParameterDict):
+    """Holds the key `tensor`, and stands for it in torch's functions, as neuraloperator's does."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.to_tensor().shape
+
+    def to_tensor(self) -> Tensor:
+        return self["tensor"]
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = pytree.tree_map_only(cls, cls.to_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _refuse_newer(options: dict[str, Any]) -> None:
+    """Newer versions pass keywords for further features, which None turns off."""
+    for name, value in options.items():
+        if value is not None:
+            raise TypeError(
+                f"{name} is {value!r}, but fh.interop.SpectralConv has no such feature. Pass None, "
+                "or use neuraloperator's own layer for this model."
+            )
 
 
 class SpectralConv(nn.Module):
@@ -22,7 +51,8 @@ class SpectralConv(nn.Module):
     c is the mean of x exp(-2 pi i k.p) over the grid. mu is 1 where the last component of k is 0 or
     a grid's Nyquist frequency, and 2 elsewhere. It computes this on every grid and at every output
     size. The arguments and the state keys are those of neuraloperator's layer; factorised,
-    separable, complex and reduced-precision layers are refused.
+    separable, complex and reduced-precision layers are refused. The formula is real, so
+    `enforce_hermitian_symmetry` changes nothing. Other keywords of newer versions must be None.
 
     >>> fh.interop.SpectralConv(3, 5, (8, 8))(torch.randn(2, 3, 17, 16), output_shape=(9, 32)).shape
     torch.Size([2, 5, 9, 32])
@@ -47,8 +77,12 @@ class SpectralConv(nn.Module):
         init_std: float | str = "auto",
         fft_norm: str = "forward",
         device: torch.device | str | None = None,
+        enforce_hermitian_symmetry: bool = True,
+        **newer: Any,
     ) -> None:
         super().__init__()
+        _refuse_newer(newer)
+        self.enforce_hermitian_symmetry = enforce_hermitian_symmetry
         for name, value, supported in (
             ("complex_data", complex_data, (False,)),
             ("separable", separable, (False,)),
@@ -81,7 +115,7 @@ class SpectralConv(nn.Module):
         self.resolution_scaling_factor = factors
         std = (2 / (in_channels + out_channels)) ** 0.5 if init_std == "auto" else float(init_std)
         shape = (in_channels, out_channels, *self.max_n_modes)
-        self.weight = nn.ParameterDict(
+        self.weight = _Weight(
             {"tensor": std * torch.randn(shape, dtype=torch.cfloat, device=device)}
         )
         self.bias = (
@@ -100,12 +134,13 @@ class SpectralConv(nn.Module):
         *leading, last = self._per_axis("n_modes", n_modes)
         self._n_modes = [*leading, last // 2 + 1]
 
-    def forward(self, x: Tensor, output_shape: Sequence[int] | None = None) -> Tensor:
+    def forward(self, x: Tensor, output_shape: Sequence[int] | None = None, **newer: Any) -> Tensor:
+        _refuse_newer(newer)
         weight = self.weight["tensor"]
         check_grid_input(x, weight)
         size = output_size(self, x, output_shape)
-        stored = weight.shape[2:]
-        kept = kept_modes(self.n_modes, stored, x.shape[2:], size)
+        stored = axes_of(weight)
+        kept = kept_modes(self.n_modes, stored, axes_of(x), size)
         starts = [*[m // 2 - k // 2 for m, k in zip(stored[:-1], kept[:-1], strict=True)], 0]
         return convolve(x, weight, self.bias, starts, kept, size, [0] * self.order).to(x.dtype)
 
