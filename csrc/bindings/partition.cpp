@@ -20,6 +20,14 @@ void gather(const Call& call, const VectorsFields& vectors, Array factors, Array
          Gather{make<Vectors>(vectors), factors, distances, places, row_step, column_step, out, p});
 }
 
+void moments(const Call& call, const VectorsFields& vectors, Array factors, Array distances,
+             Array out, double p) {
+  Gather args{make<Vectors>(vectors), factors, distances, Array{}, 0, 1, out, p};
+  args.row_step = args.count;
+  args.is_moment = true;
+  invoke(call, args);
+}
+
 void hats(const Call& call, Array distances, Array radii, Array grad, Array out, Index rows,
           Index count) {
   invoke(call, Hats{distances, radii, grad, out, rows, count});
@@ -31,6 +39,7 @@ void bind_partition(pybind11::module_& module) {
   module.def("distances", &distances);
   module.def("pair_sums", &pair_sums);
   module.def("gather", &gather);
+  module.def("moments", &moments);
   module.def("hats", &hats);
 }
 

@@ -26,8 +26,8 @@ struct Vectors {
   }
 };
 
-// Which formula an exponent p selects. 0 stands for no norm at all.
-enum class Norm : std::uint8_t { kNone, kSum, kEuclidean, kLargest, kPower };
+// Which formula an exponent p selects. 0 stands for no norm at all. No p selects kMoment.
+enum class Norm : std::uint8_t { kNone, kSum, kEuclidean, kLargest, kPower, kMoment };
 
 FH_INLINE Norm norm_of(double p) {
   if (p == 0) return Norm::kNone;
@@ -66,12 +66,15 @@ struct PairSums : Vectors {
 // With p = 0 the term is y[j, k], and there is no x. Otherwise it is the derivative of the norm:
 // sign(e) (|e| / distances[i, j])^(p - 1) for e = x[i, k] - y[j, k], and 0 at the distance 0. The
 // weights are optional. For an infinite p, `places` is PairSums' result, and ties share the term.
+//
+// With `is_moment`, the term is multiplied by e. That is p times the derivative in the weight.
 struct Gather : Vectors {
   Array factors, distances, places;  // at [i * row_step + j * column_step]
   Index row_step = 0;
   Index column_step = 0;
   Array out;
   double p = 0;
+  bool is_moment = false;  // for a finite p above 0
 };
 
 // out[i, j] = m[i, j] / sum_l m[i, l] for m = max(radii[j] - distances[i, j], 0), which is NaN in a

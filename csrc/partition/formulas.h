@@ -86,8 +86,9 @@ struct Formulas {
     if (factor == 0 || norm == Norm::kNone || norm == Norm::kSum) return {factor, 0};
     const T d = args.distances.as<T>()[at];
     if (d == 0) return {0, 0};
-    if (norm == Norm::kEuclidean) return {factor * reciprocal(d), 0};
+    if (norm == Norm::kEuclidean) return euclidean_pair(factor, reciprocal(d));
     if (norm == Norm::kPower) return {factor, reciprocal(d)};
+    if (norm == Norm::kMoment) return {factor * d, reciprocal(d)};
     const T share = std::fabs(args.places.as<T>()[at]);
     return {share < kWhole ? factor * share : factor, d};
   }
@@ -97,17 +98,30 @@ struct Formulas {
     if constexpr (kNorm == Norm::kNone) {
       return sum + factor * y;
     } else if constexpr (kNorm == Norm::kEuclidean) {
-      return sum + factor * (x - y);
+      return sum + factor * ((x - y) * scale);
     } else if constexpr (kNorm == Norm::kLargest) {
       return M::abs(x - y) < scale ? sum : sum + M::times_sign(factor, x - y);
     } else if constexpr (kNorm == Norm::kSum) {
       return sum + factor * M::sign(x - y);
+    } else if constexpr (kNorm == Norm::kMoment) {
+      const V ratio = M::abs(x - y) * scale;
+      if (p == 1) return sum + factor * ratio;
+      return sum + factor * (p == 2 ? ratio * ratio : power(ratio, p));
     } else {
       return sum + M::times_sign(factor * power(M::abs(x - y) * scale, p - 1), x - y);
     }
   }
 
  private:
+  // The scale joins the factor and becomes 1, unless it would take that out of range.
+  static FH_INLINE Pair euclidean_pair(T factor, T scale) {
+    constexpr T kFar = sizeof(T) == 4 ? T(1e10) : T(1e100);
+    const T joined = factor * scale;
+    const bool vanishes = scale < 1 / kFar && scale > 0 && std::fabs(joined) < T(kLeast);
+    const bool overflows = scale > kFar && std::fabs(joined) > T(kMost);
+    return vanishes || overflows ? Pair{factor, scale} : Pair{joined, 1};
+  }
+
   // Finite for every positive number.
   static FH_INLINE T reciprocal(T x) {
     constexpr T kSmallest = sizeof(T) == 4 ? T(1.2e-38) : T(2.3e-308);
@@ -126,9 +140,15 @@ void with_norm(double p, const Body& body) {
     case Norm::kSum: return body(Int<static_cast<int>(Norm::kSum)>{});
     case Norm::kEuclidean: return body(Int<static_cast<int>(Norm::kEuclidean)>{});
     case Norm::kLargest: return body(Int<static_cast<int>(Norm::kLargest)>{});
-    case Norm::kPower: return body(Int<static_cast<int>(Norm::kPower)>{});
+    default: return body(Int<static_cast<int>(Norm::kPower)>{});
       // clang-format on
   }
+}
+
+template <class Body>
+void with_term(const Gather& args, const Body& body) {
+  if (args.is_moment) return body(Int<static_cast<int>(Norm::kMoment)>{});
+  with_norm(args.p, body);
 }
 
 }  // namespace fredholm

@@ -34,6 +34,7 @@ struct Task {
   Index pitch;
   T* tile;
   Index cuts[kGroups + 1][kRows] = {};  // where each group starts in each row's list
+  bool skipped = false;                 // whether the lists lack a scaled Euclidean pair
 
   // A maximum without a tie changes one number, and needs no entry.
   FH_INLINE bool add_at_place(const Gather& own, Index i, Index j, T factor) const {
@@ -58,6 +59,10 @@ struct Task {
         const auto pair = Formulas<Math<T>>::pair_at(own, kNorm, top + i, first + j);
         if (pair.factor == 0) return;
         if (kNorm == Norm::kLargest && add_at_place(own, top + i, first + j, pair.factor)) return;
+        if (kNorm == Norm::kEuclidean && pair.scale != 1) {
+          skipped = true;
+          return;
+        }
         entries[i * pitch + sizes[i]++] = {j, pair};
       };
       const Index last = smaller(count, (g + 1) * kGroup);
@@ -97,7 +102,7 @@ struct Task {
     for (const Entry<T>* entry = run.first; entry != run.last; ++entry) {
       const T* y = run.y + (entry->j - run.base) * run.step + shift;
       const Vec<T> factor = broadcast(entry->pair.factor);
-      const Vec<T> scale = broadcast(entry->pair.scale);
+      const Vec<T> scale = broadcast(kNorm == Norm::kEuclidean ? T(1) : entry->pair.scale);
       FH_UNROLL
       for (int c = 0; c < C; ++c) {
         sums[c] = Formulas<Math<T>>::template add_term<kNorm>(sums[c], x[c], load(y + c * L, count),
@@ -148,6 +153,23 @@ struct Task {
     }
   }
 
+  // The pairs at extreme distances, which would cost every listed pair a further product.
+  __attribute__((noinline)) void add_skipped() const {
+    const T* weights = args.weights.as<T>();
+    for (Index i = top; i < top + rows; ++i) {
+      const T* x = args.x_row<T>(i);
+      T* out = args.out.as<T>() + i * args.length;
+      for (Index j = 0; j < args.count; ++j) {
+        const auto [factor, scale] = Formulas<Math<T>>::pair_at(args, kNorm, i, j);
+        if (factor == 0 || scale == 1) continue;
+        const T* y = args.y_row<T>(i, j);
+        for (Index k = begin; k < end; ++k) {
+          out[k] += (x[k] - y[k]) * scale * (weights == nullptr ? T(1) : weights[k]) * factor;
+        }
+      }
+    }
+  }
+
   void run() {
     for (Index i = 0; i < rows && started(0); ++i) {
       clear(args.out.as<T>() + (top + i) * args.length + begin, end - begin);
@@ -157,6 +179,7 @@ struct Task {
       const bool shares = list(first, count) > 8 * count && args.y_step == 0;
       shares ? sum_from_tiles(first, count) : sum_in_place(first, count);
     }
+    if (kNorm == Norm::kEuclidean && skipped) add_skipped();
   }
 };
 
@@ -173,7 +196,7 @@ void gather(const Gather& args, Context& context) {
   const PerWorker<T> tiles(context, workers, kGroup * kPiece);
   if (!context.ready()) return;
 
-  with_norm(args.p, [&](auto code) {
+  with_term(args, [&](auto code) {
     // Workers take turns, since neighbouring rows tend to have equally long lists.
     parallel_for(context, workers, workers, [&](int worker, Index /*begin*/, Index /*end*/) {
       for (Index task = worker; task < tasks && !context.interrupted(); task += workers) {

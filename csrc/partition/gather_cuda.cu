@@ -40,7 +40,8 @@ struct GatherKernel {
       for_lanes(pair.factor != 0, [&](int other) {
         const T factor = __shfl_sync(0xffffffffU, pair.factor, other);
         T scale = 0;
-        if constexpr (kNorm >= Norm::kLargest) scale = __shfl_sync(0xffffffffU, pair.scale, other);
+        if constexpr (kNorm >= Norm::kEuclidean)
+          scale = __shfl_sync(0xffffffffU, pair.scale, other);
         const T* row = args.y_row<T>(i, first + other);
         T y[kEach];
         FH_UNROLL
@@ -68,7 +69,7 @@ struct GatherKernel {
 
 template <class T>
 void gather(const Gather& args, Context& context) {
-  with_norm(args.p, [&](auto code) {
+  with_term(args, [&](auto code) {
     using Kernel = GatherKernel<T, static_cast<Norm>(decltype(code)::value)>;
     const Index spans = ceil_div(args.length, 32 * Kernel::kEach);
     launch(context, Kernel{args}, ceil_div(args.rows, Kernel::kRows) * spans, 0);

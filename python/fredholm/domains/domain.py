@@ -59,6 +59,14 @@ class Domain:
         """The weights as (1 or batch, 1, *shape), in the same precision."""
         raise NotImplementedError
 
+    def _scaled_measure(self, like: Tensor, p: float = 1) -> tuple[Tensor, Tensor | None]:
+        """`_measure` over a volume that keeps it in range, and the p-th root of that volume.
+
+        The weights of a tiny or a huge domain can leave a precision in which a norm still fits.
+        The root is (1 or batch, 1), or None for 1. `rescaled` applies it.
+        """
+        return self._measure(like), None
+
     def _masked(self, u: Tensor) -> Tensor:
         """`u` with 0 at the absent points."""
         return u
@@ -73,6 +81,11 @@ class Domain:
 
     def _check_serves(self, u: Tensor, name: str, role: str) -> None:
         """Raises unless the domain suits the batch size and the device of `u`."""
+
+
+def rescaled(sums: Tensor, root: Tensor | None) -> Tensor:
+    """(batch, any) times the root from `_scaled_measure`, in the higher of their precisions."""
+    return sums if root is None else sums * root
 
 
 def box_key(bounds: Bounds | None) -> str:
@@ -143,5 +156,6 @@ def integrate(u: Tensor, domain: Domain) -> Tensor:
     tensor([[0.2500]], dtype=torch.float64)
     """
     check_function(u, domain, sharded=True)
-    own = (widened(domain._masked(u)) * domain._measure(u)).flatten(2).sum(2)
+    weights, volume = domain._own()._scaled_measure(u)
+    own = rescaled((widened(domain._masked(u)) * weights).flatten(2).sum(2), volume)
     return domain._summed(own).to(u.dtype)

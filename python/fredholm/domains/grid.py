@@ -16,6 +16,7 @@ from .rounding import Rounding, grid_rounding
 from .rules import check_nodes, check_rule, nodes_and_weights
 
 _MAX_NODES = 1 << 32
+_ORDINARY_VOLUME = 1e12
 _CPU = torch.device("cpu")
 
 
@@ -84,6 +85,14 @@ class Grid(Domain):
         return self._table("weights", working_dtype(like.dtype), like.device).view(
             1, 1, *self.shape
         )
+
+    def _scaled_measure(self, like: Tensor, p: float = 1) -> tuple[Tensor, Tensor | None]:
+        sides = [high - low for low, high in self.bounds]
+        if 1 / _ORDINARY_VOLUME < math.prod(sides) < _ORDINARY_VOLUME:
+            return self._measure(like), None
+        root = math.prod([side ** (1 / p) for side in sides])
+        weights = unit_grid(self.shape, self.rule)._measure(like)
+        return weights, like.new_full((1, 1), root, dtype=torch.float64)
 
     def _axis(self, axis: int, device: torch.device, kind: str = "points") -> Tensor:
         """One axis's nodes or weights on [0, 1], in float64."""

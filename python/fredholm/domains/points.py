@@ -163,6 +163,13 @@ class Points(Domain):
     def _measure(self, like: Tensor) -> Tensor:
         return torch.atleast_2d(self.weights)[:, None].to(working_dtype(like.dtype))
 
+    def _scaled_measure(self, like: Tensor, p: float = 1) -> tuple[Tensor, Tensor | None]:
+        dtype = working_dtype(like.dtype)
+        weights = torch.atleast_2d(self.weights).to(torch.promote_types(self.weights.dtype, dtype))
+        limits = torch.finfo(weights.dtype)
+        volume = weights.detach().sum(1, keepdim=True).clamp(limits.tiny, limits.max)
+        return (weights / volume)[:, None].to(dtype), volume ** (1 / p)
+
     def _masked(self, u: Tensor) -> Tensor:
         present = self._present()
         if holds_without_waiting(present) and len(present) in (1, len(u)):

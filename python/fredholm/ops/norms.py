@@ -11,7 +11,7 @@ from ..domains import Domain, Points, Sharded
 from ..domains.checks import check_count, widened
 from ..domains.collectives import joined_norms
 from ..domains.derivatives import derivatives
-from ..domains.domain import check_function
+from ..domains.domain import check_function, rescaled
 from ..domains.interpolation import precise_points
 from ..domains.tiles import exact_distances, tiles
 
@@ -81,9 +81,13 @@ def _norm(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
     if u.numel() == 0:
         return u.flatten(1).sum(1)
     with torch.autocast(u.device.type, enabled=False):
-        # On a card, TF32 could round the products that differentiate.
-        terms = norm_terms(u.double() if k > 0 and u.is_cuda else widened(u), domain, k)
-        result = lebesgue(terms.flatten(1, 2), domain._measure(u).flatten(2), p)
+        weights, root = domain._scaled_measure(u, p)
+        # On a card, TF32 could round the products that differentiate. On a scaled domain, the
+        # derivatives may leave the range of a precision in which their norm still fits.
+        is_precise = k > 0 and (u.is_cuda or root is not None)
+        terms = norm_terms(u.double() if is_precise else widened(u), domain, k)
+        sums = lebesgue(terms.flatten(1, 2), weights.flatten(2), p)
+        result = rescaled(sums[:, None], root)[:, 0]
         if isinstance(norm, Holder):
             result = result + _seminorm(highest_terms(terms, domain, k), domain, norm.alpha)
     return result.to(u.dtype)

@@ -41,6 +41,14 @@ def _backward_shapes(
     return [tuple(t.shape) if need else (0,) for t, need in zip((x, y), needs, strict=True)]
 
 
+def _moments_shape(
+    grad: Tensor, x: Tensor, y: Tensor, weights: Tensor, out: Tensor, p: float
+) -> Shape:
+    expect("grad", grad, _shape(x, y, weights, p))
+    expect("out", out, grad.shape)
+    return tuple(weights.shape)
+
+
 def _labels_shape(x: Tensor, y: Tensor, labels: Tensor, levels: Tensor) -> Shape:
     expect("levels", levels, _shape(x, y, labels))
     return tuple(levels.shape)
@@ -78,6 +86,16 @@ def _backward_native(
     return of_x, of_y
 
 
+def _moments_native(
+    grad: Tensor, x: Tensor, y: Tensor, _: Tensor, out: Tensor, p: float
+) -> Tensor | None:
+    if p > _STEEPEST:
+        return None
+    rows, vectors = x.new_empty(x.shape), native.vectors(x, y, None, len(x))
+    backend.call("moments", x, vectors, grad.contiguous(), out.contiguous(), rows, p)
+    return rows.sum(0)
+
+
 def _matmul(x: Tensor, y: Tensor, weights: Tensor, p: float) -> Tensor | None:
     return euclidean.distances(x, y, weights) if p == 2 and euclidean.is_possible(x) else None
 
@@ -104,6 +122,11 @@ def _cut_backward(*args: Any) -> tuple[Any, ...]:
     x, y = x.nan_to_num(0, 0, 0), y.nan_to_num(0, 0, 0)
     out = _measuring(x, y, weights, p)
     return (grad[: len(x), : len(y)], x, y, weights, out, p, *needs)
+
+
+def _cut_moments(*args: Any) -> tuple[Any, ...]:
+    grad, x, y, weights, out, p = args
+    return _cut_backward(grad, *_cut(x, y, weights)[:3], out, p)
 
 
 def _cut_labels(x: Tensor, y: Tensor, labels: Tensor, levels: Tensor) -> tuple[Tensor, ...]:
@@ -149,6 +172,18 @@ def _backward_reference(
     return tuple(t if need else x.new_zeros(0) for t, need in zip(both, needs, strict=True))
 
 
+def _moments_reference(
+    grad: Tensor, x: Tensor, y: Tensor, weights: Tensor, _: Tensor, p: float
+) -> Tensor:
+    def terms(rows: slice, e: Tensor) -> Tensor:
+        d, factors = _lengths(e, weights, p)[..., None], grad[rows, :, None]
+        is_left_out = (d == 0) | ((factors == 0) & ~d.isfinite())
+        d = torch.where(is_left_out, 1, d)
+        return (factors * d * (torch.where(is_left_out, 0, e) / d).abs() ** p).sum(1)
+
+    return _by_rows(x, y, terms).sum(0)
+
+
 def _labels_reference(x: Tensor, y: Tensor, labels: Tensor, levels: Tensor) -> Tensor:
     found = _by_rows(x, y, lambda rows, e: (~(e.abs() < levels[rows, :, None]) * labels).amax(2))
     return torch.where(levels == 0, 0, found)
@@ -163,17 +198,11 @@ def _vjp(
     p: float,
     out: Tensor,
 ) -> tuple[Tensor | None, ...]:
-    weighs = needs[2] and p != math.inf
-    of_x, of_y = _backward(
-        grad, x, y, weights, out.detach(), p, needs[0] or weighs, needs[1] or weighs
-    )
-    of_weights = None
-    if weighs:
-        # Scaling column k of both matrices by s acts as scaling its weight by s^p. The origin
-        # changes nothing but the rounding.
-        origin = y.detach().mean(0)
-        moment = ((x - origin) * of_x).sum(0) + ((y - origin) * of_y).sum(0)
-        of_weights = moment / (p * torch.where(weights == 0, 1, weights))
+    of_x = of_y = of_weights = None
+    if needs[0] or needs[1]:
+        of_x, of_y = _backward(grad, x, y, weights, out.detach(), p, needs[0], needs[1])
+    if needs[2] and p != math.inf:
+        of_weights = _moments(grad, x, y, weights, out.detach(), p) / p
     return of_x if needs[0] else None, of_y if needs[1] else None, of_weights
 
 
@@ -198,6 +227,19 @@ _backward: Op = define(
         _backward_reference,
         {"native": _backward_native, "matmul": _backward_matmul},
         Probe(_cut_backward, data=(0,)),
+    ),
+)
+# p times the gradient of the weights. It sums each pair's own differences, since no one origin is
+# near to all centres.
+_moments: Op = define(
+    "distance_moments(Tensor grad, Tensor x, Tensor y, Tensor weights, Tensor out, float p) "
+    "-> Tensor",
+    shapes=_moments_shape,
+    compute=Choice(
+        "distance_moments",
+        _moments_reference,
+        {"native": _moments_native},
+        Probe(_cut_moments, data=(0,)),
     ),
 )
 # The greatest label among the places where |x[i] - y[j]| reaches levels[i, j], or 0 at the level 0.

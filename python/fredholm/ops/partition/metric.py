@@ -8,7 +8,7 @@ from torch import Tensor
 from ...domains import Domain, Points, Sharded
 from ...domains.checks import check_real, widened, working_dtype
 from ...domains.collectives import joined_norms
-from ...domains.domain import check_function
+from ...domains.domain import check_function, rescaled
 from ..norms import Holder, Norm, highest_terms, norm_terms, order_and_exponent, sharded_exponent
 from .holder import seminorm_distances
 from .lp import lp_distances
@@ -37,7 +37,7 @@ def working_distances(u: Tensor, centers: Tensor, domain: Domain | None, norm: N
         return joined_norms(working_distances(u, centers, domain.local, p), p, domain.group)
     _check_pair(u, centers, domain)
     if domain is None or domain._meshes() == 1:
-        metric = Metric(domain, norm)
+        metric = Metric(domain, norm, u)
         return metric.between(metric.embed(u), metric.embed(centers))
     points, weights = (
         domain.points.expand(len(u), -1, -1),
@@ -82,11 +82,15 @@ def _check_pair(u: Tensor, centers: Tensor, domain: Domain | None) -> None:
 class Metric:
     """A norm on one mesh. `embed` does what depends on a single function, once."""
 
-    def __init__(self, domain: Domain | None, norm: Norm) -> None:
+    def __init__(self, domain: Domain | None, norm: Norm, like: Tensor) -> None:
         self.domain, self.norm = domain, norm
         self.order, self.p = order_and_exponent(norm)
         if domain is None and (self.order > 0 or isinstance(norm, Holder)):
             raise ValueError(f"norm is {norm}, which needs points, but domain is None. Pass one.")
+        if domain is None:
+            self._weights, self._root = like.new_ones(1, dtype=working_dtype(like.dtype)), None
+        else:
+            self._weights, self._root = domain._scaled_measure(like, self.p)
 
     def embed(self, u: Tensor) -> Tensor:
         """(batch, channels, terms, n)"""
@@ -99,14 +103,15 @@ class Metric:
         if self.order == 0:
             return norm_terms(wide, self.domain, 0)
         # In float32, the derivatives' rounding would swamp those of a small difference.
-        return norm_terms(u.double(), self.domain, self.order).to(wide.dtype)
+        terms = norm_terms(u.double(), self.domain, self.order)
+        # They take the root now, since on a tiny box they would overflow without it.
+        return rescaled(terms, self._root).to(wide.dtype)
 
     def between(self, x: Tensor, y: Tensor) -> Tensor:
-        domain = self.domain
-        weights = x.new_ones(1) if domain is None else domain._measure(x).flatten()
-        out = lp_distances(
-            x.flatten(1), y.flatten(1), weights.expand(y.shape[1:]).flatten(), float(self.p)
-        )
+        domain, weights = self.domain, self._weights.flatten().expand(y.shape[1:]).flatten()
+        out = lp_distances(x.flatten(1), y.flatten(1), weights, float(self.p))
+        if self.order == 0 and self._root is not None:
+            out = rescaled(out, self._root).to(out.dtype)
         if not isinstance(self.norm, Holder) or x.numel() == 0:
             return out
         assert domain is not None

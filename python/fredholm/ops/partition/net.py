@@ -69,7 +69,7 @@ def epsilon_net(
     if check_count("start", start, least=0) >= len(samples):
         raise ValueError(f"start is {start}, but there are only {len(samples)} samples.")
     most = len(samples) if count is None else check_count("count", count)
-    metric = Metric(domain, norm)
+    metric = Metric(domain, norm, samples)
     points = metric.embed(samples.detach()).detach().contiguous()
     checked_finite("samples", points)
     # Other kernels round differently, and must still find every sample inside.

@@ -80,21 +80,32 @@ def working_weights(
     check_outside(outside)
     distances = working_distances(u, centers, domain, norm)
     radii = checked_radii(radius, distances, distances.shape[1])
-    weights = hats(_shrunk(distances, radii) if outside == "widen" else distances, radii)
+    if outside == "widen":
+        is_shared = not isinstance(radius, Tensor) or radius.numel() == 1
+        weights = _widened_hats(distances, radii, radii.detach() if is_shared else radii)
+    else:
+        weights = hats(distances, radii)
     if holds(covered := ~weights[:, 0].isnan()) is False:
         _refuse(covered, distances.detach(), radii.detach())
     return weights
 
 
-def _shrunk(distances: Tensor, radii: Tensor) -> Tensor:
-    """As if the radii had grown: the weights depend only on their ratios to the distances.
+def _widened_hats(distances: Tensor, radii: Tensor, proportions: Tensor) -> Tensor:
+    """A widened row's hats are taken in units of its nearest ball, where they are of order 1.
 
-    No infinite distance or ratio enters the graph, where the gradient 0 times it would be NaN.
+    The factor of widening never enters the graph, since it or its gradient can overflow. Nor does
+    a ball out of reach, where the gradient 0 times an infinite ratio would be NaN. Such a row
+    reads only the radii's `proportions`, which are constants if one radius serves all.
     """
-    nearest = (distances.detach() / radii.detach()).argmin(1, keepdim=True)
-    factor = (WIDENING * distances.gather(1, nearest) / radii[nearest]).clamp(min=1)
-    is_far = distances.isinf()
-    return torch.where(is_far, distances, torch.where(is_far, 0, distances) / factor)
+    d, r = distances.detach(), radii.detach()
+    ratios = d / (r / r.amax())
+    least, nearest = ratios.min(1, keepdim=True)
+    is_widened = WIDENING * least > r.amax()
+    is_reached = is_widened & (ratios < WIDENING * least)
+    distance = torch.where(is_widened, distances.gather(1, nearest), 1)
+    reaches = torch.where(is_reached, proportions, 0) / proportions[nearest]
+    depths = torch.where(is_reached, distances, 0) / distance / WIDENING - reaches
+    return hats(torch.where(is_widened, depths, distances - radii), torch.zeros_like(r))
 
 
 def checked_radii(radius: Radius, like: Tensor, count: int) -> Tensor:

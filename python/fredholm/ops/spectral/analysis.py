@@ -99,7 +99,10 @@ def to_coefficients(u: Tensor, basis: Basis, domain: Domain) -> Tensor:
     if isinstance(domain, Grid):
         return project(u, grid_spec(basis._key, domain, domain._box, "measure"))
     points, scale = _in_unit_box(domain, domain, u)
-    values = _by_mesh(domain._masked(u) * (domain._measure(u) * scale), points)
+    # Scaled before rounding, since the weights of a tiny box are below the range of float32.
+    finest = u if u.dtype == torch.float64 else domain.weights
+    weights = (domain._measure(finest) * scale).to(u.dtype)
+    values = _by_mesh(domain._masked(u) * weights, points)
     return project_points(values, points, basis._key, [0] * len(basis.shape)).view(
         *u.shape[:2], *basis.shape
     )

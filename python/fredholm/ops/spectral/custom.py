@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...bases import Custom
 from ...domains import Domain
+from ...domains.domain import rescaled
 from ...domains.tiles import map_tiles
 
 _HIDDEN = 16  # a guess at the temporaries of a user's function, per value that it returns
@@ -23,13 +24,18 @@ def _samples(basis: Custom, domain: Domain, like: Tensor) -> Tensor:
 
 
 def project_custom(u: Tensor, basis: Custom, domain: Domain) -> Tensor:
-    weighted = (domain._masked(u) * domain._measure(u)).flatten(2)
-    with torch.autocast(u.device.type, enabled=False):
+    weights, volume = domain._scaled_measure(u)
+    sums = _sums((domain._masked(u) * weights).flatten(2), basis, domain)
+    return rescaled(sums.flatten(1), volume).to(sums.dtype).view_as(sums)
+
+
+def _sums(weighted: Tensor, basis: Custom, domain: Domain) -> Tensor:
+    with torch.autocast(weighted.device.type, enabled=False):
         if basis.samples is not None:
-            return weighted @ _samples(basis, domain, u).mT
-        x = domain._coordinates_for_users(u)
+            return weighted @ _samples(basis, domain, weighted).mT
+        x = domain._coordinates_for_users(weighted)
         parts = map_tiles(
-            lambda piece: weighted[..., piece] @ basis._evaluate(x[:, piece], u.dtype).mT,
+            lambda piece: weighted[..., piece] @ basis._evaluate(x[:, piece], weighted.dtype).mT,
             x.shape[1],
             x.shape[0] * basis.shape[0] * _HIDDEN,
         )
