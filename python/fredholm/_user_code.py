@@ -19,6 +19,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 Module = TypeVar("Module", bound=nn.Module)
 
+_WATCHERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")
+
 
 def is_exactly(
     module: object, kind: type[Module], methods: Sequence[str] = ("forward",)
@@ -33,7 +35,7 @@ def is_exactly(
         return False
     if overrides(module, kind, ("__call__", *methods)):
         return False
-    return all(t is None or _is_plain(t) for t in module._parameters.values())
+    return all(map(_is_plain, module._parameters.values()))
 
 
 def overrides(module: object, kind: type, methods: Sequence[str]) -> bool:
@@ -48,17 +50,26 @@ def overrides(module: object, kind: type, methods: Sequence[str]) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it runs a hook: its own, or one for all modules."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
+    """Whether calling it runs a hook: its own, or a user's for all modules."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return True
+    if module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if not (
+        torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
-    )
+    ):
+        return False
+    hooks = [
+        *torch_module._global_forward_hooks.values(),
+        *torch_module._global_forward_pre_hooks.values(),
+        *torch_module._global_backward_hooks.values(),
+        *torch_module._global_backward_pre_hooks.values(),
+    ]
+    # torch's counters of operations and memory only watch, and should see what runs without them.
+    return not all(getattr(hook, "__module__", None) in _WATCHERS for hook in hooks)
 
 
 def current(module: nn.Module, name: str) -> Any:
@@ -72,8 +83,8 @@ def current(module: nn.Module, name: str) -> Any:
     return getattr(module, name)
 
 
-def _is_plain(t: Tensor) -> bool:
-    if type(t) is nn.Parameter or type(t) is Tensor:
+def _is_plain(t: Tensor | None) -> bool:
+    if type(t) is nn.Parameter or t is None or type(t) is Tensor:
         return True
     # Tracing puts fake tensors in the place of plain ones.
     return torch.compiler.is_compiling() and not hasattr(t, "__tensor_flatten__")

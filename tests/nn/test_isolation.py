@@ -2,10 +2,23 @@
 
 import pytest
 import torch
+from torch import nn
 
 import fredholm as fh
 from invertible_cases import scattered
-from models import FINER, MODELS, assert_same, call, gradients, inputs, results, trained
+from models import (
+    FINER,
+    MODELS,
+    SMALL,
+    assert_same,
+    call,
+    expanding,
+    gradients,
+    inputs,
+    results,
+    trained,
+    with_gradients,
+)
 
 # The first needs a grid of equal cells, and the second takes no domain.
 ON_POINTS = [name for name in MODELS if name not in ("abel", "spectral_conv")]
@@ -40,6 +53,42 @@ def test_absent_points_reach_no_result_or_gradient(name):
     x, weights = padded(mesh.points[:, 0], junk[::-1])[0], padded(mesh.weights, 0)[0]
     u, present = padded(u, junk)
     assert_same(run(u, x, weights, present), expected, 1e-3)
+
+
+class Naive(nn.Module):
+    """A user's operator, which knows nothing of absent points."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(()))
+
+    def forward(self, u, domain):
+        return self.gain * u + (u * domain.weights.float()).sum(2, keepdim=True).square()
+
+
+FROM_DATA = {
+    "mixture": lambda u, mesh: fh.nn.Mixture.from_data(Naive, u, mesh, center_kind="network"),
+    "transformer": lambda u, mesh: fh.nn.GeneralizedTransformer.from_data(u, u, mesh),
+    "leray_schauder": lambda u, mesh: fh.nn.LeraySchauderOperator.from_data(u, u, mesh, **SMALL),
+    "gavurin": lambda u, mesh: fh.nn.GavurinOperator.from_data(u, u, mesh, **SMALL),
+    "taylor": lambda u, mesh: fh.nn.TaylorPatches.from_data(Naive(), u, mesh, count=2),
+    "atlas": lambda u, mesh: fh.nn.InverseAtlas.from_data(expanding(), u, mesh, 2),
+    "flow": lambda u, mesh: fh.nn.Flow.from_data(u, mesh, fh.bases.Cosine(3), 1),
+}
+
+
+@pytest.mark.parametrize("name", FROM_DATA)
+def test_absent_points_reach_nothing_that_is_fitted_to_data(name):
+    mesh = scattered(15)
+    u, weights = inputs(20, mesh), padded(mesh.weights, 0)[0]
+
+    def run(filling):
+        torch.manual_seed(0)
+        x, samples = padded(mesh.points[:, 0], filling)[0], padded(u, filling)[0]
+        domain = fh.Points(x[:, None], weights, bounds=(0, 1))
+        return with_gradients(FROM_DATA[name](samples, domain), samples[:3], domain)
+
+    assert_same(run([torch.nan, -999.0, 1e30, torch.inf]), run(0.0))
 
 
 @pytest.mark.parametrize("name", MODELS)

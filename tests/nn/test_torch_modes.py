@@ -11,6 +11,7 @@ from models import (
     FINER,
     MODELS,
     assert_same,
+    call,
     constructed,
     gradients,
     inputs,
@@ -20,18 +21,62 @@ from models import (
 )
 
 
-def assert_compiles(model, u, domain, backend):
+def assert_compiles(function, model, u, domain=FINER, backend="eager"):
     torch.compiler.reset()
-    expected = with_gradients(model, u, domain)
-    found = torch.compile(results, backend=backend)(model, u.requires_grad_(), domain)
-    found |= gradients(sum(t.square().sum() for t in found.values()), model, u)
-    assert_same(found, expected, 2e-5)
+    u.requires_grad_()
+
+    def differentiated(function):
+        found = function(model, u, domain)
+        return found | gradients(sum(t.square().sum() for t in found.values()), model, u)
+
+    compiled = torch.compile(function, backend=backend)
+    assert_same(differentiated(compiled), differentiated(function), 2e-5)
+
+
+def output(model, u, domain):
+    return {"forward": call(model, u, domain)}
+
+
+# Tracing takes seconds for each model, so only a release compiles all of them, with their inverses.
+OF_EACH_CLASS = [
+    *("neural_operator", "attention", "equation", "mixture", "deep_sets", "leray_schauder"),
+    *("gavurin", "taylor", "invertible_lifted_chain", "invertible_volterra_linear"),
+    *("invertible_contractive_hammerstein", "injectivized", "atlas", "flow"),
+]
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", OF_EACH_CLASS)
+def test_a_compiled_model_equals_the_eager_one(name):
+    assert_compiles(output, trained(name), inputs())
+
+
+def test_every_public_class_is_compiled():
+    kinds = {type(part) for name in OF_EACH_CLASS for part in constructed(name).modules()}
+    assert {getattr(fh.nn, name) for name in fh.nn.__all__} <= kinds
+
+
+@pytest.mark.release
 @pytest.mark.parametrize("name", MODELS)
-def test_compiled_equals_eager(name):
-    assert_compiles(trained(name), inputs(), FINER, "eager")
+def test_all_compiled_methods_equal_the_eager_ones(name):
+    assert_compiles(results, trained(name), inputs(), backend="aot_eager")
+
+
+@pytest.mark.slow
+def test_a_contractive_layer_compiles_with_inductor():
+    layer, grid = fh.nn.Contractive(fh.kernels.Gaussian(0.1)), fh.Grid(16, rule="midpoint")
+    u = torch.randn(3, 1, 16)
+    torch.compiler.reset()
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(layer)(u, grid), layer(u, grid))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_calls_its_changed_parts():
+    model = trained("neural_operator")
+    for part in (model.lifting.first, model.layers[0].integral):
+        part.register_forward_hook(lambda module, args, out: 2 * out)
+    assert_compiles(output, model, inputs(), backend="aot_eager")
 
 
 @pytest.mark.parametrize("name", MODELS)

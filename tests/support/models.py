@@ -147,11 +147,9 @@ def trained(name):
 
 
 def call(model, u, domain=FINER):
-    """`model` may also be a compiled one."""
-    kind = type(getattr(model, "_orig_mod", model))
-    if issubclass(kind, fh.interop.SpectralConv):
+    if isinstance(model, fh.interop.SpectralConv):
         return model(u)
-    return model(u, domain, project=True) if issubclass(kind, fh.nn.Flow) else model(u, domain)
+    return model(u, domain, project=True) if isinstance(model, fh.nn.Flow) else model(u, domain)
 
 
 def results(model, u, domain=FINER):

@@ -21,6 +21,11 @@ def check_input(u: Tensor, channels: int, parameter: Tensor, name: str = "u") ->
     check_parameter(u, parameter, "the layer", name)
 
 
+def first_parameter(module: nn.Module, otherwise: Tensor) -> Tensor:
+    """It tells the module's precision, even if adapters or quantised layers have replaced parts."""
+    return next((p for p in module.parameters() if p.is_floating_point()), otherwise)
+
+
 def required_domain(domain: Domain | None) -> Domain:
     if domain is None:
         raise ValueError(

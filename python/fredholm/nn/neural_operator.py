@@ -11,7 +11,7 @@ from ..ops.precision import requested_precision
 from ..ops.spectral.analysis import check_basis, checked_domain
 from ..ops.spectral.mlp import mlp
 from .finite_rank import FiniteRank
-from .inputs import check_input
+from .inputs import check_input, first_parameter
 from .operator_layer import OperatorLayer
 
 
@@ -33,7 +33,7 @@ class PointwiseNetwork(nn.Module):
         return self._as_written(u)
 
     def _as_written(self, u: Tensor) -> Tensor:
-        like = next((p for p in self.parameters() if p.is_floating_point()), u)
+        like = first_parameter(self, otherwise=u)
         check_parameter(u, like, "the layer")
         hidden = nn.functional.gelu(self.first(u.movedim(1, -1).to(like.dtype, copy=True)))
         return self.second(hidden).movedim(-1, 1).to(u.dtype).contiguous()
@@ -89,7 +89,7 @@ class NeuralOperator(nn.Module):
     @property
     def basis(self) -> Basis:
         try:
-            return self.layers[0].integral.basis  # type: ignore[union-attr,return-value]
+            return next(iter(self.layers)).integral.basis  # type: ignore[union-attr,return-value]
         except AttributeError:  # the user has wrapped or replaced that layer
             return self._first_basis[0]
 

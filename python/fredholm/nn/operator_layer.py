@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._user_code import is_exactly
 from ..domains import Domain, resample
-from ..domains.checks import widened
+from ..domains.checks import check_parameter, widened
 from ..domains.domain import check_function, check_query
 from ..ops.activation import activate, activation_code
 from ..ops.precision import requested_precision
@@ -98,18 +98,13 @@ class OperatorLayer(nn.Module):
     ) -> Tensor:
         integral, weight, bias = self.integral, self.weight, self.bias
         has_fields = isinstance(weight, nn.Module) or isinstance(bias, nn.Module)
-        check_input(u, self.in_channels, weight if isinstance(weight, Tensor) else u)
         fused = integral if is_exactly(integral, FiniteRank) else None
-        if fused is not None:
+        if fused is None:
+            domain = self._checked_domain(u, domain, needed=query is not None or has_fields)
+        else:
             domain = fused._checked_domain(u, domain)
-        elif domain is None and isinstance(integral, FiniteRank):
-            domain = checked_domain(u, integral.basis, domain)
-        elif domain is not None:
-            check_function(u, domain, sharded=True)
-        elif query is not None or has_fields:
-            raise ValueError(
-                "domain is None, but a query, W(x) and b(x) need it. Pass the domain of u."
-            )
+        if isinstance(weight, Tensor):
+            check_parameter(u, weight, "the layer")
 
         x = skip = widened(u if domain is None else domain._masked(u))
         target = domain if query is None else query
@@ -141,6 +136,18 @@ class OperatorLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return "" if isinstance(self.activation, nn.Module) else f"activation={self.activation!r}"
+
+    def _checked_domain(self, u: Tensor, domain: Domain | None, needed: bool) -> Domain | None:
+        check_input(u, self.in_channels, u)
+        if domain is not None:
+            check_function(u, domain, sharded=True)
+        elif isinstance(self.integral, FiniteRank):
+            return checked_domain(u, self.integral.basis, domain)
+        elif needed:
+            raise ValueError(
+                "domain is None, but a query, W(x) and b(x) need it. Pass the domain of u."
+            )
+        return domain
 
     @property
     def _fused_activation(self) -> str:

@@ -1,7 +1,7 @@
 """Square matrices whose singular values lie within bounds for every value of their parameters."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from ...domains.checks import check_positive
 from ...ops.registration import is_eager
 from ...solvers.direct import by_matrix
+
+Result = TypeVar("Result")
 
 _LARGEST = 30  # the norm that parameters saturate at, so that no inverse below loses many digits
 
@@ -57,12 +59,12 @@ class Memo:
     """
 
     def __init__(self) -> None:
-        self._kept: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._kept: dict[Any, tuple[Tensor, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, ()
 
-    def __call__(self, key: Any, raw: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+    def __call__(self, key: Any, raw: Tensor, compute: Callable[[], Result]) -> Result:
         if (
             (raw.requires_grad and torch.is_grad_enabled())
             or not is_eager()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...domains import Domain, Grid, resample
+from ...domains.interpolation import precise_points
 from ...ops import distances, partition_of_unity
 from ...ops.pointwise import linear
 from ...solvers.chord import Inverse
@@ -110,5 +111,5 @@ def _is_same(first: Domain, second: Domain) -> bool:
     if isinstance(first, Grid) or isinstance(second, Grid):
         return first == second
     return first.bounds == second.bounds and _are_equal(
-        [first.points, first.weights], [second.points, second.weights]
+        *[[precise_points(one, one.points.device), one.weights] for one in (first, second)]
     )

@@ -20,6 +20,7 @@ from ..certificates.networks import Unbounded, network_bound
 from ..certificates.operators import operator_bound
 from ..inputs import takes_domain
 from .base import Invertible, Pushed
+from .bounded import Memo
 
 
 class Coupling(Invertible):
@@ -74,6 +75,7 @@ class Coupling(Invertible):
         )
         self.register_buffer("keep", torch.as_tensor(mask.flatten(), dtype=torch.float32))
         self._takes_domain = takes_domain(operator)
+        self._memo = Memo()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if f"{prefix}kept" in state_dict:  # format 0.1 lists the indices of both parts
@@ -93,12 +95,18 @@ class Coupling(Invertible):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _indices(self) -> tuple[Tensor, Tensor]:
-        """Those of the kept part and of the changed one, found without waiting for the device."""
-        count = self._kept_count
+        """Those of the kept part and of the changed one."""
+        keep, count = self.keep, self._kept_count
         if count is None:
             raise ValueError("keep was on the meta device, so it is unknown. Load a state_dict.")
-        order = (self.keep < 0.5).argsort(stable=True)
-        return order[:count], order[count:]
+
+        def find() -> tuple[Tensor, Tensor]:
+            kept = (keep > 0.5).nonzero_static(size=count)
+            changed = (keep < 0.5).nonzero_static(size=keep.numel() - count)
+            return kept.view(-1), changed.view(-1)
+
+        # The memo compares values, for which the host would wait on another device.
+        return self._memo("indices", keep, find) if keep.is_cpu else find()
 
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
         return self._couple(u, domain, with_log, False)

@@ -38,7 +38,8 @@ class Injectivized(Invertible):
         method: spare_modes gives (I - U Uᵀ) G(u) + delta U a. projection is Kato's rotation of the
             graph, with sqrt(alpha) = delta. It keeps as much of Uᵀ G(u) as a proved Lipschitz bound
             of G allows, which may double the magnification, and none without a bound. That share is
-            a power of two, so it jumps if G is trained further.
+            a power of two, so it jumps if G is trained further, and a hook or an adapter in G
+            voids the bound.
         in_channels, out_channels: needed only if `operator` has no such attributes.
 
     >>> model = fh.nn.NeuralOperator(1, 1, 8, fh.bases.Cosine(4))
@@ -106,6 +107,12 @@ class Injectivized(Invertible):
         """Those of a and of Uᵀ G(u) in the spare modes, and the Lipschitz bound behind the last."""
         if self.method == "spare_modes":
             return self.delta, 0, 0
+        # The bound reads a number from each weight, so tracing it would only break graphs.
+        rotate = self._factors_of_rotation
+        rotate = torch.compiler.disable(rotate) if torch.compiler.is_compiling() else rotate
+        return rotate(domain, like)
+
+    def _factors_of_rotation(self, domain: Domain, like: Tensor) -> tuple[float, float, float]:
         slope = operator_bound(self.operator, domain, like)
         if slope == math.inf:
             return -self.delta, 0, 0

@@ -29,6 +29,7 @@ def choose_centers(
         raise ValueError(f"overlap is {overlap}, but the balls cover the samples only above 1.")
     check_samples("samples", samples, domain)
     samples = widened(samples.detach())
+    samples = samples if domain is None else domain._masked(samples)
     start = int(distances(samples, samples.mean(0, keepdim=True), domain, norm=norm).argmin())
     radius = None if radius is None else check_positive("radius", radius)
     finest = radius / overlap if radius is not None and count is None else None

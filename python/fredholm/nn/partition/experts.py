@@ -40,7 +40,7 @@ class Experts(nn.ModuleList):
                 continue
             is_operator = domain is not None and takes_domain(expert)
             if is_operator not in gathered:
-                source = u if is_operator else at_centers
+                source = domain._masked(u) if domain is not None and is_operator else at_centers
                 gathered[is_operator] = source.index_select(0, rows).split(counts)
             places = [d._of_samples(chosen) for d in (domain, query) if d is not None]
             given = gathered[is_operator][index].clone()  # an expert may work in place

@@ -10,6 +10,7 @@ from ...domains import Domain, integrate
 from ...domains.checks import widened
 from ...domains.interpolation import moved, precise_points
 from ...ops import kernel_integral
+from ..inputs import first_parameter
 
 
 class _Block(nn.Module):
@@ -104,7 +105,7 @@ class TokenNetwork(nn.Module):
     def _embed(self, u: Tensor, domain: Domain) -> Tensor:
         values = (widened(domain._masked(u)).movedim(1, -1) - self.inputs[0]) / self.inputs[1]
         nodes = (precise_points(domain, u.device) - self.nodes[0]) / self.nodes[1]
-        dtype = self.nodes.dtype
+        dtype = first_parameter(self, otherwise=u).dtype
         waves = self.waves(nodes.to(dtype).unflatten(1, domain.shape)).sin()
         return self.embedding(
             torch.cat([values.to(dtype), waves.expand(*values.shape[:-1], -1)], -1)
