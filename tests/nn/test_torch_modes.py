@@ -113,6 +113,15 @@ def test_a_traced_neural_operator_saves_and_trains(basis):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_does_not_assume_that_all_points_are_present():
+    def total(u, weights):
+        return fh.integrate(u, fh.Points(torch.zeros(3, 1), weights))
+
+    traced = torch.jit.trace(total, (torch.ones(1, 1, 3), torch.ones(3)))
+    assert traced(torch.tensor([[[1, torch.nan, 2]]]), torch.tensor([1.0, 0, 1])) == 3
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("query", [None, fh.Grid(7, rule="gauss")])
 @pytest.mark.parametrize("name", [name for name in MODELS if name.startswith("finite_rank")])
 def test_a_traced_finite_rank_layer_serves_any_batch(name, query):

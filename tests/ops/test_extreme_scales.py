@@ -41,6 +41,21 @@ def test_integrals_and_their_norms(side, kind):
         assert_digits(found, torch.full((2,), side**2, dtype=torch.float64))
 
 
+@pytest.mark.parametrize("causal", [False, True, "strict"])
+@pytest.mark.parametrize("kind", ["grid", "points"])
+@pytest.mark.parametrize("side", SIDES)
+def test_kernel_integrals(side, kind, causal, where):
+    u = torch.rand(2, 1, *cube(1, kind).shape, device=where)
+
+    def integral(kernel, u, side):
+        return fh.kernel_integral(kernel, u, cube(side, kind, where), causal=causal)
+
+    expected = integral(fh.kernels.Gaussian(0.3), u.double(), 1).cpu() * side**2
+    assert_digits(integral(fh.kernels.Gaussian(0.3 * side), u / side, side), expected)
+    attention = fh.kernels.Attention(1).to(where)
+    assert_digits(integral(attention, u, side), integral(attention, u, 1).cpu().double())
+
+
 def test_float32_weights_whose_sum_overflows():
     domain, u = fh.Points(torch.rand(100, 1), torch.full((100,), 1e37)), torch.ones(1, 1, 100)
     for found in (fh.norm(u, domain), fh.distances(u, 0 * u, domain)[0]):

@@ -111,7 +111,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 def holds(condition: Tensor) -> bool | None:
     """Whether `condition` is true everywhere, or None where values cannot be read."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
     if condition.is_cuda and torch.cuda.is_current_stream_capturing():
         return None

@@ -9,6 +9,8 @@ from torch import Tensor
 from .checks import Bounds, check_real, widened
 from .rounding import Rounding
 
+ORDINARY_VOLUME = 1e12  # between it and its inverse, float32 has room for the weights
+
 
 class Domain:
     """Weighted points: `Grid` and `Points`, which are immutable pytrees, or `Sharded`.

@@ -11,12 +11,11 @@ from torch.utils import _pytree as pytree
 
 from .checks import Bounds, BoundsLike, check_bounds, check_counts, working_dtype
 from .constants import cached_constants
-from .domain import Domain, box_from_key, box_key
+from .domain import ORDINARY_VOLUME, Domain, box_from_key, box_key
 from .rounding import Rounding, grid_rounding
 from .rules import check_nodes, check_rule, nodes_and_weights
 
 _MAX_NODES = 1 << 32
-_ORDINARY_VOLUME = 1e12
 _CPU = torch.device("cpu")
 
 
@@ -88,7 +87,7 @@ class Grid(Domain):
 
     def _scaled_measure(self, like: Tensor, p: float = 1) -> tuple[Tensor, Tensor | None]:
         sides = [high - low for low, high in self.bounds]
-        if 1 / _ORDINARY_VOLUME < math.prod(sides) < _ORDINARY_VOLUME:
+        if 1 / ORDINARY_VOLUME < math.prod(sides) < ORDINARY_VOLUME:
             return self._measure(like), None
         root = math.prod([side ** (1 / p) for side in sides])
         weights = unit_grid(self.shape, self.rule)._measure(like)

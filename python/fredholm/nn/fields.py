@@ -1,11 +1,13 @@
 """Weights and biases that are modules of the coordinates."""
 
 import math
+from functools import partial
 
 from torch import Tensor, nn
 
-from .._user_code import call_on_copies
+from .._user_code import call_at_coordinates, call_on_copies
 from ..domains import Domain
+from ..domains.checks import working_dtype
 from ..ops.modules import widened_module
 
 
@@ -14,8 +16,9 @@ def field(
 ) -> Tensor:
     """A module of the coordinates, as (1 or batch, *shape, *where.shape)."""
     assert where is not None
-    x = where._coordinates(like)
-    values = call_on_copies(widened_module(module), x)
+    x = where._coordinates_for_users(like)
+    function = partial(call_on_copies, widened_module(module))
+    values = call_at_coordinates(module, function, [x], [], working_dtype(like.dtype))
     if values.shape[:2] != x.shape[:2] or tuple(values.shape[2:]) not in (
         shape,
         (math.prod(shape),),

@@ -82,6 +82,24 @@ def test_a_callable_that_cannot_take_float64_warns_once():
     assert_close(out, fh.kernel_integral(kernel, u, far.to(torch.float32)))
 
 
+class Wave(nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+
+    def forward(self, x):
+        return (x - self.shift).cos()
+
+
+def test_a_layers_fields_get_float64_far_away():
+    def output(shift):
+        integral = fh.nn.KernelIntegral(fh.kernels.Gaussian(0.1), 1)
+        layer = fh.nn.OperatorLayer(integral, weight=Wave(shift), bias=Wave(shift))
+        return layer(LINE.T[None].float(), mesh(LINE + shift))
+
+    assert_close(output(1.7e9), output(0))
+
+
 def test_a_custom_basis_gets_float64_far_away():
     def coefficients(shift):
         basis = fh.bases.Custom(2, lambda x: torch.cat([x - shift, (x - shift).cos()], -1))

@@ -9,11 +9,13 @@ from .sides import Side, count_samples
 
 
 def causal_keys(
-    causal: bool | str, domain: Domain, x: Tensor, y: Tensor, weights: Tensor
+    causal: bool | str, domain: Domain, x: Tensor, sources: Side, volume: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The keys of the queries x and of the sources y, and the weights that go with them."""
+    """The keys of the queries x and of the sources, and the matching weights over `volume`."""
+    y, weights = sources.points, sources.weights
     if causal is True and isinstance(domain, Grid):
         own, other, widths = _on_cells(domain, x, y)
+        widths = widths if volume is None else widths / volume
         own, other, weights = (t.to(weights.dtype) for t in (own, other, widths))
     else:
         x, y = _in_same_order(x.detach(), y.detach(), weights.dtype)

@@ -13,6 +13,7 @@ from ..precision import requested_precision, without_autocast
 from .neighbors import Neighbors
 from .prepared import prepare
 from .sharded import sum_shards
+from .sides import extreme_volume
 
 
 def kernel_integral(
@@ -61,7 +62,8 @@ def kernel_integral(
 
     def integral(values: Tensor, sources: Domain) -> Tensor:
         with without_autocast(u.device):  # which would round coordinates and weights
-            prepared = prepare(kernel, sources, target._own(), u, radius, causal, neighbors)
+            given = (kernel, sources, target._own(), u, radius, causal, neighbors)
+            prepared = prepare(*given, volume=extreme_volume(sources, u))
             return prepared._replace(precision=precision)(values, at_queries)
 
     if not isinstance(domain, Sharded):

@@ -33,6 +33,7 @@ class Integral(NamedTuple):
     radius: float | None
     neighbors: Neighbors | None
     in_float64: bool  # whether the kernel needs its coordinates so
+    volume: Tensor | None  # by which the weights were divided
     precision: str = "float32"  # of a network's or attention's products
 
     @property
@@ -69,6 +70,8 @@ class Integral(NamedTuple):
         summand = Summand(self.kernel, self.alpha, self.in_float64, self.precision)
         given = (summand, queries, self.sources.holding(values), self.keys)
         out = sum_pairs(*given) if self.neighbors is None else sum_on_graph(*given, self.neighbors)
+        if self.volume is not None:
+            out = (out * self.volume).to(out.dtype)
         if queries.present is not None:
             # The weights are NaN where a compiled function has built the query from bad points.
             out = torch.where(queries.present, out, 0) + 0 * queries.weights.detach()
@@ -97,8 +100,11 @@ def prepare(
     radius: float | None,
     causal: bool | str,
     neighbors: Neighbors | None = None,
+    *,
+    volume: Tensor | None = None,
 ) -> Integral:
-    sources = side_of(domain, like)
+    """With `volume`, the weights are divided by it, and the sums multiplied again."""
+    sources = side_of(domain, like, volume)
     queries = sources if query is domain else side_of(query, like)
     if radius is not None:
         neighbors = neighbors_of(queries, sources, radius)
@@ -134,7 +140,7 @@ def prepare(
     keys = Pairs()
     if causal:
         own, other, weights = (
-            causal_keys(causal, domain, queries.points, sources.points, sources.weights)
+            causal_keys(causal, domain, queries.points, sources, volume)
             if alpha is None
             else abel_keys(domain, queries.points, sources)
         )
@@ -146,7 +152,9 @@ def prepare(
         keys, sources = Pairs(own, other), Side(sources.points, weights, *sources[2:])
     if gain is not None:
         sources = Side(sources.points, gain * sources.weights, *sources[2:])
-    return Integral(kernel, g, alpha, queries, sources, keys, radius, neighbors, in_float64)
+    if alpha is not None or is_attention(kernel):  # neither is proportional to those weights
+        volume = None
+    return Integral(kernel, g, alpha, queries, sources, keys, radius, neighbors, in_float64, volume)
 
 
 def _abel_inside(kernel: Kernel) -> kernels.Abel | None:

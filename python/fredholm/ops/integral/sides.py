@@ -1,11 +1,14 @@
 """The queries and the sources of an integral, taken from their domains."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...domains import Domain, Grid, Points
+from ...domains.checks import holds_without_waiting, working_dtype
+from ...domains.domain import ORDINARY_VOLUME
 from ...domains.points import filled
 from ...domains.rounding import middle
 
@@ -28,12 +31,27 @@ class Side(NamedTuple):
         return Side(self.points, self.weights, self.present, filled(u.mT, self.present))
 
 
-def side_of(domain: Domain, like: Tensor) -> Side:
+def extreme_volume(domain: Domain, like: Tensor) -> Tensor | None:
+    """The volume as (1 or batch, 1, 1) in float64, if the weights may not fit `like` without it."""
+    if like.dtype == torch.float64 or like.is_mps:
+        return None
+    if isinstance(domain, Points) and domain.weights.dtype != torch.float64:
+        return None
+    volume = domain._scaled_measure(like)[1]
+    if volume is None or holds_without_waiting(volume.log().abs() < math.log(ORDINARY_VOLUME)):
+        return None
+    return volume[..., None]
+
+
+def side_of(domain: Domain, like: Tensor, volume: Tensor | None = None) -> Side:
     """Absent points take the place and the values of a present one, and have no gradient.
 
     A kernel that is finite on the present pairs is then finite on all, and the weight 0 is enough.
+    The weights are divided by `volume`.
     """
-    weights = domain._measure(like).flatten(1)[..., None]
+    weights = domain._measure(like if volume is None else volume).flatten(1)[..., None]
+    if volume is not None:
+        weights = (weights / volume).to(working_dtype(like.dtype))
     if isinstance(domain, Grid):
         dtype = torch.float32 if like.device.type == "mps" else torch.float64
         return Side(domain._table("points", dtype, like.device)[None], weights, None, None)
