@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
+from .._user_code import current
 from ..bases.basis import MAX_AXES
 from ..domains import resample
 from ..domains.checks import check_count, check_counts
@@ -23,7 +24,7 @@ class _Weight(nn.ParameterDict):
         return self.to_tensor().shape
 
     def to_tensor(self) -> Tensor:
-        return self["tensor"]
+        return current(self, "tensor")
 
     @classmethod
     def __torch_function__(
@@ -136,7 +137,7 @@ class SpectralConv(nn.Module):
 
     def forward(self, x: Tensor, output_shape: Sequence[int] | None = None, **newer: Any) -> Tensor:
         _refuse_newer(newer)
-        weight = self.weight["tensor"]
+        weight = self.weight.to_tensor()
         check_grid_input(x, weight)
         size = output_size(self, x, output_shape)
         stored = axes_of(weight)

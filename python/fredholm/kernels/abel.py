@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._user_code import call_on_copies
+from .._user_code import call_on_copies, current
 from ..domains.checks import check_real, holds, holds_without_waiting
 from .attention import Attention
 from .kernel import Kernel, check_kernel
@@ -63,8 +63,9 @@ class Abel(Kernel):
 
     def _checked_alpha(self, read: Callable[[Tensor], bool | None]) -> Tensor:
         """Raises on a bad alpha, or makes it NaN where `read` cannot tell."""
-        device = self.alpha.device if isinstance(self.alpha, Tensor) else "cpu"
-        alpha = torch.as_tensor(self.alpha, dtype=torch.float64, device=device)
+        given = current(self, "alpha")
+        device = given.device if isinstance(given, Tensor) else "cpu"
+        alpha = torch.as_tensor(given, dtype=torch.float64, device=device)
         usable = (alpha >= 0) & (alpha < 1)
         if alpha.numel() != 1 or read(usable) is False:
             raise ValueError(
