@@ -69,7 +69,7 @@ class Device:
 
     def check(self, run, *expected, ulps=24):
         """Compares the outputs of `run(call, *outputs)` with `expected`."""
-        call = ("cuda", self.dtype == torch.float64, 1, 0, 0, 0, self.allocate)
+        call = ("cuda", self.dtype == torch.float64, 1, 0, 0, 0, self.allocate, None)
         results = []
         for order in ("forward", "reversed", "shuffled"):
             self.monkeypatch.setenv("FREDHOLM_EMULATOR_ORDER", order)
