@@ -98,9 +98,11 @@ class _Blending(torch.nn.Module):
         self.norm = norm
         self.centers = torch.nn.Parameter(torch.randn(9, 2, 70))
         self.radii = torch.nn.Parameter(torch.rand(9) + 1)
+        self.density = torch.nn.Parameter(torch.rand(70) + 0.5)
 
     def forward(self, u: Tensor, domain: Domain) -> Tensor:
         u = torch.cat([u, u.flip(2), self.centers[:2] + u[:2] / 10])
+        domain = Points(domain.points.to(u.dtype), domain.weights * self.density)
         return leray_schauder(u, self.centers, domain, self.radii, norm=self.norm, outside="widen")
 
 

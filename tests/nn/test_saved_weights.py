@@ -47,6 +47,7 @@ def loaded(model, state, **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_an_average_of_equal_weights_is_the_model(name):

@@ -229,6 +229,7 @@ def inputs_of(name):
     return [torch.randn(shape, dtype=torch.float64) for shape in CASES[name][2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("name", CASES)
 def test_transform_in_each_argument_and_in_all(name, transform):
@@ -248,6 +249,7 @@ def test_transform_in_each_argument_and_in_all(name, transform):
         assert_close(ours(x), formula(x), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "transform"),
     [
@@ -300,6 +302,7 @@ OPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_opcheck(name):
     shapes, options = OPS[name]

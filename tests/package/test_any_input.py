@@ -93,6 +93,7 @@ def is_clear(error):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 @settings(max_examples=60)
 @given(

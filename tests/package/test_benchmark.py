@@ -46,6 +46,7 @@ def against(*baselines, ours=one):
     return lambda: Case(ours, forward_only, list(baselines))
 
 
+@pytest.mark.slow
 def test_a_failure_costs_only_its_own_row_and_fails_the_status(bench):
     calls = iter(range(4))  # enough for the check, the warm-up and one round
 

@@ -14,6 +14,8 @@ from fredholm import _check
 from fredholm.bench.run import GROUPS
 from fredholm.ops import backend
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -8,6 +8,8 @@ import fredholm as fh
 from integral_oracles import INTEGRALS
 from oracles import assert_close, random_points
 
+pytestmark = pytest.mark.slow
+
 BASIS = fh.bases.Fourier((2, 3))
 GRID = fh.Grid((5, 4), rule="left")
 

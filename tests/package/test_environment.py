@@ -99,6 +99,8 @@ def test_ctrl_c_ends_a_long_call():
 LEAK = """
 import torch, fredholm as fh
 from torch import nn
+
+pytestmark = pytest.mark.slow
 basis, u = fh.bases.Fourier(4), torch.randn(4, 2, 16)
 net = nn.Sequential(nn.Linear(6, 8), nn.GELU(), nn.Linear(8, 2))
 parts = nn.ModuleList([

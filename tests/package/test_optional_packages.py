@@ -16,6 +16,7 @@ fh.analyze(torch.ones(1, 1, 8), fh.bases.Wavelet(4))
 """
 
 
+@pytest.mark.slow
 def test_only_wavelets_need_pywavelets_and_they_say_so():
     result = subprocess.run([sys.executable, "-c", WITHOUT_THEM], capture_output=True, text=True)
     assert "torch.Size([1, 1, 5])" in result.stdout

@@ -22,6 +22,7 @@ def dense(kernel, domain, u, **options):
     return torch.linalg.slogdet(full.reshape(size, len(u), size).transpose(0, 1))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True, "radius": 0.6}, {"causal": "strict"}], ids=str
 )
@@ -38,6 +39,7 @@ def test_it_matches_a_dense_jacobian(name, domain, options, monkeypatch):
         assert (fh.logdet(kernel, domain, u, method="stochastic") - expected).abs().max() < 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"method": "stochastic"}], ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_gradients(name, options, monkeypatch):

@@ -16,6 +16,7 @@ from fredholm.solvers import marching, operator
 from oracles import assert_close, random_points
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("domain", DOMAINS)
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_method(name, domain, dtype):
@@ -33,6 +34,7 @@ def test_every_method(name, domain, dtype):
         assert solution.residual.max() <= tol
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"causal": True}, {"causal": "strict", "radius": 0.6}], ids=str
 )
@@ -146,6 +148,7 @@ def test_direct_factors_once_for_a_batch_and_each_mesh_by_itself(threads, monkey
     assert fh.solve(Gaussian(0.1), f, meshes, method="direct").converged.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("linear", [True, False])
 @pytest.mark.parametrize("rate", [-2000.0, 40.0])
 def test_marching_keeps_each_value_of_a_stiff_or_growing_solution(rate, linear):

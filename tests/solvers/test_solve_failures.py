@@ -26,6 +26,7 @@ def test_picard_fails_where_the_others_do_not(dtype):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [1, 30, 700])
 @pytest.mark.parametrize("method", [*ITERATIONS, "direct", "gmres"])
 def test_a_singular_equation_is_never_solved(method, n, dtype):

@@ -31,6 +31,7 @@ def check_gradients(kernel, domain, f, query=None, **options):
     assert torch.autograd.gradcheck(solution, inputs, eps=1e-5, fast_mode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_kernel(name, causal, monkeypatch):

@@ -27,7 +27,7 @@ Op = Callable[..., Any]
 _library = torch.library.Library("fredholm", "FRAGMENT")
 _REMEMBERED_CALLS = 256
 # With these keys alone, torch would next call our kernel, so a second dispatch can be saved.
-_BELOW_AUTOGRAD = torch._C._after_autograd_keyset  # type: ignore[attr-defined]
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _PLAIN = {
     torch._C.DispatchKeySet(key).raw_repr()
     for key in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)

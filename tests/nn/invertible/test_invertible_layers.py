@@ -30,6 +30,7 @@ def close(a, b, tolerance):
     assert (a - b).abs().max() <= tolerance * max(1, b.abs().max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", DOMAINS)
 @pytest.mark.parametrize("name", LAYERS)
 def test_inverse_determinant_and_bounds(name, where):

@@ -44,6 +44,7 @@ def jacobian_of(function, u):
     return torch.autograd.functional.jacobian(function, u).view(u.numel(), -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [subclassed, hooked, patched])
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_negated_kernel_is_negated_everywhere(name, change):
@@ -180,6 +181,7 @@ IN_PLACE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"radius": 0.3}])
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_code_that_works_in_place_changes_nothing_else(name, options, dtype):

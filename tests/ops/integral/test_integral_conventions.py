@@ -83,6 +83,7 @@ def test_order_of_the_rule(rule, expected):
     assert order(error, 32, 64) == pytest.approx(expected, abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dimension", [1, 2])
 @pytest.mark.parametrize(("causal", "expected"), [(True, 2), ("strict", 1)])
 @pytest.mark.parametrize("rule", ["left", "midpoint", "trapezoid", "simpson", "gauss"])
@@ -177,6 +178,7 @@ def test_padding_reaches_neither_results_nor_gradients(name, options, shared):
         assert_close(*pair)
 
 
+@pytest.mark.slow
 @every_kernel
 def test_no_neighbours_give_zero(name):
     kernel, u = KERNELS[name](), torch.randn(2, 2, 3, 3, requires_grad=True)
@@ -284,6 +286,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @every_pair_set
 @pytest.mark.parametrize("meshes", ["", "w", "xyw"])
 @pytest.mark.parametrize("form", FORMS)
@@ -305,6 +308,7 @@ def test_callables_in_several_tiles_with_gradients_for_their_closures(
     assert taken - {"native"} == {"tiled"}
 
 
+@pytest.mark.slow
 @every_kernel
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"radius": 0.7}], ids=str)
 def test_gradients_of_parameters_passed_by_functional_call(name, options):
@@ -341,6 +345,7 @@ def test_attention_converges_to_its_closed_form():
     )
 
 
+@pytest.mark.slow
 @every_pair_set
 @pytest.mark.parametrize("path", [None, "reference"])
 def test_attention_matches_its_formula(options, path, monkeypatch):

@@ -163,7 +163,12 @@ def test_long_sums_keep_float32_accuracy(sizes):
 
 def test_a_kernel_that_ignores_u_is_shared_by_the_batch(monkeypatch):
     call, seen = backend.call, []
-    monkeypatch.setattr(backend, "call", lambda *args: (seen.append(args[2][5:7]), call(*args)))
+
+    def watched(*args, **options):
+        seen.append(args[2][5:7])
+        call(*args, **options)
+
+    monkeypatch.setattr(backend, "call", watched)
     kernel = fh.kernels.MLP(sequential([2, 8, 3]), ("x", "y"), "diagonal")
     fh.kernel_integral(kernel, torch.ones(5, 3, 9), fh.Grid(9, rule="left"))
     assert seen == [(1, 5)]

@@ -141,6 +141,7 @@ for n in (1000, 7000):
 """
 
 
+@pytest.mark.slow
 def test_the_process_does_not_grow_with_the_pairs():
     before, after = map(int, subprocess.check_output([sys.executable, "-c", GROWTH]).split())
     assert (after - before) * 1024 < 7000**2  # under a byte each

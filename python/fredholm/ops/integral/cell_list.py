@@ -80,9 +80,9 @@ def agrees_with_twin(like: Tensor) -> bool:
         torch.randint(12, (2, count, 3), generator=draws, device="cpu").to(like)
         for count in (150, 210)
     )
-    present = [t[..., 0] != 5 for t in (x, y)]
+    own, other = (t[..., 0] != 5 for t in (x, y))
     radius = like.new_full((1,), 2.5)
-    ours, twin = CellList(x, y, *present, radius), AllPairs(x, y, *present)
+    ours, twin = CellList(x, y, own, other, radius), AllPairs(x, y, own, other)
     counts = twin.counts(radius)
     if not torch.equal(ours.counts(radius), counts):
         return False

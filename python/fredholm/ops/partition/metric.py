@@ -98,8 +98,8 @@ class Metric:
         if self.domain is None:
             return wide.reshape(u.shape[0], 1, 1, math.prod(u.shape[1:]))
         if u.numel() == 0:
-            terms = math.comb(self.domain._dimension + self.order, self.order)
-            return wide.flatten(2)[:, :, None].expand(-1, -1, terms, -1)
+            count = math.comb(self.domain._dimension + self.order, self.order)
+            return wide.flatten(2)[:, :, None].expand(-1, -1, count, -1)
         if self.order == 0:
             return norm_terms(wide, self.domain, 0)
         # In float32, the derivatives' rounding would swamp those of a small difference.
