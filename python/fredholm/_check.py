@@ -98,7 +98,7 @@ class _Blending(torch.nn.Module):
         self.norm = norm
         self.centers = torch.nn.Parameter(torch.randn(9, 2, 70))
         self.radii = torch.nn.Parameter(torch.rand(9) + 1)
-        self.density = torch.nn.Parameter(torch.rand(70) + 0.5)
+        self.density = torch.nn.Parameter(torch.rand(70) + 0.5) if norm in (1, 2, 3) else 1
 
     def forward(self, u: Tensor, domain: Domain) -> Tensor:
         u = torch.cat([u, u.flip(2), self.centers[:2] + u[:2] / 10])
