@@ -11,6 +11,7 @@
 #include "bindings/recording.h"
 #include "bindings/signals.h"
 #include "integral/args.h"
+#include "integral/formula_args.h"
 #include "partition/args.h"
 #include "solver/args.h"
 #include "spectral/args.h"

@@ -7,6 +7,8 @@ namespace fredholm {
 namespace {
 
 using PairsFields = std::tuple<Index, Index, Array, Array, Index, int, Array, Array, Array, Index>;
+using RowsFields = std::tuple<Array, Index, Index>;
+using CodeFields = std::tuple<Array, Index, Index, Index, Index>;
 using StageFields = std::tuple<Index, Index, int, double, Array, Array>;
 using NetworkFields = std::tuple<PairsFields, Array, Array, Array, Array, Index, Index, bool,
                                  std::vector<StageFields>>;
@@ -50,6 +52,13 @@ void network_backward(const Call& call, const NetworkFields& fields, Array query
   invoke(call, NetworkBackward{make_network(fields), query_part, source_part, values, weights});
 }
 
+void formula(const Call& call, const PairsFields& pairs, const RowsFields& x, const RowsFields& y,
+             const RowsFields& out, Index samples, Index block_length, const CodeFields& code,
+             const std::vector<double>& constants) {
+  invoke(call, Formula{make<Pairs>(pairs), make<Rows>(x), make<Rows>(y), make<Rows>(out), samples,
+                       block_length, make<Code>(code), constants.data()});
+}
+
 #ifdef FH_CUDA
 // `points` counts the queries or the sources, whichever are more, through all samples.
 template <bool (*kFits)(const Network&, int)>
@@ -79,6 +88,7 @@ void search(const Call& call, Array x, Array y, Array query_cells, Array source_
 
 void bind_integral(pybind11::module_& module) {
   module.def("radial", &radial);
+  module.def("formula", &formula);
   module.def("network", &network);
   module.def("network_backward", &network_backward);
 #ifdef FH_CUDA

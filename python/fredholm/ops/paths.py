@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-PATHS = ("native", "matmul", "fft", "filter_bank", "reference")
+PATHS = ("native", "matmul", "fft", "filter_bank", "formula", "reference")
 
 forced: str | None = None
 _records: dict[int, list[tuple[str, str]]] = {}

@@ -21,18 +21,21 @@ class Probe(NamedTuple):
         data: the arguments that may take any values, unlike points or radii.
         exact: (*args) gives the sizes that must not be rounded, such as the length of an FFT.
         jumps: (*args) says whether rounding can flip a term, as in the slope of a ReLU.
+        free: the arguments whose values say nothing about which path is best.
     """
 
     cut: Callable[..., Sequence[Any]]
     data: Sequence[int]
     exact: Callable[..., tuple[int, ...]] = lambda *_: ()
     jumps: Callable[..., bool] = lambda *_: False
+    free: Sequence[int] = ()
 
     def kind(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
         """Equal for calls that one trial serves."""
         described = [
             _size_class(a.shape) if isinstance(a, Tensor) else tuple(a) if type(a) is list else a
-            for a in args
+            for i, a in enumerate(args)
+            if i not in self.free
         ]
         return (*self.exact(*args), *described)
 

@@ -265,6 +265,13 @@ def is_eager() -> bool:
     return not (torch.compiler.is_compiling() or is_transformed())
 
 
+def may_vary(t: Tensor) -> bool:
+    """False only if no derivative in `t` can be asked for."""
+    if torch._C._are_functorch_transforms_active() or torch._unpack_dual(t, 0)[1] is not None:
+        return True
+    return t.requires_grad and torch.is_grad_enabled()
+
+
 def keeps_graph() -> bool:
     """In backward: whether it may run again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -1,0 +1,279 @@
+// Sums a formula over pairs, by interpreting its instructions on blocks that stay in L1.
+//
+// Over all pairs, a block's rows are sources and its vectors run along the queries. Dot products of
+// the points' blocks, and the sums of those blocks, are then products of matrices. On a graph, a
+// block is a run of edges. One dispatch serves hundreds of pairs either way.
+#include "integral/formula_cpu.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#include "cpu/gemm.h"
+#include "cpu/parallel.h"
+#include "cpu/tile.h"
+
+namespace fredholm::FH_ISA {
+namespace {
+
+// A narrow kernel makes many subnormal results, each of which can take a hundred cycles.
+#ifdef __x86_64__
+struct FlushingToZero {
+  const unsigned previous = _mm_getcsr();
+
+  FlushingToZero() { _mm_setcsr(previous | _MM_FLUSH_ZERO_ON); }
+  ~FlushingToZero() { _mm_setcsr(previous); }
+  FlushingToZero(const FlushingToZero&) = delete;
+  FlushingToZero& operator=(const FlushingToZero&) = delete;
+};
+#else
+struct FlushingToZero {};
+#endif
+
+// Runs instructions [begin, end) on `rows` rows. `Block` moves numbers in and out of registers.
+template <class T, class Block>
+void interpret(const Formula& args, const Block& block, Index begin, Index end, Index rows) {
+  const Registers<T>& registers = block.registers;
+  const auto* steps = args.code.instructions.as<Instruction>();
+  for (const Instruction* step = steps + begin; step < steps + end; ++step) {
+    T* target = registers.at(step->target);
+    const T* operand = registers.at(step->operands[0].address);
+    const auto [first, second] = step->places;
+    switch (static_cast<Opcode>(step->opcode)) {
+      case Opcode::kConstant:
+        for (Index k = 0; k < Registers<T>::kRow; ++k)
+          target[k] = static_cast<T>(args.constants[first]);
+        break;
+      case Opcode::kQuery:
+        block.load_query(target, first);
+        break;
+      case Opcode::kSource:
+        block.load_source(target, first);
+        break;
+      case Opcode::kDot:
+        block.dot(target, args.x.features + first * args.block_length,
+                  args.y.features + second * args.block_length);
+        break;
+      case Opcode::kSkip:
+        if (registers.is_zero(*step, rows)) return;
+        break;
+      case Opcode::kSum:
+        block.sum(operand, first);
+        break;
+      case Opcode::kProduct:
+        block.product(operand, args.out.features + first * args.block_length,
+                      args.y.features + second * args.block_length);
+        break;
+      default:
+        registers.compute(*step, smaller(step->rows, rows));
+    }
+  }
+}
+
+// A row of queries with `count` sources.
+template <class T>
+struct Tile {
+  static constexpr Index L = kLanes<T>;
+  static constexpr Index kRow = Registers<T>::kRow;
+
+  const Formula& args;
+  Registers<T> registers;
+  const T* x;  // transposed, (width, kRow), like the sums
+  T* sums;
+  const T* y;
+  Index count;
+
+  void load_query(T* to, Index feature) const {
+    std::memcpy(to, x + feature * kRow, kRow * sizeof(T));
+  }
+
+  void load_source(T* to, Index feature) const {
+    const Index width = args.y.width;
+    for (Index j = 0; j < count; ++j) store(to + j * L, broadcast(y[j * width + feature]));
+  }
+
+  void dot(T* to, Index own, Index other) const {
+    const Factors<T> factors{args.block_length, y + other, args.y.width, 1, x + own * kRow, kRow};
+    gemm_into<T>(to, kRow, count, kRow, factors, false);
+  }
+
+  void sum(const T* terms, Index feature) const {
+    Vec<T> totals[Registers<T>::kVectors] = {};
+    for (const T* end = terms + count * kRow; terms < end; terms += kRow) {
+      FH_UNROLL
+      for (Index v = 0; v < Registers<T>::kVectors; ++v) totals[v] += load(terms + v * L);
+    }
+    T* to = sums + feature * kRow;
+    FH_UNROLL
+    for (Index v = 0; v < Registers<T>::kVectors; ++v)
+      store(to + v * L, load(to + v * L) + totals[v]);
+  }
+
+  void product(const T* coefficients, Index result, Index other) const {
+    const Factors<T> factors{count, y + other, 1, args.y.width, coefficients, kRow};
+    gemm_into<T>(sums + result * kRow, kRow, args.block_length, kRow, factors, true);
+  }
+};
+
+template <class T>
+void over_all_pairs(const Formula& args, Context& context) {
+  constexpr Index kRow = Registers<T>::kRow;
+  const Index m = args.pairs.queries;
+  const Index n = args.pairs.sources;
+  const Index per_sample = ceil_div(m, kRow);
+  const Index tasks = args.samples * per_sample;
+  const int workers = count_workers(context, tasks, args.samples * m * n * args.code.count);
+  const PerWorker<T> memory(context, workers, args.code.vectors * kLanes<T>);
+  const PerWorker<T> queries(context, workers, args.x.width * kRow);
+  const LongSums<T> sums(context, workers, args.out.width * kRow);
+  if (!context.ready()) return;
+
+  // Workers take turns, since the tiles of a causal sum grow in cost.
+  parallel_for(context, workers, workers, [&](int worker, Index /*begin*/, Index /*end*/) {
+    [[maybe_unused]] const FlushingToZero flushing;
+    clear(memory[worker], memory.stride);
+    for (Index task = worker; task < tasks && !context.interrupted(); task += workers) {
+      const Index sample = task / per_sample;
+      const Index first = sample * m + task % per_sample * kRow;
+      const Index count = smaller(kRow, (sample + 1) * m - first);
+      for (Index i = 0; i < kRow; ++i) {  // the last query fills the row
+        const T* row = args.x.data.as<T>() + (first + smaller(i, count - 1)) * args.x.width;
+        for (Index k = 0; k < args.x.width; ++k) queries[worker][k * kRow + i] = row[k];
+      }
+      Tile<T> tile{args, {memory[worker]}, queries[worker], sums.start(worker), nullptr, 0};
+      interpret<T>(args, tile, 0, args.code.prologue, 1);
+      for (Index j = 0, added = 0; j < n; j += args.code.rows) {
+        tile.y = args.y.data.as<T>() + (sample * n + j) * args.y.width;
+        tile.count = smaller(args.code.rows, n - j);
+        interpret<T>(args, tile, args.code.prologue, args.code.count, tile.count);
+        sums.tile_done(worker, ++added);
+      }
+      sums.tile_done(worker, 0);
+      T* out = args.out.data.as<T>() + first * args.out.width;
+      sums.only(worker).read(out, 0, count, 1, args.out.width, kRow);
+    }
+  });
+}
+
+// `count` consecutive edges. Their queries count from the first of the worker's turn.
+template <class T>
+struct Edges {
+  static constexpr Index L = kLanes<T>;
+
+  const Formula& args;
+  Registers<T> registers;
+  const T* x;
+  const T* y;
+  double* sums;
+  const Index* ends;  // of each query's edges, in the whole graph
+  const Index* queries;
+  const Index* sources;
+  Index count;
+
+  // The last edge fills its row.
+  void gather(T* to, const T* from, const Index* points, Index width) const {
+    for (Index e = 0; e < count; ++e) to[e] = from[points[e] * width];
+    for (Index e = count; e % Registers<T>::kRow != 0; ++e) to[e] = to[count - 1];
+  }
+
+  void load_query(T* to, Index feature) const { gather(to, x + feature, queries, args.x.width); }
+  void load_source(T* to, Index feature) const { gather(to, y + feature, sources, args.y.width); }
+
+  void dot(T* to, Index own, Index other) const {
+    const Index length = args.block_length;
+    for (Index e = 0; e < count; ++e) {
+      const T* a = x + queries[e] * args.x.width + own;
+      const T* b = y + sources[e] * args.y.width + other;
+      Vec<T> total{};
+      for (Index r = 0; r < length; r += L)
+        total += load(a + r, length - r) * load(b + r, length - r);
+      to[e] = sum_lanes<T>(total);
+    }
+  }
+
+  // Calls body(its sums, begin, end) for the edges of each query.
+  template <class Body>
+  FH_INLINE void by_query(const Body& body) const {
+    for (Index begin = 0, end = 0; begin < count; begin = end) {
+      end = smaller(count, ends[queries[begin]] - (sources - args.pairs.indices.as<Index>()));
+      body(sums + queries[begin] * args.out.width, begin, end);
+    }
+  }
+
+  void sum(const T* terms, Index feature) const {
+    by_query([&](double* own, Index begin, Index end) FH_LAMBDA {
+      Vec<T> total{};
+      for (Index e = begin; e < end; e += L) total += load(terms + e, end - e);
+      own[feature] += sum_lanes<T>(total);
+    });
+  }
+
+  void product(const T* coefficients, Index result, Index other) const {
+    by_query([&](double* own, Index begin, Index end) FH_LAMBDA {
+      for (Index r = 0; r < args.block_length; r += L) {
+        const Index lanes = smaller(L, args.block_length - r);
+        Vec<T> total{};
+        for (Index e = begin; e < end; ++e) {
+          total += coefficients[e] * load(y + sources[e] * args.y.width + other + r, lanes);
+        }
+        for (Index l = 0; l < lanes; ++l) own[result + r + l] += total[l];
+      }
+    });
+  }
+};
+
+template <class T>
+void over_edges(const Formula& args, Context& context) {
+  constexpr Index kQueries = 64;  // in one worker's turn
+  constexpr Index kRow = Registers<T>::kRow;
+  const Pairs& pairs = args.pairs;
+  const Index per_sample = ceil_div(pairs.queries, kQueries);
+  const Index tasks = args.samples * per_sample;
+  const Index most = args.code.rows * kRow;
+  const int workers =
+      count_workers(context, tasks, args.samples * pairs.edges * 8 * args.code.count);
+  const PerWorker<T> memory(context, workers, args.code.vectors * kLanes<T>);
+  const PerWorker<Index> owners(context, workers, most);
+  const PerWorker<double> sums(context, workers, kQueries * args.out.width);
+  if (!context.ready()) return;
+
+  parallel_for(context, workers, workers, [&](int worker, Index /*begin*/, Index /*end*/) {
+    [[maybe_unused]] const FlushingToZero flushing;
+    clear(memory[worker], memory.stride);
+    for (Index task = worker; task < tasks && !context.interrupted(); task += workers) {
+      const Index sample = task / per_sample;
+      const Index first = task % per_sample * kQueries;
+      const Index count = smaller(kQueries, pairs.queries - first);
+      const Index row = sample * pairs.queries + first;
+      const T* x = args.x.data.as<T>() + row * args.x.width;
+      const T* y = args.y.data.as<T>() + sample * pairs.sources * args.y.width;
+      const Index* ends = pairs.offsets.as<Index>() + first + 1;
+      Edges<T> edges{args, {memory[worker]}, x, y, sums[worker], ends, owners[worker], nullptr, 0};
+      clear(sums[worker], sums.stride);
+      interpret<T>(args, edges, 0, args.code.prologue, 1);
+      const Index end = pairs.first_edge(first + count);
+      for (Index edge = pairs.first_edge(first), i = 0; edge < end; edge += most) {
+        edges.sources = pairs.indices.as<Index>() + edge;
+        edges.count = smaller(most, end - edge);
+        for (Index e = 0; e < edges.count; ++e) {
+          while (ends[i] <= edge + e) ++i;
+          owners[worker][e] = i;
+        }
+        interpret<T>(args, edges, args.code.prologue, args.code.count, ceil_div(edges.count, kRow));
+      }
+      T* out = args.out.data.as<T>() + row * args.out.width;
+      for (Index k = 0; k < count * args.out.width; ++k) out[k] = static_cast<T>(sums[worker][k]);
+    }
+  });
+}
+
+template <class T>
+void formula(const Formula& args, Context& context) {
+  (args.pairs.offsets ? over_edges<T> : over_all_pairs<T>)(args, context);
+}
+
+}  // namespace
+
+FH_ENTRY(Formula, formula)
+
+}  // namespace fredholm::FH_ISA

@@ -1,0 +1,110 @@
+// The arithmetic of the formula interpreter: one instruction on one block of pairs.
+#pragma once
+
+#include "cpu/elementary.h"
+#include "integral/formula_args.h"
+
+namespace fredholm::FH_ISA {
+
+template <class T>
+struct Registers {
+  using V = Vec<T>;
+  using E = Elementary<T>;
+  static constexpr Index L = kLanes<T>;
+  static constexpr Index kVectors = 4;  // in a row, enough to hide an operation's latency
+  static constexpr Index kRow = kVectors * L;
+
+  T* memory;
+
+  [[nodiscard]] FH_INLINE T* at(Index address) const { return memory + address * L; }
+
+  struct Cursor {
+    const T* row;
+    Index row_stride, stride;
+
+    [[nodiscard]] FH_INLINE V operator[](Index v) const { return load(row + v * stride); }
+    FH_INLINE void advance() { row += row_stride; }
+  };
+
+  [[nodiscard]] FH_INLINE Cursor cursor(const Instruction& step, int operand) const {
+    const Instruction::Operand& given = step.operands[operand];
+    return {at(given.address), given.row_stride * L, given.stride * L};
+  }
+
+  [[nodiscard]] bool is_zero(const Instruction& step, Index rows) const {
+    Cursor a = cursor(step, 0);
+    V found{};
+    for (Index row = 0; row < rows; ++row, a.advance()) found += (a[0] + a[1]) + (a[2] + a[3]);
+    return sum_lanes<T>(found) == 0;
+  }
+
+  void compute(const Instruction& step, Index rows) const {
+    const V one = E::all(1);
+    // clang-format off
+    switch (static_cast<Opcode>(step.opcode)) {
+      case Opcode::kFma: return map<3>(step, rows, [](V a, V b, V c) { return a * b + c; });
+      case Opcode::kSquaredGap:
+        return map<3>(step, rows, [](V a, V b, V c) { return (a - b) * (a - b) + c; });
+      case Opcode::kSelect: return map<3>(step, rows, [](V a, V b, V c) { return a != 0 ? b : c; });
+      case Opcode::kAdd: return map<2>(step, rows, [](V a, V b) { return a + b; });
+      case Opcode::kSub: return map<2>(step, rows, [](V a, V b) { return a - b; });
+      case Opcode::kMul: return map<2>(step, rows, [](V a, V b) { return a * b; });
+      case Opcode::kDiv: return map<2>(step, rows, [](V a, V b) { return a / b; });
+      case Opcode::kMax: return map<2>(step, rows, [](V a, V b) { return b != b ? b : (a < b ? b : a); });
+      case Opcode::kMin: return map<2>(step, rows, [](V a, V b) { return b != b ? b : (b < a ? b : a); });
+      case Opcode::kLt: return map<2>(step, rows, [=](V a, V b) { return a < b ? one : V{}; });
+      case Opcode::kLe: return map<2>(step, rows, [=](V a, V b) { return a <= b ? one : V{}; });
+      case Opcode::kEq: return map<2>(step, rows, [=](V a, V b) { return a == b ? one : V{}; });
+      case Opcode::kNe: return map<2>(step, rows, [=](V a, V b) { return a != b ? one : V{}; });
+      case Opcode::kPow: return map<2, 1>(step, rows, [](V a, V b) { return E::pow(a, b); });
+      case Opcode::kAtan2: return map<2, 1>(step, rows, [](V a, V b) { return E::atan2(a, b); });
+      case Opcode::kNeg: return map<1>(step, rows, [](V a) { return -a; });
+      case Opcode::kAbs: return map<1>(step, rows, [](V a) { return Math<T>::abs(a); });
+      case Opcode::kSqrt: return map<1>(step, rows, [](V a) { return Math<T>::sqrt(a); });
+      case Opcode::kExp: return map<1>(step, rows, [](V a) { return E::exp(a); });
+      case Opcode::kFloor: return map<1, 1>(step, rows, [](V a) { return E::floor(a); });
+      case Opcode::kRound: return map<1, 1>(step, rows, [](V a) { return E::round(a); });
+      case Opcode::kExpm1: return map<1, 1>(step, rows, [](V a) { return E::expm1(a); });
+      case Opcode::kLog: return map<1, 1>(step, rows, [](V a) { return E::log(a); });
+      case Opcode::kLog1p: return map<1, 1>(step, rows, [](V a) { return E::log1p(a); });
+      case Opcode::kSin: return map<1, 1>(step, rows, [](V a) { return E::template wave<0>(a); });
+      case Opcode::kCos: return map<1, 1>(step, rows, [](V a) { return E::template wave<1>(a); });
+      case Opcode::kErf: return map<1, 1>(step, rows, [](V a) { return E::erf(a); });
+      case Opcode::kErfc: return map<1, 1>(step, rows, [](V a) { return E::erfc(a); });
+      case Opcode::kSigmoid:
+        return map<1, 1>(step, rows, [](V a) { return T(1) / (E::exp(-a) + T(1)); });
+      case Opcode::kTanh:
+        return map<1, 1>(step, rows, [](V a) {
+          return VectorActivations<T>::template apply<Activation::kTanh>(a, 0).value;
+        });
+      default: return map<1>(step, rows, [](V a) { return a; });
+    }
+    // clang-format on
+  }
+
+ private:
+  // A long function has enough work of its own, and takes one vector at a time.
+  template <int kOperands, int kAtOnce = kVectors, class Function>
+  __attribute__((noinline, flatten)) void map(const Instruction& step, Index rows,
+                                              Function f) const {
+    Cursor a = cursor(step, 0);
+    Cursor b = cursor(step, 1);
+    Cursor c = cursor(step, 2);
+    for (T* to = at(step.target); rows > 0; --rows, a.advance(), b.advance(), c.advance()) {
+#pragma GCC unroll 1
+      for (Index first = 0; first < kVectors; first += kAtOnce, to += kAtOnce * L) {
+        V results[kAtOnce];
+        FH_UNROLL
+        for (int v = 0; v < kAtOnce; ++v) {
+          if constexpr (kOperands == 1) results[v] = f(a[first + v]);
+          if constexpr (kOperands == 2) results[v] = f(a[first + v], b[first + v]);
+          if constexpr (kOperands == 3) results[v] = f(a[first + v], b[first + v], c[first + v]);
+        }
+        FH_UNROLL
+        for (int v = 0; v < kAtOnce; ++v) store(to + v * L, results[v]);
+      }
+    }
+  }
+};
+
+}  // namespace fredholm::FH_ISA

@@ -1,0 +1,256 @@
+"""Expressions of one pair of points, simplified as they are built. Equal ones are the same object.
+
+A truth value is the number 0 or 1.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Scope:
+    """The points on which a value depends, as bits. An enum would slow every trace."""
+
+    NEITHER = 0
+    QUERY = 1
+    SOURCE = 2
+    PAIR = 3
+
+
+# A leaf's value is a number, or says which of the call's numbers, features or blocks it reads.
+LEAVES = {
+    "constant": Scope.NEITHER,
+    "number": Scope.NEITHER,
+    "query": Scope.QUERY,
+    "source": Scope.SOURCE,
+    "dot": Scope.PAIR,  # of a block of the query's and a block of the source's
+}
+
+# What each operation means.
+OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "neg": torch.neg,
+    "abs": torch.abs,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "floor": torch.floor,
+    "round": torch.round,
+    "sqrt": torch.sqrt,
+    "root": torch.sqrt,  # with the slope 0 at 0, as in torch's norms
+    "pow": torch.pow,
+    "exp": torch.exp,
+    "expm1": torch.expm1,
+    "log": torch.log,
+    "log1p": torch.log1p,
+    "sin": torch.sin,
+    "cos": torch.cos,
+    "atan2": torch.atan2,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "erf": torch.erf,
+    "erfc": torch.erfc,
+    "lt": lambda a, b: (a < b).to(a.dtype),
+    "le": lambda a, b: (a <= b).to(a.dtype),
+    "eq": lambda a, b: (a == b).to(a.dtype),
+    "ne": lambda a, b: (a != b).to(a.dtype),
+    "select": lambda condition, a, b: torch.where(condition != 0, a, b),
+    "detach": Tensor.detach,
+}
+_COMMUTATIVE = ("add", "mul", "max", "min", "eq", "ne")
+# "spread" copies a value to every pair, for a back end that needs it so.
+_SCOPES = {**LEAVES, **dict.fromkeys(OPERATIONS, Scope.NEITHER), "spread": Scope.PAIR}
+_CODES = {name: code for code, name in enumerate(_SCOPES)}
+
+
+class Node:
+    """Build one with `leaf`, `apply` or an operator."""
+
+    __slots__ = ("__weakref__", "args", "op", "rank", "scope", "value")
+
+    def __init__(self, op: str, args: tuple["Node", ...], value: Any) -> None:
+        self.op, self.args, self.value = op, args, value
+        self.scope = _SCOPES[op]
+        for arg in args:
+            self.scope |= arg.scope
+        # The same in every process, so that the order of operands and the rounding are too.
+        number = 0 if value is None or value != value else value
+        self.rank: int = hash((_CODES[op], number, *[arg.rank for arg in args]))
+
+    def __add__(self, other: "Operand") -> "Node":
+        return apply("add", self, other) if _is_real(other) else NotImplemented
+
+    def __sub__(self, other: "Operand") -> "Node":
+        return apply("sub", self, other) if _is_real(other) else NotImplemented
+
+    def __mul__(self, other: "Operand") -> "Node":
+        return apply("mul", self, other) if _is_real(other) else NotImplemented
+
+    def __truediv__(self, other: "Operand") -> "Node":
+        return apply("div", self, other) if _is_real(other) else NotImplemented
+
+    def __rsub__(self, other: float) -> "Node":
+        return apply("sub", other, self)
+
+    def __rtruediv__(self, other: float) -> "Node":
+        return apply("div", other, self)
+
+    def __neg__(self) -> "Node":
+        return apply("neg", self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Operand = Node | float
+
+_nodes: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Node | int | float)
+
+
+def exactly(op: str, args: Sequence[Node] = (), value: Any = None) -> Node:
+    """The node as it is given, without simplifying it."""
+    key = (op, repr(value), *args)  # by its text, NaN equals itself
+    with _lock:
+        if (node := _nodes.get(key)) is None:
+            node = _nodes[key] = Node(op, tuple(args), value)
+    return node
+
+
+def leaf(kind: str, index: int | tuple[int, int]) -> Node:
+    return exactly(kind, value=index)
+
+
+def constant(value: float) -> Node:
+    return exactly("constant", value=float(value) + 0.0)  # without -0
+
+
+ZERO, ONE, _MINUS_ONE = constant(0), constant(1), constant(-1)
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    args = [each if isinstance(each, Node) else constant(each) for each in operands]
+    if all(arg.op == "constant" for arg in args):
+        values = [torch.tensor(arg.value, dtype=torch.float64, device="cpu") for arg in args]
+        return constant(float(OPERATIONS[op](*values)))
+    if op in _COMMUTATIVE:  # the operand that varies least comes last, and a constant after all
+        args.sort(key=lambda arg: (arg.op == "constant", -arg.scope, arg.rank))
+    rule = _RULES.get(op)
+    return (rule and rule(*args)) or exactly(op, args)
+
+
+def total(terms: Iterable[Node]) -> Node:
+    return sum(terms, ZERO)
+
+
+def select(condition: Node, a: Operand, b: Operand) -> Node:
+    return apply("select", condition, a, b)
+
+
+def in_order(roots: Iterable[Node]) -> list[Node]:
+    """All the nodes that the roots need, each after its operands."""
+    done: dict[Node, None] = {}
+    for root in roots:
+        pending = [root]
+        while pending:
+            missing = [arg for arg in pending[-1].args if arg not in done]
+            if missing:
+                pending.append(missing[0])
+            else:
+                done[pending.pop()] = None
+    return list(done)
+
+
+def substituted(roots: Sequence[Node], replacement: Callable[[Node], Node]) -> list[Node]:
+    """The roots with replacement(leaf) for every leaf."""
+    new: dict[Node, Node] = {}
+    for node in in_order(roots):
+        new[node] = apply(node.op, *[new[a] for a in node.args]) if node.args else replacement(node)
+    return [new[root] for root in roots]
+
+
+def _add(a: Node, b: Node) -> Node | None:
+    if b is ZERO:
+        return a
+    if b.op == "neg":
+        return a - b.args[0]
+    return b - a.args[0] if a.op == "neg" else None
+
+
+def _sub(a: Node, b: Node) -> Node | None:
+    if b is ZERO:
+        return a
+    if a is ZERO:
+        return -b
+    return a + b.args[0] if b.op == "neg" else None
+
+
+def _mul(a: Node, b: Node) -> Node | None:
+    if b is ZERO or b is ONE:
+        return a if b is ONE else ZERO
+    if b is _MINUS_ONE:
+        return -a
+    if a is b and a.op == "root":
+        return a.args[0]
+    if a.op == "neg" and b.op == "neg":
+        return a.args[0] * b.args[0]
+    if a.op == "neg" and b.scope != a.scope:  # the sign joins the cheaper factor
+        return a.args[0] * -b
+    if a.op == "mul" and a.scope == Scope.PAIR and a.args[1].scope | b.scope != Scope.PAIR:
+        return a.args[0] * (a.args[1] * b)  # which leaves the loop over the pairs
+    return None
+
+
+def _div(a: Node, b: Node) -> Node | None:
+    if a is ZERO or b is ONE:
+        return a
+    return a * (1 / b) if a.scope == Scope.PAIR != b.scope else None
+
+
+def _neg(a: Node) -> Node | None:
+    if a.op == "neg":
+        return a.args[0]
+    if a.op == "mul" and (a.args[1].scope != a.scope or a.args[1].op == "constant"):
+        return a.args[0] * -a.args[1]
+    return None
+
+
+def _pow(a: Node, b: Node) -> Node | None:
+    """Whole and half powers become products."""
+    if b.op != "constant" or not math.isfinite(b.value) or b.value % 0.5 or abs(b.value) > 16:
+        return None
+    if b.value < 0:
+        return 1 / apply("pow", a, -b.value)
+    if b.value % 1:  # above 1, the slope at 0 is 0
+        return apply("pow", a, b.value - 0.5) * apply("sqrt" if b.value < 1 else "root", a)
+    if b.value < 2:
+        return a if b.value == 1 else ONE
+    half = apply("pow", a, b.value // 2)
+    return half * half * (a if b.value % 2 else ONE)
+
+
+def _select(condition: Node, a: Node, b: Node) -> Node | None:
+    if condition.op == "constant":
+        return b if condition is ZERO else a
+    return a if a is b else None
+
+
+_RULES: dict[str, Callable[..., Node | None]] = {
+    "add": _add,
+    "sub": _sub,
+    "mul": _mul,
+    "div": _div,
+    "neg": _neg,
+    "pow": _pow,
+    "select": _select,
+}

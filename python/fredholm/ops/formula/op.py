@@ -1,0 +1,137 @@
+"""The `formula` op, which runs a program on both sides' rows, (samples, points, numbers)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backend, probe
+from ..choice import Choice
+from ..integral.pairs import Pairs
+from ..integral.search import reverse_graph
+from ..probe import Probe
+from ..registration import Op, Shape, define, expect, may_vary
+from . import cuda
+from .program import Row, parsed, query_gradient, source_gradient, tangent
+from .schedule import schedule_of
+from .twin import formula_twin
+
+_LONG_BLOCK = 16
+
+
+def _shape(
+    x: Tensor, y: Tensor, offsets: Tensor | None, indices: Tensor | None, text: str, *rest: Any
+) -> Shape:
+    program = parsed(text)
+    if x.dim() != 3 or y.dim() != 3:
+        raise ValueError(f"x and y have shapes {tuple(x.shape)} and {tuple(y.shape)}, not 3 axes.")
+    length = program.block_length(x.shape[2], y.shape[2])
+    for name, t, row in (("x", x, program.queries), ("y", y, program.sources)):
+        expect(name, t, (x.shape[0], t.shape[1], len(row.features) + len(row.blocks) * length))
+    Pairs(offsets=offsets, indices=indices).check(x.shape[0], x.shape[1], y.shape[1])
+    return (*x.shape[:2], len(program.sums) + len(program.products) * length)
+
+
+def _reference(
+    x: Tensor,
+    y: Tensor,
+    offsets: Tensor | None,
+    indices: Tensor | None,
+    text: str,
+    numbers: Sequence[float],
+    symmetric: bool,
+) -> Tensor:
+    return formula_twin(parsed(text), x, y, Pairs(offsets=offsets, indices=indices), numbers)
+
+
+def _native(
+    x: Tensor,
+    y: Tensor,
+    offsets: Tensor | None,
+    indices: Tensor | None,
+    text: str,
+    numbers: Sequence[float],
+    symmetric: bool,
+) -> Tensor | None:
+    program, pairs = parsed(text), Pairs(offsets=offsets, indices=indices)
+    x, y = x.contiguous(), y.contiguous()
+    if backend.name_for(x) == "cuda":
+        return cuda.run(text, x, y, pairs, numbers)
+    length = program.block_length(x.shape[2], y.shape[2])
+    plan = schedule_of(text, on_graph=offsets is not None, has_long_blocks=length > _LONG_BLOCK)
+    out = x.new_empty(*x.shape[:2], len(program.sums) + len(program.products) * length)
+    rows = [
+        (t, t.shape[2], len(row.features))
+        for t, row in ((x, program.queries), (y, program.sources), (out, program.results))
+    ]
+    code = (plan.code, len(plan.code), plan.prologue, plan.rows, plan.vectors)
+    fields = pairs.fields(x.shape[1], y.shape[1])
+    backend.call("formula", x, fields, *rows, len(x), length, code, [*plan.constants, *numbers])
+    return out
+
+
+def _cut(
+    x: Tensor, y: Tensor, offsets: Tensor | None, indices: Tensor | None, *rest: Any
+) -> tuple[Any, ...]:
+    most = probe.MOST_NUMBERS // (len(x) * (1 if offsets is None else y.shape[2]))
+    pairs, m, n = Pairs(offsets=offsets, indices=indices).leading(x.shape[1], y.shape[1], most)
+    return (x[:, :m], y[:, :n], pairs.offsets, pairs.indices, *rest)
+
+
+def _followed(t: Tensor, row: Row, other: Tensor, other_row: Row) -> Tensor:
+    """The rows of `Row.followed_by`."""
+    own, theirs = len(row.features), len(other_row.features)
+    return torch.cat([t[..., :own], other[..., :theirs], t[..., own:], other[..., theirs:]], 2)
+
+
+def formula_vjp(
+    needs: Sequence[bool],
+    grad: Tensor,
+    x: Tensor,
+    y: Tensor,
+    offsets: Tensor | None,
+    indices: Tensor | None,
+    text: str,
+    numbers: Sequence[float],
+    symmetric: bool,
+) -> tuple[Tensor | None, ...]:
+    program, is_live = parsed(text), may_vary(grad)
+    rows = _followed(x, program.queries, grad, program.results)
+    grad_x = grad_y = None
+    if needs[0] and program.queries.is_live:
+        pulled = query_gradient(text, is_grad_live=is_live)
+        grad_x = formula(rows, y, offsets, indices, pulled, numbers, symmetric)
+    if needs[1] and program.sources.is_live:
+        if offsets is not None and not symmetric:
+            offsets, indices = reverse_graph(offsets, indices, y.shape[1])
+        pulled = source_gradient(text, is_grad_live=is_live)
+        grad_y = formula(y, rows, offsets, indices, pulled, numbers, symmetric)
+    return grad_x, grad_y, None, None
+
+
+def formula_jvp(
+    tangents: Sequence[Tensor | None],
+    x: Tensor,
+    y: Tensor,
+    offsets: Tensor | None,
+    indices: Tensor | None,
+    text: str,
+    *rest: Any,
+) -> Tensor:
+    program, (own, other) = parsed(text), tangents[:2]
+    x = x if own is None else _followed(x, program.queries, own, program.queries)
+    y = y if other is None else _followed(y, program.sources, other, program.sources)
+    pushed = tangent(text, of_queries=own is not None, of_sources=other is not None)
+    return formula(x, y, offsets, indices, pushed, *rest)
+
+
+formula: Op = define(
+    "formula(Tensor x, Tensor y, Tensor? offsets, Tensor? indices, str program, float[] numbers, "
+    "bool symmetric) -> Tensor",  # whether the graph is its own reverse
+    shapes=_shape,
+    compute=Choice("formula", _reference, {"native": _native}, Probe(_cut, data=(), free=(5,))),
+    vjp=formula_vjp,
+    jvp=formula_jvp,
+    batched=(0, 1),
+)

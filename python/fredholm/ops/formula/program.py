@@ -1,0 +1,170 @@
+"""What the `formula` op sums, and the programs that give its derivatives.
+
+Each point has a row of numbers: single features, and then blocks that all have one length. A block
+holds what shares one evaluation of the formula, such as a batch of values. The result has the same
+form for each query i. With the sums over the sources j where the mask holds,
+
+    feature o = sum_j sums[o],    block w = sum_j sum_t coefficient_t * (block t of source j).
+
+A formula reads blocks only through their dot products. That closes the family under derivatives.
+"""
+
+import functools
+import json
+from typing import NamedTuple
+
+from .derivatives import gradient
+from .graph import ZERO, Node, exactly, in_order, leaf, substituted, total
+
+Terms = tuple[tuple[Node, int], ...]  # coefficients, each with its block of the source's
+
+
+class Row(NamedTuple):
+    """For each feature and each block of one side, whether derivatives in it can be asked for."""
+
+    features: tuple[bool, ...]
+    blocks: tuple[bool, ...]
+
+    @property
+    def is_live(self) -> bool:
+        return any(self.features) or any(self.blocks)
+
+    def followed_by(self, other: "Row") -> "Row":
+        return Row(self.features + other.features, self.blocks + other.blocks)
+
+    def all_set_to(self, is_live: bool) -> "Row":
+        return Row((is_live,) * len(self.features), (is_live,) * len(self.blocks))
+
+
+class Program(NamedTuple):
+    queries: Row
+    sources: Row
+    mask: Node
+    sums: tuple[Node, ...]
+    products: tuple[Terms, ...]
+
+    @property
+    def results(self) -> Row:
+        return Row((True,) * len(self.sums), (True,) * len(self.products))
+
+    @property
+    def roots(self) -> list[Node]:
+        return [self.mask, *self.sums, *[node for terms in self.products for node, _ in terms]]
+
+    def block_length(self, query_width: int, source_width: int) -> int:
+        """From the lengths of both sides' rows."""
+        features = len(self.queries.features) + len(self.sources.features)
+        blocks = len(self.queries.blocks) + len(self.sources.blocks)
+        return (query_width + source_width - features) // blocks if blocks else 0
+
+    def text(self) -> str:
+        """For the op, which takes no Python objects."""
+        place = {node: index for index, node in enumerate(in_order(self.roots))}
+        nodes = [(n.op, [place[arg] for arg in n.args], n.value) for n in place]
+        sums = [place[node] for node in self.sums]
+        products = [[(place[node], block) for node, block in terms] for terms in self.products]
+        fields = (self.queries, self.sources, nodes, place[self.mask], sums, products)
+        return json.dumps(fields, separators=(",", ":"))
+
+
+@functools.lru_cache(256)
+def parsed(text: str) -> Program:
+    queries, sources, listed, mask, sums, products = json.loads(text)
+    nodes: list[Node] = []
+    for op, args, value in listed:
+        value = tuple(value) if op == "dot" else value
+        nodes.append(exactly(op, [nodes[arg] for arg in args], value))
+    return Program(
+        Row(*map(tuple, queries)),
+        Row(*map(tuple, sources)),
+        nodes[mask],
+        tuple(nodes[index] for index in sums),
+        tuple(tuple((nodes[index], block) for index, block in terms) for terms in products),
+    )
+
+
+@functools.lru_cache(256)
+def query_gradient(text: str, *, is_grad_live: bool) -> str:
+    """Gives the gradient of the queries' rows, if the result's gradient follows them."""
+    program = parsed(text)
+    queries = program.queries.followed_by(program.results.all_set_to(is_grad_live))
+    sums, products = _pulled(_pairing(program, program.queries), program.queries, first=Row((), ()))
+    return Program(queries, program.sources, program.mask, sums, products).text()
+
+
+@functools.lru_cache(256)
+def source_gradient(text: str, *, is_grad_live: bool) -> str:
+    """The same for the sources' rows. It sums over the queries, so the two sides change places."""
+    program = parsed(text)
+    queries = program.queries.followed_by(program.results.all_set_to(is_grad_live))
+    pairing, mask = substituted([_pairing(program, program.queries), program.mask], _exchanged)
+    sums, products = _pulled(pairing, program.sources, first=Row((), ()))
+    return Program(program.sources, queries, mask, sums, products).text()
+
+
+@functools.lru_cache(256)
+def tangent(text: str, *, of_queries: bool, of_sources: bool) -> str:
+    """Gives the result's tangent, if each of those sides is followed by its own."""
+    program = parsed(text)
+    own, other = (
+        row if is_moved else row.all_set_to(is_live=False)
+        for row, is_moved in ((program.queries, of_queries), (program.sources, of_sources))
+    )
+    queries = program.queries.followed_by(own) if of_queries else program.queries
+    sources = program.sources.followed_by(other) if of_sources else program.sources
+
+    def change(node: Node) -> Node:
+        if node.op == "dot":
+            a, b = node.value
+            moves_a = a < len(own.blocks) and own.blocks[a]
+            return (leaf("dot", (a + len(own.blocks), b)) if moves_a else ZERO) + (
+                leaf("dot", (a, b + len(other.blocks))) if other.blocks[b] else ZERO
+            )
+        features = {"query": own.features, "source": other.features}.get(node.op, ())
+        is_moved = bool(features) and node.value < len(features) and features[node.value]
+        return leaf(node.op, node.value + len(features)) if is_moved else ZERO
+
+    # The change of the pairing is linear in the cotangent, and the factors are the tangents.
+    slopes = gradient(_pairing(program, queries), lambda node: change(node) is not ZERO)
+    moved = total(slope * change(node) for node, slope in slopes.items())
+    sums, products = _pulled(moved, program.results, first=queries)
+    return Program(queries, sources, program.mask, sums, products).text()
+
+
+def _pairing(program: Program, first: Row) -> Node:
+    """One pair's share of the result's product with a cotangent that follows the row `first`."""
+    terms = [node * leaf("query", len(first.features) + o) for o, node in enumerate(program.sums)]
+    for w, products in enumerate(program.products):
+        terms += [node * leaf("dot", (len(first.blocks) + w, block)) for node, block in products]
+    return total(terms)
+
+
+def _pulled(root: Node, row: Row, first: Row) -> tuple[tuple[Node, ...], tuple[Terms, ...]]:
+    """The root's derivatives in the live parts of `row`, which follows `first` in a query's row."""
+    features = {len(first.features) + k for k, is_live in enumerate(row.features) if is_live}
+    blocks = {len(first.blocks) + k for k, is_live in enumerate(row.blocks) if is_live}
+
+    def is_wanted(node: Node) -> bool:
+        if node.op == "dot":
+            return node.value[0] in blocks
+        return node.op == "query" and node.value in features
+
+    found = gradient(root, is_wanted)
+    dots = [(node.value, slope) for node, slope in found.items() if node.op == "dot"]
+    return (
+        tuple(
+            found.get(leaf("query", len(first.features) + k), ZERO)
+            for k in range(len(row.features))
+        ),
+        tuple(
+            tuple((slope, b) for (a, b), slope in dots if a == len(first.blocks) + k)
+            for k in range(len(row.blocks))
+        ),
+    )
+
+
+def _exchanged(node: Node) -> Node:
+    if node.op == "dot":
+        return leaf("dot", node.value[::-1])
+    other = {"query": "source", "source": "query"}.get(node.op)
+    return node if other is None else leaf(other, node.value)

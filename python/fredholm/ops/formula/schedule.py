@@ -1,0 +1,167 @@
+"""A program as instructions for the CPU's interpreter. csrc/integral/formula_args.h defines them.
+
+The interpreter works on a block of pairs: a few sources by four vectors of queries, or as many edges
+of a graph. Each value has a register in scratch memory, whose size follows the value's scope. So
+what depends on the query alone is computed once, and what depends on the source alone at a quarter
+of the cost.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .graph import ONE, OPERATIONS, ZERO, Node, Scope, exactly, in_order, select
+from .program import Program, parsed
+
+# In the order of the enum Opcode.
+OPCODES = (
+    *("constant", "query", "source", "dot", "skip", "sum", "product"),
+    *("fma", "squared_gap", "copy"),
+    *(name for name in OPERATIONS if name not in ("root", "detach")),
+)
+_SAME = {"root": "sqrt", "detach": "copy", "spread": "copy", "number": "constant"}
+_VECTORS = 4  # in a row of a block
+_CACHED_VECTORS = 384  # of 64 bytes, which leave a quarter of the first-level cache free
+_FIELDS = 14  # of an Instruction
+
+
+class Schedule(NamedTuple):
+    code: Tensor  # (instructions, fields)
+    prologue: int  # how many of them run once for each tile of queries
+    rows: int  # of a block
+    vectors: int  # of all registers
+    constants: list[float]  # they come before the call's numbers
+
+
+class _Step(NamedTuple):
+    op: str
+    operands: tuple[Node, ...] = ()
+    result: Node | None = None
+    places: tuple[int, ...] = ()  # the features, blocks or constant that it reads or adds to
+
+
+@functools.lru_cache(256)
+def schedule_of(text: str, *, on_graph: bool, has_long_blocks: bool) -> Schedule:
+    steps = list(_steps(parsed(text)))
+
+    def scope(node: Node) -> int:
+        return Scope.PAIR if on_graph and node.scope else node.scope
+
+    def is_early(step: _Step) -> bool:
+        return step.result is not None and not scope(step.result) & Scope.SOURCE
+
+    steps.sort(key=lambda step: not is_early(step))
+    slots, counts = _slots(steps, {s.result: scope(s.result) for s in steps if s.result})
+    rows = next(
+        (r for r in (16, 8) if _VECTORS * r * counts[Scope.PAIR] <= _CACHED_VECTORS), _VECTORS
+    )
+    rows = 32 if has_long_blocks else rows  # the matrix products then matter more
+    sizes = [_VECTORS, _VECTORS, rows, _VECTORS * rows]  # in vectors, by scope
+    starts = np.cumsum([0, *(counts[kind] * size for kind, size in enumerate(sizes))])
+
+    def address(node: Node) -> int:
+        return int(starts[scope(node)]) + slots[node] * sizes[scope(node)]
+
+    def operand(node: Node, within: int) -> tuple[int, int, int]:
+        """The address, and the strides of a row and of a vector in it."""
+        strides = [(0, 0), (0, 1), (1, 0), (_VECTORS, 1)]
+        return address(node), *strides[Scope.PAIR if scope(node) == within else scope(node)]
+
+    literals = [s.result for s in steps if s.result and s.result.op == "constant"]
+    code = np.zeros((len(steps), _FIELDS), np.int32)
+    for fields, step in zip(code, steps, strict=True):
+        within = scope(step.result) if step.result else Scope.PAIR
+        places = step.places
+        if step.result and step.op == "constant":
+            is_literal = step.result.op == "constant"
+            places = (literals.index(step.result) if is_literal else len(literals) + places[0],)
+        given = [number for node in step.operands for number in operand(node, within)]
+        target = address(step.result) if step.result else 0
+        header = [OPCODES.index(step.op), sizes[within] // _VECTORS, target]
+        fields[: 5 + len(given)] = [*header, *(*places, 0, 0)[:2], *given]
+    return Schedule(
+        torch.from_numpy(code),
+        sum(map(is_early, steps)),
+        rows,
+        int(starts[-1]),
+        [node.value for node in literals],
+    )
+
+
+def _steps(program: Program) -> Iterator[_Step]:
+    """Each result is added as soon as it exists, which frees its register."""
+
+    def masked(node: Node) -> Node:
+        node = select(program.mask, node, ZERO)
+        return node if node.scope == Scope.PAIR else exactly("spread", [node])
+
+    ends = [] if program.mask is ONE else [_Step("skip", (program.mask,))]
+    ends += [
+        _Step("sum", (masked(node),), places=(o,))
+        for o, node in enumerate(program.sums)
+        if node is not ZERO
+    ]
+    ends += [
+        _Step("product", (masked(node),), places=(w, block))
+        for w, terms in enumerate(program.products)
+        for node, block in terms
+    ]
+    roots = [end.operands[0] for end in ends]
+    uses = Counter([*roots, *(arg for node in in_order(roots) for arg in set(node.args))])
+    done: set[Node] = set()
+    for end in ends:
+        pending = [_step_for(end.operands[0], uses)]
+        while pending:
+            missing = [node for node in pending[-1].operands if node not in done]
+            if missing:
+                pending.append(_step_for(missing[0], uses))
+            elif (step := pending.pop()).result is not None and step.result not in done:
+                done.add(step.result)
+                yield step
+        yield end
+
+
+def _step_for(node: Node, uses: Counter[Node]) -> _Step:
+    """With a product or a squared difference folded in, if nothing else needs that."""
+
+    def is_private(part: Node, op: str) -> bool:
+        return part.op == op and uses[part] == 1 and part.scope == node.scope
+
+    if not node.args:
+        places = () if node.op == "constant" else node.value if node.op == "dot" else (node.value,)
+        return _Step(_SAME.get(node.op, node.op), (), node, places)
+    product, addend = (node, ZERO) if node.op == "mul" else (None, ZERO)
+    if node.op == "add":
+        for one, other in (node.args, node.args[::-1]):
+            if is_private(one, "mul") and one is not other:
+                product, addend = one, other
+    if product is not None:
+        a, b = product.args
+        if a is b and is_private(a, "sub"):
+            return _Step("squared_gap", (*a.args, addend), node)
+        if product is not node:
+            return _Step("fma", (a, b, addend), node)
+    return _Step(_SAME.get(node.op, node.op), node.args, node)
+
+
+def _slots(steps: list[_Step], scopes: dict[Node, int]) -> tuple[dict[Node, int], list[int]]:
+    """Each value's register among those of its scope, and how many each scope has."""
+    last_use = {node: index for index, step in enumerate(steps) for node in step.operands}
+    slots: dict[Node, int] = {}
+    counts, free = [0] * 4, []
+    for index, step in enumerate(steps):
+        for node in dict.fromkeys(step.operands):
+            if scopes[node] == Scope.PAIR and last_use[node] == index:
+                free.append(slots[node])
+        if step.result is not None:
+            scope = scopes[step.result]
+            if scope == Scope.PAIR and free:
+                slots[step.result] = free.pop()
+            else:
+                slots[step.result], counts[scope] = counts[scope], counts[scope] + 1
+    return slots, counts

@@ -1,0 +1,60 @@
+"""The `formula` op in plain torch."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..integral.pairs import Pairs, Tile
+from .graph import OPERATIONS, Node, in_order
+from .program import Program
+
+
+def evaluated(roots: Sequence[Node], read: Callable[[Node], Tensor]) -> list[Tensor]:
+    """read(leaf) gives a leaf's values. They must broadcast against each other."""
+    values: dict[Node, Tensor] = {}
+    for node in in_order(roots):
+        operands = [values[arg] for arg in node.args]
+        values[node] = OPERATIONS[node.op](*operands) if operands else read(node)
+    return [values[root] for root in roots]
+
+
+def formula_twin(
+    program: Program, x: Tensor, y: Tensor, pairs: Pairs, numbers: Sequence[float]
+) -> Tensor:
+    length = program.block_length(x.shape[2], y.shape[2])
+    out = x.new_zeros(*x.shape[:2], len(program.sums) + len(program.products) * length)
+    gathered = 0 if pairs.offsets is None else x.shape[2] + y.shape[2] + out.shape[2]
+    for tile in pairs.tiles(x, y, len(in_order(program.roots)) + gathered):
+        out = tile.add_to_queries(out, _tile_sums(program, tile, x, y, length, numbers))
+    return out
+
+
+def _tile_sums(
+    program: Program, tile: Tile, x: Tensor, y: Tensor, length: int, numbers: Sequence[float]
+) -> Tensor:
+    own, other = tile.at_queries(x), tile.at_sources(y)
+    shape = (*own.shape[:2], other.shape[2])
+    own_blocks, other_blocks = (
+        t[..., len(row.features) :].unflatten(3, (len(row.blocks), length))
+        for t, row in ((own, program.queries), (other, program.sources))
+    )
+
+    def read(node: Node) -> Tensor:
+        if node.op == "dot":
+            a, b = node.value
+            return torch.einsum("sijr,sijr->sij", own_blocks[..., a, :], other_blocks[..., b, :])
+        if node.op in ("query", "source"):
+            return (own if node.op == "query" else other)[..., node.value]
+        value = numbers[node.value] if node.op == "number" else node.value
+        return x.new_ones(()) * value
+
+    mask, *values = evaluated(program.roots, read)
+    kept = iter([torch.where(mask != 0, value, 0).expand(shape) for value in values])
+    columns = [next(kept).sum(2, keepdim=True) for _ in program.sums]
+    for terms in program.products:
+        columns.append(x.new_zeros(*shape[:2], length))
+        for _, block in terms:
+            term = torch.einsum("sij,sijr->sir", next(kept), other_blocks[..., block, :])
+            columns[-1] = columns[-1] + term
+    return torch.cat(columns, 2)
