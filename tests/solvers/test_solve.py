@@ -12,7 +12,8 @@ from equations import DOMAINS, KERNELS, LINEAR, constant, nodes, planted, settin
 from fredholm.bench.timing import peak_megabytes
 from fredholm.kernels import Gaussian, Hammerstein, Linear, Urysohn
 from fredholm.ops.anderson import AndersonSteps
-from fredholm.solvers import marching, operator
+from fredholm.ops.integral import select
+from fredholm.solvers import marching
 from oracles import assert_close, random_points
 
 
@@ -50,7 +51,7 @@ def test_marching_in_several_blocks(name, domain, options, monkeypatch):
 
 @pytest.mark.parametrize("name", ["scalar", "diagonal", "matrix", "mixing"])
 def test_a_kernel_too_large_to_store(name, monkeypatch):
-    monkeypatch.setattr(operator, "_MOST_STORED", 0)
+    monkeypatch.setattr(select, "_MOST_STORED", 0)
     kernel, domain, u = setting(name, "meshes")
     f = planted(kernel, u, domain, radius=0.5)
     assert_close(fh.solve(kernel, f, domain, method="newton", radius=0.5).value, u, 1e-10)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._user_code import call_on_copies, current
 from ..domains.checks import check_real, holds, holds_without_waiting
 from .attention import Attention
+from .description import Description
 from .kernel import Kernel, check_kernel
 
 
@@ -55,6 +56,11 @@ class Abel(Kernel):
     def extra_repr(self) -> str:
         return f"alpha={self.alpha.tolist() if isinstance(self.alpha, Tensor) else self.alpha}"
 
+    def _describe(self) -> Description:
+        if self._is(Abel):
+            return self.kernel._describe()._replace(exponent=self._exponent)
+        return Description(self, exponent=self._exponent, holds_singularity=True)
+
     def _exponent(self, like: Tensor) -> Tensor:
         alpha = self._checked_alpha(holds_without_waiting)
         if isinstance(self.alpha, int | float):  # a CUDA graph cannot hold a copy from the host
@@ -75,7 +81,20 @@ class Abel(Kernel):
         return torch.where(usable, alpha, torch.nan).reshape(())
 
 
-class SmoothPart(Kernel):
+def without_singularity(description: Description, x: Tensor, y: Tensor) -> Description:
+    """For a kernel that `holds_singularity`, between the points x and y."""
+    kernel, exponent = description.kernel, description.exponent
+    assert exponent is not None
+    if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
+        raise ValueError(
+            f"the points need gradients, but this {type(kernel).__name__} has a hook or its own "
+            "forward around an Abel factor. Make that change inside the Abel kernel."
+        )
+    smooth = _SmoothPart(kernel, exponent(y), y.detach().mean())
+    return description._replace(kernel=smooth, holds_singularity=False)
+
+
+class _SmoothPart(Kernel):
     """A kernel with an Abel factor somewhere inside, called as written and divided by that factor.
 
     Where x = y, one of the two moves towards `inside` by a few units of rounding.

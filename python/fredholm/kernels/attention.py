@@ -1,8 +1,10 @@
 """The integral softmax."""
 
-from torch import nn
+from torch import Tensor, nn
 
+from .._user_code import overrides
 from ..domains.checks import check_count
+from .description import Description, Softmax
 from .kernel import Kernel
 
 
@@ -50,3 +52,19 @@ class Attention(Kernel):
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}"
+
+    def _describe(self) -> Description:
+        # It has no value on a pair for a hook to see, so only a `forward` can change it.
+        if overrides(self, Attention, ["forward"]):
+            return Description(self)
+        form = Softmax((self.query, self.key, self.value), self.heads)
+        return Description(self, is_ours=True, softmax=form)
+
+    def _check_suits(self, u: Tensor, dimension: int) -> None:
+        if overrides(self, Attention, ["forward"]):
+            return
+        if u.shape[1] != self.in_channels:
+            raise ValueError(
+                f"u has {u.shape[1]} channels but the kernel has in_channels={self.in_channels}."
+            )
+        self._check_parameters(u)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .description import Description
 from .kernel import INPUTS, Kernel, check_callable, with_features
 
 
@@ -30,6 +31,9 @@ class Linear(Kernel):
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
         return with_features(self.k(x, y), x)
+
+    def _describe(self) -> Description:
+        return Description(self, is_ours=self._is(Linear))
 
 
 class Urysohn(Kernel):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._user_code import call_on_copies
+from .description import Description
 from .kernel import Kernel, check_callable, check_kernel
 
 
@@ -38,3 +39,9 @@ class Hammerstein(Kernel):
         values = call_on_copies(self.g, u_y)
         k = call_on_copies(self.kernel, x, y, None, values).to(values.dtype)
         return (k @ values[..., None])[..., 0] if k.dim() > x.dim() else k * values
+
+    def _describe(self) -> Description:
+        inner = self.kernel._describe()
+        if self._is(Hammerstein):
+            return inner._replace(g=self.g)
+        return Description(self, exponent=inner.exponent, holds_singularity=inner.is_singular)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._user_code import is_exactly
+from ..domains.checks import check_parameter
+from .description import Description
 
 INPUTS = ("x", "y", "u_x", "u_y")
 
@@ -23,6 +25,18 @@ class Kernel(nn.Module):
     @property
     def _is_linear(self) -> bool:
         return self._multiplies and "u_x" not in self._inputs and "u_y" not in self._inputs
+
+    def _describe(self) -> Description:
+        """A class that knows more says so, unless a hook or a subclass has changed it."""
+        return Description(self)
+
+    def _check_suits(self, u: Tensor, dimension: int) -> None:
+        """Raises if it is known not to take (batch, channels, points) in that space."""
+
+    def _check_parameters(self, u: Tensor) -> None:
+        for parameter in self.parameters():
+            if parameter.is_floating_point():
+                check_parameter(u, parameter, "the kernel")
 
     def _is(self, kind: type["Kernel"]) -> bool:
         """Whether it computes just what `kind` does. The kernels inside it need their own check."""

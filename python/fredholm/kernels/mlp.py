@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._user_code import is_exactly
+from .description import Description, Network
 from .kernel import INPUTS, Kernel, concatenated
 
 _OUTPUTS = ("integrand", "diagonal", "matrix")
@@ -62,8 +63,16 @@ class MLP(Kernel):
     def extra_repr(self) -> str:
         return f"inputs={self.inputs}, output={self.output!r}"
 
-    def _check_sizes(self, dimension: int, channels: int) -> None:
+    def _describe(self) -> Description:
+        if not self._is(MLP):
+            return Description(self)
+        return Description(self, is_ours=True, network=Network(self.net, self.inputs, self.output))
+
+    def _check_suits(self, u: Tensor, dimension: int) -> None:
         """Checks the network's ends, if they are visible."""
+        if not self._is(MLP):
+            return
+        channels = u.shape[1]
         layers = list(self.net) if is_exactly(self.net, nn.Sequential) else [self.net]
         sizes = {name: channels if name.startswith("u") else dimension for name in self.inputs}
         first, last = (layers[0], layers[-1]) if layers else (None, None)
@@ -74,6 +83,7 @@ class MLP(Kernel):
             )
         if is_exactly(last, nn.Linear):
             self._check_outputs(last.out_features, channels)
+        self._check_parameters(u)
 
     def _check_outputs(self, count: int, channels: int) -> None:
         if self.output == "matrix" and (channels == 0 or count % channels != 0):

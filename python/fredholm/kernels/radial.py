@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..domains.checks import check_positive, check_real, holds, holds_without_waiting
+from .description import Description, Profile
 from .kernel import Kernel
 from .profiles import profile
 
@@ -17,7 +18,7 @@ Lengthscale = float | Sequence[float] | Tensor
 class Radial(Kernel):
     """A profile of r = |(x - y) / lengthscale|, times u(y)."""
 
-    _profile: str
+    _profile: str | None = None  # its name among the native ones. Any other gives `_value`.
     _gain = 1.0  # of r, before the profile
     lengthscale: float | tuple[float, ...] | Tensor
 
@@ -38,11 +39,23 @@ class Radial(Kernel):
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
         x, y, scale = self._in_units(x, y)
-        return profile(self._profile, ((x - y) * scale).square().sum(-1, keepdim=True))
+        return self._value(((x - y) * scale).square().sum(-1, keepdim=True))
 
     def extra_repr(self) -> str:
         value = self.lengthscale
         return f"lengthscale={value.tolist() if isinstance(value, Tensor) else value}"
+
+    def _value(self, s: Tensor) -> Tensor:
+        """The profile, as a function of s = r²."""
+        assert self._profile is not None
+        return profile(self._profile, s)
+
+    def _describe(self) -> Description:
+        if not self._is(Radial):
+            return Description(self)
+        is_bump = type(self) in (Gaussian, Matern, Cauchy, Wendland)
+        form = Profile(self._profile, self._scale, self._in_units, self.lengthscale, is_bump)
+        return Description(self, is_ours=True, profile=form)
 
     def _in_units(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Both sets of points and their scale, in a power of two near the lengthscale as the unit.

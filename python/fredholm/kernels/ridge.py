@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._user_code import call_on_copies
 from ..domains.checks import check_positive, check_real
+from .description import Description, Ridges
 from .kernel import Kernel, with_features
 
 Coefficient = float | Tensor | Callable[[Tensor, Tensor], Any]
@@ -58,7 +59,7 @@ class Ridge(Kernel):
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
         t = (u_x if self.argument == "u_x" else u_y)[..., None]
-        c, a, b = (self._coefficient(name, x, y) for name in "cab")
+        c, a, b = self._coefficients(x, y)
         try:
             torch.broadcast_shapes(c.shape, a.shape, b.shape, t.shape)
         except RuntimeError:
@@ -76,6 +77,16 @@ class Ridge(Kernel):
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, argument={self.argument!r}"
+
+    def _describe(self) -> Description:
+        if not self._is(Ridge):
+            return Description(self)
+        are_constant = not any(callable(getattr(self, name)) for name in "cab")
+        form = Ridges(self._coefficients, are_constant, self.activation, self.omega)
+        return Description(self, is_ours=True, ridges=form)
+
+    def _coefficients(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        return [self._coefficient(name, x, y) for name in "cab"]
 
     def _coefficient(self, name: str, x: Tensor, y: Tensor) -> Tensor:
         given = getattr(self, name)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .description import Description
 from .kernel import Kernel
 
 
@@ -15,3 +16,6 @@ class Scaled(Kernel):
         self.kernel = kernel
         self.register_buffer("gain", gain)
         self._inputs, self._multiplies = kernel._inputs, kernel._multiplies
+
+    def _describe(self) -> Description:
+        return self.kernel._describe()._replace(gain=self.gain)

@@ -7,7 +7,6 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from .. import kernels
 from ..domains import Domain, Points
 from ..domains.checks import check_count, check_positive, checked_finite, widened, working_dtype
 from ..domains.domain import check_domain, check_function
@@ -15,7 +14,9 @@ from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral.causal import CausalOrder
 from ..ops.integral.dense import jacobian
 from ..ops.integral.dispatch import check_causal
-from ..ops.integral.prepared import Integral, prepare
+from ..ops.integral.geometry import Reach
+from ..ops.integral.plans.base import Plan
+from ..ops.integral.select import prepare
 from ..ops.modules import pinned
 from ..ops.precision import full_precision
 from .direct import by_matrix
@@ -107,21 +108,21 @@ def logdet(
             full_precision(u.device),
         ):
             point = point.clone()
-            integral = prepare(kernel, domain, domain, point, radius, causal)
+            plan = prepare(kernel, domain, domain, point, Reach(causal, radius))
             with iterating(u):
-                operator = IntegralOperator(integral, point.detach(), stores=False)
+                operator = IntegralOperator(plan, point.detach(), stores=False)
             shape = operator.dense_shape
             if operator.is_linear and shape[0] == 1:
                 point = point[:1]
             is_small = shape[3] <= _MOST_EXACT and math.prod(shape) <= MOST_DENSE
-            if causal and not integral.reads_queries and method != "stochastic":
-                value = _by_blocks(integral, point)
+            if causal and not plan.description.reads_queries and method != "stochastic":
+                value = _by_blocks(plan, point)
             elif method == "exact" or (method == "auto" and is_small):
                 operator.check_dense("exact", "stochastic")
-                value = _exact(integral, point)
+                value = _exact(plan, point)
             else:
                 roots = domain._measure(point).detach().flatten(2).sqrt()
-                value, error = estimate(integral, point, roots, probes, generator)
+                value, error = estimate(plan, point, roots, probes, generator)
                 if method == "auto" and not return_error:
                     warnings.warn(
                         f"logdet of {shape[3]} unknowns is an estimate, with a standard error up "
@@ -133,8 +134,8 @@ def logdet(
     return (value, error) if return_error else value
 
 
-def _exact(integral: Integral, u: Tensor) -> Tensor:
-    derivative = jacobian(integral, u)
+def _exact(plan: Plan, u: Tensor) -> Tensor:
+    derivative = jacobian(plan, u)
     check_finite_derivative(derivative)
     _, groups, size, _ = derivative.shape
     matrix = derivative.neg()
@@ -147,14 +148,14 @@ def _exact(integral: Integral, u: Tensor) -> Tensor:
     return logs.sum(1) * (u[0].numel() // (groups * size))
 
 
-def _by_blocks(integral: Integral, u: Tensor) -> Tensor:
+def _by_blocks(plan: Plan, u: Tensor) -> Tensor:
     """In causal order the matrix is block triangular, so only its diagonal blocks count."""
-    order = CausalOrder(integral.keys, integral.sources)
-    integral, u = integral.part(order.indices, order.indices), order.sort(u)
+    order = CausalOrder(plan.geometry.keys, plan.geometry.sources)
+    plan, u = plan.restricted(order.indices, order.indices), order.sort(u)
     total, first = u.new_zeros(1), 0
     while first < u.shape[2]:
         rows = order.block(first, max(1, BLOCK // u.shape[1]))
-        total, first = total + _exact(integral.part(rows, rows), u[..., rows]), rows.stop
+        total, first = total + _exact(plan.restricted(rows, rows), u[..., rows]), rows.stop
     return total
 
 
@@ -170,18 +171,18 @@ def _zero_function(kernel: Kernel, domain: Domain) -> Tensor:
     dtype = working_dtype([*own, *placed, torch.empty(0, dtype=torch.float64)][0].dtype)
     device = [*placed, *own, torch.empty(0)][0].device
     like = torch.empty(0, dtype=dtype, device=device)
-    inner = kernel.kernel if isinstance(kernel, kernels.Abel) else kernel
+    description = kernel._describe()
     x = domain._coordinates(like)[:, None]
     try:
         with torch.no_grad():
-            k = pinned(inner)(x[:, :, -1:], x[:, :, :1])
+            k = pinned(description.kernel)(x[:, :, -1:], x[:, :, :1])
     except RuntimeError as error:
         raise ValueError(
             f"u is None, so the kernel got {dtype} points on {device}, and failed. Pass a u of the "
             "precision and device that it needs."
         ) from error
     channels = k.shape[-1]
-    if isinstance(inner, kernels.MLP) and inner.output == "matrix":
+    if getattr(description.kernel, "output", None) == "matrix":
         channels = math.isqrt(channels)
     samples = max(domain._meshes(), k.shape[0] if k.dim() > 3 else 1)
     return like.new_zeros(samples, channels, *domain.shape)

@@ -53,7 +53,7 @@ class Factors:
 def direct(progress: Progress, operator: IntegralOperator) -> Map:
     """Steps after the first refine the solution. Gives the solver of the transposed equation."""
     u, residual = progress.begin(steps=5, patience=2)
-    factors = Factors(jacobian(operator.integral, u))
+    factors = Factors(jacobian(operator.plan, u))
     singular = np.broadcast_to(factors.singular(), len(u))
     progress.status[singular & (progress.active | progress.solved)] = Status.SINGULAR
     while progress.active.any():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..ops.integral.causal import CausalOrder
 from ..ops.integral.pairs import Pairs
-from ..ops.integral.prepared import Integral
+from ..ops.integral.plans.base import Plan
 from .adjoint import solve_transposed
 from .failure import Status
 from .operator import IntegralOperator, Map, Operator, transposed
@@ -21,11 +21,11 @@ from .strategy import solve_linear, solve_nonlinear
 BLOCK = 256
 
 
-def marching(progress: Progress, integral: Integral, damping: float, is_near: bool) -> Map:
+def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> Map:
     """A sample's steps are the most that a block took. Gives the transposed equation's solver."""
     start, _ = progress.begin(steps=1 << 30, patience=1)
-    order = CausalOrder(integral.keys, integral.sources)
-    integral = integral.part(order.indices, order.indices)
+    order = CausalOrder(plan.geometry.keys, plan.geometry.sources)
+    plan = plan.restricted(order.indices, order.indices)
     f, u, roots = (order.sort(t) for t in (progress.f, start, progress.roots * progress.peak))
     wanted = progress.active
     alive, steps = wanted.copy(), np.zeros_like(progress.steps)
@@ -33,10 +33,10 @@ def marching(progress: Progress, integral: Integral, damping: float, is_near: bo
     first, size, blocks = 0, BLOCK, []
     while first < u.shape[2]:
         rows = order.block(first, size)
-        operator, past = _operator(integral, u, rows), u[..., :first]
+        operator, past = _operator(plan, u, rows), u[..., :first]
         known, guess = f[..., rows], u[..., rows]
-        if first > 0 and not integral.reads_queries:
-            known = known + _history(integral, u, rows)(past)
+        if first > 0 and not plan.description.reads_queries:
+            known = known + _history(plan, u, rows)(past)
             guess = guess if is_near else known
         elif first > 0 and not is_near:
             guess = (known + (u - f)[..., first - 1 : first]).where(roots[..., rows] != 0, 0)
@@ -60,7 +60,7 @@ def marching(progress: Progress, integral: Integral, damping: float, is_near: bo
             continue
         statuses[failed] = block.status[failed]
         for sample in np.flatnonzero(failed).tolist():
-            points = integral.queries.points
+            points = plan.geometry.queries.points
             progress.places[sample] = [
                 float(f"{x:.6g}") for x in points[sample % len(points), first]
             ]
@@ -77,40 +77,40 @@ def marching(progress: Progress, integral: Integral, damping: float, is_near: bo
     failed = wanted & ~alive
     progress.status[failed] = np.where(is_own, statuses, Status.BLOCKED)[failed]
     tol = progress.tol
-    return lambda grad: order.unsort(_backwards(integral, u, roots, blocks, order.sort(grad), tol))
+    return lambda grad: order.unsort(_backwards(plan, u, roots, blocks, order.sort(grad), tol))
 
 
-def _operator(integral: Integral, u: Tensor, rows: slice) -> Operator:
+def _operator(plan: Plan, u: Tensor, rows: slice) -> Operator:
     """K on a block, without the past unless the two cannot be separated."""
-    if not integral.reads_queries:
-        return IntegralOperator(integral.part(rows, rows), u[..., rows])
-    part = integral.part(rows, slice(rows.stop))
+    if not plan.description.reads_queries:
+        return IntegralOperator(plan.restricted(rows, rows), u[..., rows])
+    part = plan.restricted(rows, slice(rows.stop))
     return Operator(lambda own: part(torch.cat([u[..., : rows.start], own], 2), own))
 
 
-def _history(integral: Integral, u: Tensor, rows: slice) -> Map:
+def _history(plan: Plan, u: Tensor, rows: slice) -> Map:
     """K on a block, as a function of the past."""
-    own, present = u[..., rows], integral.sources.present
-    if integral.reads_queries:
-        part = integral.part(rows, slice(rows.stop))
+    own, present = u[..., rows], plan.geometry.sources.present
+    if plan.description.reads_queries:
+        part = plan.restricted(rows, slice(rows.stop))
         return lambda past: part(torch.cat([past, own], 2), own)
-    part = integral.part(rows, slice(rows.start))
-    if integral.sources.points.shape[2] == 1 and (present is None or present.all()):
-        return part._replace(keys=Pairs()).__call__  # on a line, all these pairs count
-    return part.__call__
+    part = plan.restricted(rows, slice(rows.start))
+    if plan.geometry.dimension == 1 and (present is None or present.all()):
+        return part.on(part.geometry._replace(keys=Pairs()))  # on a line, all these pairs count
+    return part
 
 
 def _backwards(
-    integral: Integral, u: Tensor, roots: Tensor, blocks: list[slice], p: Tensor, tol: float
+    plan: Plan, u: Tensor, roots: Tensor, blocks: list[slice], p: Tensor, tol: float
 ) -> Tensor:
     everyone = np.ones(len(u), bool)
     for rows in reversed(blocks):
-        own = _operator(integral, u, rows).transposed(u[..., rows])
+        own = _operator(plan, u, rows).transposed(u[..., rows])
         known = p[..., rows].clone()
         p[..., rows] = solve_transposed(
             own, known, roots[..., rows] != 0, known, tol / 2, everyone
         ).value
         if rows.start > 0:
-            past = transposed(_history(integral, u, rows), u[..., : rows.start])
+            past = transposed(_history(plan, u, rows), u[..., : rows.start])
             p[..., : rows.start] += past(p[..., rows])
     return p

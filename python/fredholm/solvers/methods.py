@@ -3,9 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from ..ops.integral.low_rank import ENTRY_ERROR
-from ..ops.integral.prepared import Integral
-from ..ops.integral.repeated import compressed_radial
+from ..ops.integral.plans.base import Plan
 from .anderson import anderson
 from .direct import direct
 from .gmres import gmres
@@ -21,7 +19,7 @@ _SHARE = 1 / 16  # of the tolerance, by which compression may change a residual
 
 
 def iterate(
-    integral: Integral,
+    plan: Plan,
     f: Tensor,
     roots: Tensor,
     start: Tensor,
@@ -32,32 +30,30 @@ def iterate(
 ) -> tuple[Progress, Map | None]:
     """Also gives the solver of the transposed equation, if the method has one."""
 
-    def begun(start: Tensor, compressed: Map | None) -> tuple[Progress, IntegralOperator]:
-        operator = IntegralOperator(integral, start, compressed=compressed)
+    def begun(start: Tensor, error: float) -> tuple[Progress, IntegralOperator]:
+        operator = IntegralOperator(plan, start, error=error)
         if options.method == "direct":
             operator.check_dense("direct", "gmres")
         return Progress(operator, f, roots, start, tol, options.max_steps, usable), operator
 
-    may_compress = options.method != "direct" and ENTRY_ERROR[f.dtype] < _SHARE * tol
-    compressed = compressed_radial(integral, f) if may_compress else None
-    progress, operator = begun(start, compressed)
+    progress, operator = begun(start, 0 if options.method == "direct" else _SHARE * tol)
     inverse = _run(progress, operator, options, is_near)
-    if compressed is None or _is_trusted(progress, integral, usable):
+    if operator.plan.error_bound == 0 or _is_trusted(progress, operator.plan, usable):
         return progress, inverse
     # Only the kernel itself may fail a sample: its sums keep their signs and their tiny tails.
     solved, steps = progress.solved, progress.steps
-    progress, operator = begun(select(solved, progress.value, start), None)
+    progress, operator = begun(select(solved, progress.value, start), error=0)
     progress.steps += steps * solved
     return progress, _run(progress, operator, options, is_near)
 
 
-def _is_trusted(progress: Progress, integral: Integral, usable: Flags) -> bool:
+def _is_trusted(progress: Progress, plan: Plan, usable: Flags) -> bool:
     """Whether all are solved with the kernel itself too. The norm of the two operators' difference
     is at most the error of an entry times the volume.
     """
-    volumes = integral.sources.weights.abs().sum((1, 2)).numpy()
-    sizes = norms(integral.pointwise(progress.value) * progress.roots)
-    change = ENTRY_ERROR[progress.f.dtype] * volumes * sizes
+    volumes = plan.geometry.sources.weights.abs().sum((1, 2)).numpy()
+    sizes = norms(plan.pointwise(progress.value) * progress.roots)
+    change = plan.error_bound * volumes * sizes
     is_small = change <= _SHARE * progress.tol * progress.scale
     return bool(np.all((progress.solved & is_small) | ~usable))
 
@@ -67,7 +63,7 @@ def _run(
 ) -> Map | None:
     method, damping, inverse = options.method, options.damping, None
     if method == "marching" or (method == "auto" and options.causal):
-        return marching(progress, operator.integral, damping, is_near)
+        return marching(progress, operator.plan, damping, is_near)
     if method == "auto" and operator.is_linear:
         return solve_linear(progress, operator)
     if method == "auto":

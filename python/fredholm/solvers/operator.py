@@ -6,15 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..kernels.radial import Radial
-from ..ops.integral.dense import check_linear, kernel_matrix, pointwise_slopes
-from ..ops.integral.prepared import Integral
-from ..ops.integral.repeated import repeated_radial
-from ..ops.integral.sides import count_samples
+from ..ops.integral.dense import pointwise_slopes, row_shape
+from ..ops.integral.plans.base import Plan
+from ..ops.integral.select import select_repeated
 
 Map = Callable[[Tensor], Tensor]
 
-_MOST_STORED = 1 << 22
 MOST_DENSE = 1 << 28
 
 
@@ -77,32 +74,19 @@ def _peak(u: Tensor) -> Tensor:
 class IntegralOperator(Operator):
     """An integral whose queries are its sources.
 
-    A small linear kernel is evaluated once and stored, unless it is radial and so as fast fused.
-    Without gradients, `compressed` replaces the sum over the pairs.
+    Args:
+        stores: whether a small linear kernel is evaluated once and kept.
+        error: by how much each value of the kernel may be off, without gradients.
     """
 
-    def __init__(
-        self, integral: Integral, like: Tensor, stores: bool = True, compressed: Map | None = None
-    ) -> None:
-        self.integral, self.is_linear = integral, integral.is_linear
-        self._stored: Tensor | None = None
-        self._repeated = compressed
-        if compressed is None and not torch.is_grad_enabled():
-            self._repeated = repeated_radial(integral, like)
-        batch, channels, points = like.shape
-        # That of the kernel, with 1 for its queries. It is None unless the kernel is linear.
-        self._shape: tuple[int, ...] | None = None
-        if integral.kernel._is(Radial) and integral.alpha is None:
-            self._shape = (count_samples(*integral.queries, *integral.sources), 1, points, 1)
-        else:
-            row = integral.part(slice(-1, None), slice(None))
+    def __init__(self, plan: Plan, like: Tensor, *, stores: bool = True, error: float = 0) -> None:
+        description, (batch, channels, points) = plan.description, like.shape
+        if not description.is_radial:
+            row = plan.restricted(slice(-1, None), slice(None))
             _check_channels(row(like, like[..., -1:]), like)
-            if integral.kernel._is_linear:
-                values = integral.pointwise(like)
-                check_linear(row, values)
-                self._shape = kernel_matrix(row, values).shape
-                if stores and math.prod(self._shape) * points <= _MOST_STORED:
-                    self._stored = kernel_matrix(integral, values)
+        self._shape = row_shape(plan, like) if description.is_linear_after_g else None
+        self.plan = select_repeated(plan, like, row=self._shape if stores else None, error=error)
+        self.is_linear = description.is_linear
         # That of `dense.jacobian`.
         self.dense_shape = (batch, 1, channels * points, channels * points)
         if self._shape is not None and self.is_linear:
@@ -114,7 +98,7 @@ class IntegralOperator(Operator):
             )
 
     def __call__(self, u: Tensor) -> Tensor:
-        out = self._after_g(self.integral.pointwise(u), u)
+        out = self.plan(u)
         _check_channels(out, u)
         return out
 
@@ -131,7 +115,7 @@ class IntegralOperator(Operator):
         if step is not None:
             product = self.central_derivative(u, step)
             return lambda v: torch.stack([product(one) for one in v.unbind(1)], 1)
-        slopes = None if self.integral.g is None else pointwise_slopes(self.integral, u)
+        slopes = None if self.plan.description.g is None else pointwise_slopes(self.plan, u)
         is_scalar = self._shape is not None and self._shape[3:] == (1,)
 
         def products(v: Tensor) -> Tensor:
@@ -140,8 +124,8 @@ class IntegralOperator(Operator):
             elif slopes is not None:
                 v = torch.einsum("bnoc,bdcn->bdon", slopes, v)
             if is_scalar:  # the directions are more channels, which share the kernel's evaluation
-                return self._after_g(v.flatten(1, 2), u).unflatten(1, v.shape[1:3])
-            return torch.stack([self._after_g(one, u) for one in v.unbind(1)], 1)
+                return self.plan.after_g(v.flatten(1, 2), u).unflatten(1, v.shape[1:3])
+            return torch.stack([self.plan.after_g(one, u) for one in v.unbind(1)], 1)
 
         return products
 
@@ -151,16 +135,6 @@ class IntegralOperator(Operator):
                 f"method is {method!r}, which would store matrices of shape {self.dense_shape}, "
                 f"more than 2**28 numbers. Use method={remedy!r}, or a smaller batch."
             )
-
-    def _after_g(self, values: Tensor, u: Tensor) -> Tensor:
-        if self._repeated is not None and not torch.is_grad_enabled():
-            return self._repeated(values)
-        k = self._stored
-        if k is None:
-            return self.integral.after_g(values, u)
-        if k.shape[3:] == (1,):
-            return values @ k[..., 0].squeeze(0).mT
-        return torch.einsum("sijc,scj->sci" if k.dim() == 4 else "sijoc,scj->soi", k, values)
 
 
 def _check_channels(out: Tensor, u: Tensor) -> None:

@@ -11,7 +11,8 @@ from ..domains.checks import widened
 from ..domains.domain import check_function, check_query
 from ..kernels.kernel import Kernel
 from ..ops.integral import Neighbors
-from ..ops.integral.prepared import prepare
+from ..ops.integral.geometry import Reach
+from ..ops.integral.select import prepare
 from ..ops.modules import snapshot
 from ..ops.precision import full_precision
 from .adjoint import with_gradient
@@ -28,8 +29,7 @@ class Problem:
 
     kernel: Kernel
     domain: Domain
-    causal: bool | str
-    radius: float | None
+    reach: Reach
     tol: float
     throw: bool
     f: Tensor
@@ -85,14 +85,12 @@ class Solution:
             -1, 1, 1
         )
         with full_precision(u.device):
-            integral = prepare(
-                problem.kernel, problem.domain, query, u, problem.radius, problem.causal
-            )
-            if not integral.reads_queries or known.numel() == 0:
-                out = known + integral(u, known)
+            plan = prepare(problem.kernel, problem.domain, query, u, problem.reach)
+            if not plan.description.reads_queries or known.numel() == 0:
+                out = known + plan(u, known)
             else:
-                progress = self._solve_at(query, known, integral.neighbors)
-                image = known + integral(u, progress.value)
+                progress = self._solve_at(query, known, plan.geometry.neighbors)
+                image = known + plan(u, progress.value)
                 out = with_gradient(progress, progress.value, image, None, problem.throw)
                 valid = per_sample(progress.solved, out)
         return out.where(valid, torch.nan).to(value.dtype).contiguous().view(f.shape)
@@ -102,9 +100,10 @@ class Solution:
         with iterating(known):
             kernel, u = snapshot(problem.kernel, Tensor.detach), problem.u.detach()
             start = query._masked(resample(u, problem.domain, query)).flatten(2)
-            integral = prepare(kernel, problem.domain, query, u, None, problem.causal, neighbors)
+            reach = problem.reach._replace(neighbors=neighbors)
+            plan = prepare(kernel, problem.domain, query, u, reach)
             present = (query._measure(u) != 0).flatten(2).to(u.dtype)
-            operator = Operator(lambda v: integral(u.flatten(2), v))
+            operator = Operator(lambda v: plan(u.flatten(2), v))
             progress = Progress(operator, known.detach(), present, start, problem.tol, None, usable)
             solve_nonlinear(progress, 1.0, is_near=True, thorough=True)
         message = progress.failure("Solution.at", np.logical_and(usable, ~progress.solved))

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._user_code import is_exactly
 from ..domains import Domain, Points
 from ..domains.checks import widened
 from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
-from ..kernels.radial import Radial
-from ..ops.integral.prepared import Integral, prepare
+from ..ops.integral.geometry import Reach
+from ..ops.integral.plans.base import Plan
+from ..ops.integral.select import prepare
 from ..ops.modules import snapshot
 from ..ops.precision import full_precision
 from .adjoint import with_gradient
@@ -72,7 +72,7 @@ def solve(
 
     def result(u: Tensor, residual: Any, solved: Flags, steps: Any, failure: Any) -> Solution:
         functions = (known.clone().view(f.shape), u.view(f.shape))
-        problem = Problem(kernel, domain, causal, options.radius, tol, throw, *functions)
+        problem = Problem(kernel, domain, Reach(causal, options.radius), tol, throw, *functions)
         value = u.clone()
         if failure is not None:  # u holds stand-ins
             missing = per_sample(np.where(np.isnan(residual), np.nan, 0), u)
@@ -91,19 +91,19 @@ def solve(
     with iterating(f):
         fixed = known.detach().clone(memory_format=torch.contiguous_format)
         start = fixed if start is None else select(usable, start, fixed).contiguous().clone()
-        integral = prepare(
-            snapshot(kernel, Tensor.detach), domain, domain, fixed, options.radius, causal
-        )
+        reach = Reach(causal, options.radius)
+        plan = prepare(snapshot(kernel, Tensor.detach), domain, domain, fixed, reach)
         roots = domain._measure(fixed).flatten(2).sqrt()
         progress, inverse = iterate(
-            integral, fixed, roots, start, tol, usable, options, initial is not None
+            plan, fixed, roots, start, tol, usable, options, initial is not None
         )
-        u = _with_stand_ins(progress, integral)
+        u = _with_stand_ins(progress, plan)
 
     if torch.is_grad_enabled():
         with full_precision(f.device):
-            if known.requires_grad or _may_have_graph(kernel, domain, integral, u):
-                tracked = prepare(kernel, domain, domain, u, None, causal, integral.neighbors)
+            if known.requires_grad or _may_have_graph(kernel, domain, plan, u):
+                reach = reach._replace(neighbors=plan.geometry.neighbors)
+                tracked = prepare(kernel, domain, domain, u, reach)
                 u = with_gradient(progress, u, known + tracked(u), inverse, throw)
     failure = progress.failure("solve")
     solution = result(u, progress.residual, progress.solved, progress.steps, failure)
@@ -124,11 +124,12 @@ def _checked_start(initial: Tensor, f: Tensor, domain: Domain) -> Tensor:
     return widened(domain._masked(initial.detach())).flatten(2)
 
 
-def _may_have_graph(kernel: Kernel, domain: Domain, detached: Integral, u: Tensor) -> bool:
+def _may_have_graph(kernel: Kernel, domain: Domain, detached: Plan, u: Tensor) -> bool:
     """False only if K(u) needs no gradient. It is far cheaper than K(u)."""
-    if not is_exactly(detached.kernel, Radial) or detached.alpha is not None:
+    profile = detached.description.profile
+    if profile is None or profile.name is None or detached.description.is_singular:
         return True
-    own = [*kernel.parameters(), *kernel.buffers(), detached.kernel.lengthscale]
+    own = [*kernel.parameters(), *kernel.buffers(), profile.lengthscale]
     if isinstance(domain, Points):
         own += [domain.points, domain.weights]
     # g may close over any tensor.
@@ -137,11 +138,11 @@ def _may_have_graph(kernel: Kernel, domain: Domain, detached: Integral, u: Tenso
     )
 
 
-def _with_stand_ins(progress: Progress, integral: Integral) -> Tensor:
+def _with_stand_ins(progress: Progress, plan: Plan) -> Tensor:
     """A failed sample's gradient is 0, but 0 times its NaN would reach the shared parameters."""
     solved, u = progress.solved, progress.value.contiguous()
     if solved.all():
         return u
-    filled = integral.sources.holding(u).u
+    filled = plan.geometry.sources.holding(u).u
     assert filled is not None
     return select(solved, u, filled[int(solved.argmax())].T.expand_as(u)).contiguous()

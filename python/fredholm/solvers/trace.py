@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ops.integral.dense import OrdinaryTensors
-from ..ops.integral.prepared import Integral
+from ..ops.integral.plans.base import Plan
 from .adjoint import attached
 from .arnoldi import Krylov, arnoldi
 from .failure import ConvergenceError
@@ -23,7 +23,7 @@ _MOST_VECTORS = 200
 
 
 def estimate(
-    integral: Integral,
+    plan: Plan,
     u: Tensor,
     roots: Tensor,
     probes: int,
@@ -44,9 +44,9 @@ def estimate(
         return 2 * bits.to(u.device, u.dtype) - 1
 
     with iterating(u):
-        operator = IntegralOperator(integral, u.detach())
+        operator = IntegralOperator(plan, u.detach())
         leading, step = signs(), None
-        if not integral.kernel._is_linear:
+        if not plan.description.is_linear_after_g:
             step = _best_step(operator, u.detach(), leading.unflatten(2, u.shape[1:]), roots)
         derivative = weighted(operator.derivatives(u.detach(), step))
         for _ in range(2):
@@ -63,7 +63,7 @@ def estimate(
         vectors[:, -probes:] /= probes
     if not torch.is_grad_enabled():
         return value, error
-    derivative = weighted(IntegralOperator(integral, u).derivatives(u, step))
+    derivative = weighted(IntegralOperator(plan, u).derivatives(u, step))
     terms = [
         (some * derivative(solved)).sum((1, 2))
         for some, (_, solved) in zip(vectors.split(_AT_ONCE, 1), parts, strict=True)

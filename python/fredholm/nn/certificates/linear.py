@@ -9,12 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ... import kernels
 from ..._user_code import is_exactly
 from ...bases import Fourier
 from ...domains import Domain
 from ...kernels.kernel import Kernel
-from ...kernels.radial import Radial
 from ...ops.modules import pinned, snapshot
 from ...ops.spectral.modes import from_frequencies, to_frequencies
 from ...solvers.direct import by_matrix
@@ -116,7 +114,8 @@ def is_linear(integral: nn.Module, space: Space) -> bool:
         return True
     if not is_exactly(integral, KernelIntegral) or not integral.kernel._is_linear:
         return False
-    is_known = any(integral.kernel._is(kind) for kind in (Radial, kernels.Linear, kernels.MLP))
+    description = integral.kernel._describe()
+    is_known = description.is_ours and not description.is_singular
     return is_known or _ignores_u(integral.kernel, space)
 
 

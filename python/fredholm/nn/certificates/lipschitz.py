@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ... import kernels
-from ..._user_code import call_at_coordinates, is_exactly
+from ..._user_code import call_at_coordinates
 from ...domains import Domain
 from ...domains.tiles import tiles
+from ...kernels.description import Description, Network, Ridges
 from ...kernels.kernel import Kernel
-from ...kernels.radial import Radial
 from ...ops import kernel_integral
 from ...ops.modules import pinned
 from .certificate import times
@@ -21,29 +21,25 @@ from .networks import Unbounded, network_bound, stages
 # A bound on the integrand's slope in u: one number, or one per pair and maybe per channel.
 Slopes = Tensor | Callable[[Tensor, Tensor], Tensor]
 
-_RADIAL = (kernels.Gaussian, kernels.Matern, kernels.Cauchy, kernels.Wendland)
-
 
 def check_bounded(kernel: Kernel, claimed: bool = False) -> None:
     """Raises `Unbounded`. A bound that the user has `claimed` replaces a missing proof."""
-    if any(isinstance(part, kernels.Abel) for part in kernel.modules()):
+    description = kernel._describe()
+    if description.is_singular:
         raise Unbounded("its Abel factor is infinite at x = y.")
-    if isinstance(kernel, kernels.Attention):
+    if description.softmax is not None:
         raise Unbounded("its derivative grows with the variance of the values.")
-    if isinstance(kernel, kernels.Ridge) and kernel.argument == "u_x":
+    if description.ridges is not None and description.reads_queries:
         raise Unbounded("with argument='u_x', its derivative grows with u.")
     if claimed:
         return
-    if is_exactly(kernel, kernels.Hammerstein):
-        stages(kernel.g)
-        check_bounded(kernel.kernel)
-    elif is_exactly(kernel, kernels.MLP) and not kernel._is_linear:
-        if kernel._multiplies:
+    if description.g is not None:
+        stages(description.g)
+    if (network := description.network) is not None and not description.is_linear_after_g:
+        if network.output != "integrand":
             raise Unbounded("it multiplies u by a network of u. Use output='integrand'.")
-        stages(kernel.net)
-    elif not any(
-        is_exactly(kernel, kind) for kind in (Radial, kernels.Linear, kernels.MLP, kernels.Ridge)
-    ):
+        stages(network.net)
+    elif not description.is_ours:
         raise Unbounded(
             "nothing is known of its formula, or a hook or a subclass may change it. If you have a "
             "bound, pass lipschitz."
@@ -59,14 +55,14 @@ def kernel_bound(
     `spreads`, u may have one channel from which the kernel makes several.
     """
     check_bounded(kernel)
-    factor = like.new_ones(())
-    if isinstance(kernel, kernels.Hammerstein):
-        factor, spreads = network_bound(kernel.g, like), _gives_one_channel(kernel.g, spreads)
-        kernel = kernel.kernel
+    description, factor = kernel._describe(), like.new_ones(())
+    if (g := description.g) is not None:
+        factor, spreads = network_bound(g, like), _gives_one_channel(g, spreads)
     ones, weights = like.new_ones(domain._meshes(), 1, *domain.shape), domain._measure(like)
-    if type(kernel) in _RADIAL:  # which are symmetric, and nowhere negative
-        return factor * kernel_integral(kernel, ones, domain, radius=radius).flatten(1).amax(1)
-    slopes = _slopes(kernel, domain, like, spreads)
+    if description.profile is not None and description.profile.is_bump:
+        rows = kernel_integral(description.kernel, ones, domain, radius=radius)
+        return factor * rows.flatten(1).amax(1)
+    slopes = _slopes(description, domain, like, spreads)
     if isinstance(slopes, Tensor):
         return factor * slopes * weights.flatten(1).sum(1)
     squared = kernels.Linear(lambda x, y: slopes(x, y).square())
@@ -78,10 +74,11 @@ def kernel_bound(
 def steepest(kernel: Kernel, domain: Domain, like: Tensor, spreads: bool = False) -> float:
     """The largest slope on any pair of points."""
     check_bounded(kernel)
-    if isinstance(kernel, kernels.Hammerstein):
-        inner = steepest(kernel.kernel, domain, like, _gives_one_channel(kernel.g, spreads))
-        return times(float(network_bound(kernel.g, like)), inner)
-    slopes = _slopes(kernel, domain, like, spreads)
+    description = kernel._describe()
+    if (g := description.g) is not None:
+        inner = steepest(description.kernel, domain, like, _gives_one_channel(g, spreads))
+        return times(float(network_bound(g, like)), inner)
+    slopes = _slopes(description, domain, like, spreads)
     return float(slopes) if isinstance(slopes, Tensor) else largest(slopes, domain, like)
 
 
@@ -108,14 +105,15 @@ def _gives_one_channel(g: Any, otherwise: bool) -> bool:
     return layers[-1].out_features == 1 if layers else otherwise
 
 
-def _slopes(kernel: Kernel, domain: Domain, like: Tensor, spreads: bool) -> Slopes:
-    if type(kernel) in _RADIAL:
+def _slopes(description: Description, domain: Domain, like: Tensor, spreads: bool) -> Slopes:
+    kernel, network = description.kernel, description.network
+    if description.profile is not None and description.profile.is_bump:
         return like.new_ones(())
-    if isinstance(kernel, kernels.MLP) and not kernel._is_linear:
-        return network_bound(kernel.net, like, _columns_of_u(kernel, domain._dimension))
-    if isinstance(kernel, kernels.Ridge):
-        return _ridge_slopes(kernel, like, spreads)
-    formula, is_flat = pinned(kernel), getattr(kernel, "output", None) == "matrix"
+    if network is not None and not description.is_linear_after_g:
+        return network_bound(network.net, like, _columns_of_u(network, domain._dimension))
+    if description.ridges is not None:
+        return _ridge_slopes(kernel, description.ridges, like, spreads)
+    formula, is_flat = pinned(kernel), network is not None and network.output == "matrix"
 
     def sizes(x: Tensor, y: Tensor) -> Tensor:
         k = formula(x, y)
@@ -126,32 +124,32 @@ def _slopes(kernel: Kernel, domain: Domain, like: Tensor, spreads: bool) -> Slop
     return lambda x, y: call_at_coordinates(kernel, sizes, (x, y), (), like.dtype)
 
 
-def _columns_of_u(kernel: kernels.MLP, dimension: int) -> list[slice]:
-    count = sum(name.startswith("u") for name in kernel.inputs)
-    first = next((stage for stage in stages(kernel.net) if isinstance(stage, nn.Linear)), None)
+def _columns_of_u(network: Network, dimension: int) -> list[slice]:
+    count = sum(name.startswith("u") for name in network.inputs)
+    first = next((stage for stage in stages(network.net) if isinstance(stage, nn.Linear)), None)
     if first is None or count == 0:
         return [slice(None)] * count
-    channels = (first.in_features - dimension * (len(kernel.inputs) - count)) // count
+    channels = (first.in_features - dimension * (len(network.inputs) - count)) // count
     columns, start = [], 0
-    for name in kernel.inputs:
+    for name in network.inputs:
         if name.startswith("u"):
             columns.append(slice(start, start + channels))
         start += channels if name.startswith("u") else dimension
     return columns
 
 
-def _ridge_slopes(kernel: kernels.Ridge, like: Tensor, spreads: bool) -> Slopes:
+def _ridge_slopes(kernel: Kernel, ridges: Ridges, like: Tensor, spreads: bool) -> Slopes:
     """The slope of t act(z) is act(z) + (z - b) act'(z), whatever a is."""
     base, rate = (1.1, 0.25)
-    if kernel.activation == "wire":
-        base, rate = 1.74 + 0.43 * kernel.omega, kernel.omega
+    if ridges.activation == "wire":
+        base, rate = 1.74 + 0.43 * ridges.omega, ridges.omega
 
     def sizes(x: Tensor, y: Tensor) -> Tensor:
-        c, a, b = (kernel._coefficient(name, x, y) for name in "cab")
+        c, a, b = ridges.coefficients(x, y)
         each = (c.abs() * (base + rate * b.abs()) * torch.ones_like(a)).sum(-1)
         return torch.linalg.vector_norm(each, dim=-1, keepdim=True) if spreads else each
 
-    if any(callable(getattr(kernel, name)) for name in "cab"):
+    if not ridges.are_constant:
         return lambda x, y: call_at_coordinates(kernel, sizes, (x, y), (), like.dtype)
     point = like.new_zeros(1, 1, 1, 1)
     return sizes(point, point).max()

@@ -5,18 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from ... import kernels
 from ..._user_code import is_exactly
 from ...domains import Domain
 from ...ops.activation import recognized
-from ...ops.integral.prepared import prepare
 from ..kernel_integral import KernelIntegral
 from ..operator_layer import OperatorLayer
 from .certificate import Certificate, proved
 from .linear import singular_bounds
 from .lipschitz import largest, steepest, volterra_bounds
 from .networks import Unbounded
-from .operators import may_spread, operator_bound, weight_of, weight_ratio
+from .operators import causal_geometry, may_spread, operator_bound, weight_of, weight_ratio
 
 
 def proof(layer: OperatorLayer, domain: Domain, like: Tensor) -> Certificate | None:
@@ -45,16 +43,16 @@ def proof(layer: OperatorLayer, domain: Domain, like: Tensor) -> Certificate | N
 
 def _is_causal(integral: KernelIntegral) -> bool:
     """With u(x) in the kernel, two inputs can have the same image."""
-    parts = [part for part in integral.kernel.modules() if isinstance(part, kernels.Abel)]
-    return bool(integral.causal) and "u_x" not in integral.kernel._inputs and not parts
+    description = integral.kernel._describe()
+    return bool(integral.causal) and not (description.reads_queries or description.is_singular)
 
 
 def _own_weight(integral: KernelIntegral, domain: Domain, like: Tensor) -> float:
     """The largest that a point and its duplicates have in its own sum."""
-    prepared = prepare(integral.kernel, domain, domain, like, None, True)
-    own, other = prepared.keys.query_keys, prepared.keys.source_keys
+    geometry = causal_geometry(integral, domain, like)
+    own, other = geometry.keys.query_keys, geometry.keys.source_keys
     assert own is not None and other is not None
-    weights = own[0].chunk(2, 1)[1].prod(1) * prepared.sources.weights[0, :, 0]
+    weights = own[0].chunk(2, 1)[1].prod(1) * geometry.sources.weights[0, :, 0]
     groups = other[0].nan_to_num().unique(dim=0, return_inverse=True)[1]
     return float(torch.zeros_like(weights).index_add(0, groups, weights).max())
 
@@ -69,24 +67,24 @@ def is_coercive(layer: OperatorLayer, domain: Domain, like: Tensor) -> bool:
         or not is_exactly(integral, KernelIntegral)
     ):
         return False
-    kernel = integral.kernel
-    if is_exactly(kernel, kernels.Hammerstein):
-        return (recognized(kernel.g) or [None])[0] in ("tanh", "sigmoid") and math.isfinite(
+    description = integral.kernel._describe()
+    if description.g is not None:
+        return (recognized(description.g) or [None])[0] in ("tanh", "sigmoid") and math.isfinite(
             operator_bound(integral, domain, like)
         )
-    if not is_exactly(kernel, kernels.Ridge):
+    if (ridges := description.ridges) is None or description.is_singular:
         return False
 
     def total(x: Tensor, y: Tensor) -> Tensor:
-        c, a, b = (kernel._coefficient(name, x, y) for name in "cab")
+        c, a, b = ridges.coefficients(x, y)
         return (c.abs() * torch.ones_like(a) * torch.ones_like(b)).sum(-1)
 
     def widest(x: Tensor, y: Tensor) -> Tensor:
-        return 1 / kernel._coefficient("a", x, y).abs()
+        _, a, _ = ridges.coefficients(x, y)
+        return 1 / a.abs()
 
     size = largest(total, domain, like)
-    if (kernel.activation, kernel.argument) == ("wire", "u_y") and math.isfinite(
-        size + largest(widest, domain, like)
-    ):
+    is_wire = ridges.activation == "wire" and not description.reads_queries
+    if is_wire and math.isfinite(size + largest(widest, domain, like)):
         return True  # since K is bounded
     return size * float(domain._measure(like).sum()) * weight_ratio(integral, domain, like) < low

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._user_code import is_exactly
 from ...domains import Domain
 from ...ops.activation import recognized
-from ...ops.integral.prepared import prepare
+from ...ops.integral.geometry import Geometry, Reach, geometry_of
 from ...ops.spectral.modes import gram_bound, hermitian
 from ..fields import field
 from ..finite_rank import FiniteRank
@@ -84,11 +84,15 @@ def weight_of(layer: OperatorLayer, domain: Domain, like: Tensor) -> Tensor:
     return matrices[weights[..., 0, 0] != 0]
 
 
+def causal_geometry(integral: KernelIntegral, domain: Domain, like: Tensor) -> Geometry:
+    return geometry_of(integral.kernel._describe(), domain, domain, like, Reach(causal=True))
+
+
 def weight_ratio(integral: KernelIntegral, domain: Domain, like: Tensor) -> float:
     """How far a causal rule's weights exceed the domain's."""
     if integral.causal is not True:
         return 1.0
-    used = prepare(integral.kernel, domain, domain, like, None, True).sources.weights[..., 0]
+    used = causal_geometry(integral, domain, like).sources.weights[..., 0]
     return float((used / domain._measure(like).flatten(1)).nan_to_num(0).max())
 
 

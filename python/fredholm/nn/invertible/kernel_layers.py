@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from ..._user_code import current
 from ...domains import Domain
 from ...domains.checks import check_count, check_positive, widened
-from ...kernels import Abel
 from ...kernels.kernel import Kernel, check_kernel
 from ...kernels.scaled import Scaled
 from ...ops import kernel_integral
@@ -206,7 +205,7 @@ class Volterra(_KernelLayer):
                 f"kernel is this {type(kernel).__name__}, which reads u(x). Then causality does "
                 "not make the layer injective. Use a kernel of x, y and u(y)."
             )
-        if any(isinstance(part, Abel) for part in kernel.modules()):
+        if kernel._describe().is_singular:
             raise ValueError(
                 "kernel has an Abel factor, whose weight at y = x can make a step singular. Use a "
                 "smooth kernel, or fh.solve."

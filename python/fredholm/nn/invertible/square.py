@@ -7,8 +7,9 @@ from ..._user_code import is_exactly
 from ...domains import Domain
 from ...domains.tiles import tiles
 from ...ops.integral.dense import OrdinaryTensors, jacobian
-from ...ops.integral.prepared import Integral, prepare
-from ...ops.integral.repeated import repeated_radial
+from ...ops.integral.geometry import Reach
+from ...ops.integral.plans.base import Plan
+from ...ops.integral.select import prepare, select_repeated
 from ...ops.pointwise import linear
 from ...solvers.operator import MOST_DENSE, Map
 from ...solvers.setting import eager
@@ -37,7 +38,7 @@ def check_size(count: int, like: Tensor) -> None:
         )
 
 
-def _kernel_form(layer: nn.Module, domain: Domain, like: Tensor) -> tuple[Tensor, Integral] | None:
+def _kernel_form(layer: nn.Module, domain: Domain, like: Tensor) -> tuple[Tensor, Plan] | None:
     """W and K, if the layer is W u + K(u) + b with a constant W and a kernel integral."""
     if (
         is_exactly(layer, OperatorLayer)
@@ -45,10 +46,8 @@ def _kernel_form(layer: nn.Module, domain: Domain, like: Tensor) -> tuple[Tensor
         and isinstance(layer.weight, Tensor)
         and is_exactly(inner := layer.integral, KernelIntegral)
     ):
-        integral = prepare(
-            inner.kernel, domain, domain, like.flatten(2), inner.radius, inner.causal
-        )
-        return layer.weight.to(like.dtype).contiguous(), integral
+        plan = prepare(inner.kernel, domain, domain, like, Reach(inner.causal, inner.radius))
+        return layer.weight.to(like.dtype).contiguous(), plan
     return None
 
 
@@ -59,18 +58,18 @@ def repeated(layer: nn.Module, domain: Domain, like: Tensor) -> Map:
         return run_square(layer, u.unflatten(2, domain.shape), domain).flatten(2)
 
     form = _kernel_form(layer, domain, like)
-    if (
-        form is None
-        or isinstance(layer.bias, nn.Module)
-        or (radial := repeated_radial(form[1], like)) is None
-    ):
+    if form is None or isinstance(layer.bias, nn.Module):
         return whole
-    (weight, integral), bias = form, None if layer.bias is None else layer.bias.to(like.dtype)
+    weight, plan = form
+    with torch.no_grad():
+        if (repeating := select_repeated(plan, like.flatten(2))) is plan:
+            return whole
+    bias = None if layer.bias is None else layer.bias.to(like.dtype)
     present = (domain._measure(like) != 0).flatten()
 
     def fused(u: Tensor) -> Tensor:
-        out = linear(u, weight, bias).add_(radial(integral.pointwise(u)))
-        return out if integral.sources.present is None else out.where(present, 0)
+        out = linear(u, weight, bias).add_(repeating(u))
+        return out if plan.geometry.sources.present is None else out.where(present, 0)
 
     return fused
 
@@ -81,8 +80,8 @@ def jacobians(layer: nn.Module, u: Tensor, domain: Domain) -> Tensor:
     channels, points = u.shape[1], u[0, 0].numel()
     present = (domain._measure(u) != 0).flatten().repeat(channels)
     if (form := _kernel_form(layer, domain, u)) is not None:
-        weight, integral = form
-        blocks = jacobian(integral, u.flatten(2))
+        weight, plan = form
+        blocks = jacobian(plan, u.flatten(2))
         if blocks.shape[2] != channels * points:  # one block for each channel
             eye = torch.eye(channels, dtype=u.dtype, device=u.device)
             blocks = blocks[:, :, :, None] * eye[:, None, :, None]

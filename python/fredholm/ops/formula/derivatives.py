@@ -1,7 +1,7 @@
 """The gradient of an expression, in reverse mode.
 
-Each term carries a guard, the condition under which its branch of a `select` is taken. A branch that
-is not taken may be infinite, and the guard keeps 0 times that from the result.
+Each term carries a guard, the condition under which its branch of a `select` is taken. A branch
+that is not taken may be infinite, and the guard keeps 0 times that from the result.
 """
 
 import functools
@@ -54,9 +54,9 @@ def gradient(root: Node, is_wanted: Callable[[Node], bool]) -> dict[Node, Node]:
     """The derivative of the root in each wanted leaf on which it depends."""
     varying: dict[Node, None] = {}
     for node in in_order([root]):
-        if node.op in _RULES and any(arg in varying for arg in node.args):
-            varying[node] = None
-        elif not node.args and is_wanted(node):
+        if (node.op in _RULES and any(arg in varying for arg in node.args)) or (
+            not node.args and is_wanted(node)
+        ):
             varying[node] = None
     found: dict[Node, Node] = {}
     pending: dict[Node, dict[Node, Node]] = {root: {ONE: ONE}}  # per node, guard: adjoint

@@ -1,9 +1,9 @@
 """A program as instructions for the CPU's interpreter. csrc/integral/formula_args.h defines them.
 
-The interpreter works on a block of pairs: a few sources by four vectors of queries, or as many edges
-of a graph. Each value has a register in scratch memory, whose size follows the value's scope. So
-what depends on the query alone is computed once, and what depends on the source alone at a quarter
-of the cost.
+The interpreter works on a block of pairs: a few sources by four vectors of queries, or as many
+edges of a graph. Each value has a register in scratch memory, whose size follows the value's scope.
+So what depends on the query alone is computed once, and what depends on the source alone at a
+quarter of the cost.
 """
 
 import functools

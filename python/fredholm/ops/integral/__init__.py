@@ -1,4 +1,4 @@
-"""Kernel integrals. Below `prepared.Integral`, tensors are (1 or batch, points, features)."""
+"""Kernel integrals. Below `plans.base.Plan`, tensors are (1 or batch, points, features)."""
 
 from .dispatch import kernel_integral
 from .neighbors import Neighbors, find_neighbors

@@ -8,15 +8,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from ... import kernels
 from ...domains.tiles import map_tiles
-from ...kernels.radial import Radial
+from ...kernels.description import Softmax
 from ..modules import pinned
 from .abel import abel_weights
-from .prepared import Integral
+from .geometry import Geometry
+from .plans.base import Plan
 from .search import reach_of
-from .sides import centred, count_samples
-from .sums import check_suits, is_attention, on_pairs, pair_width
+from .sides import count_samples
 
 
 class OrdinaryTensors(TorchFunctionMode):
@@ -30,60 +29,69 @@ class OrdinaryTensors(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def kernel_matrix(integral: Integral, values: Tensor) -> Tensor:
+def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
     """The weighted linear kernel that follows g, for values like these.
 
     Gives (1 or batch, queries, sources, 1 or channels), or with (out, channels) at the end.
     """
-    kernel, u_y = on_pairs(integral.kernel, values.dtype), values.mT[:, None, :1].detach()
-    check_suits(integral.kernel, values.mT, integral.sources.points.shape[2])
+    kernel, geometry = plan.on_pairs(values.dtype), plan.geometry
+    plan.description.kernel._check_suits(values, geometry.dimension)
+    (queries, sources), u_y = geometry.coordinates(values.dtype), values.mT[:, None, :1].detach()
 
     def rows(piece: slice) -> Tensor:
-        weights, kept = _weights(integral, piece, values.dtype)
-        x, y = _points(integral, values.dtype)
-        x, y = _on_pairs(x[:, piece], y, kept)
-        k = kernel(x, y, None, u_y)
+        weights, kept = _weights(geometry, piece, values.dtype)
+        k = kernel(*_on_pairs(queries[:, piece], sources, kept), None, u_y)
         k = k[(None,) * (4 - k.dim())]
         return _weighted(k, weights, kept)
 
-    return _in_rows(rows, integral, values, count_samples(*integral.queries, *integral.sources))
+    return _in_rows(rows, plan, values, count_samples(*geometry.queries, *geometry.sources))
 
 
-def check_linear(integral: Integral, values: Tensor) -> None:
+def row_shape(plan: Plan, u: Tensor) -> tuple[int, ...]:
+    """That of `kernel_matrix` with one query."""
+    geometry = plan.geometry
+    if plan.description.is_radial:
+        return (count_samples(*geometry.queries, *geometry.sources), 1, u.shape[2], 1)
+    row, values = plan.restricted(slice(-1, None), slice(None)), plan.pointwise(u)
+    if not plan.description.is_ours:
+        _check_linear(row, values)
+    return kernel_matrix(row, values).shape
+
+
+def _check_linear(plan: Plan, values: Tensor) -> None:
     """A subclass inherits the claim to be linear, which its own `forward` may break."""
-    if any(integral.kernel._is(kind) for kind in (kernels.Linear, kernels.MLP, Radial)):
-        return
-    one, other = (kernel_matrix(integral, torch.full_like(values, v)) for v in (0.3, -0.7))
+    one, other = (kernel_matrix(plan, torch.full_like(values, v)) for v in (0.3, -0.7))
     if not torch.allclose(one, other, rtol=1e-3, atol=0, equal_nan=True):
         raise ValueError(
-            f"kernel is this {type(integral.kernel).__name__}, which should be linear in u, but "
-            "its forward reads u(y) or is random. Write it as fh.kernels.Urysohn, without dropout."
+            f"kernel is this {type(plan.description.kernel).__name__}, which should be linear in "
+            "u, but its forward reads u(y) or is random. Write it as fh.kernels.Urysohn, without "
+            "dropout."
         )
 
 
-def pointwise_slopes(integral: Integral, u: Tensor) -> Tensor:
+def pointwise_slopes(plan: Plan, u: Tensor) -> Tensor:
     """The derivative of g, as (batch, points, outputs, channels)."""
-    tracked = integral.pointwise(u).requires_grad
+    tracked = plan.pointwise(u).requires_grad
     with torch.enable_grad(), OrdinaryTensors():
         u = u.view_as(u) if u.requires_grad else u.detach().requires_grad_()
-        (slopes,) = _slopes(integral.pointwise(u).mT, [u], tracked)
-    present = integral.sources.present
+        (slopes,) = _slopes(plan.pointwise(u).mT, [u], tracked)
+    present = plan.geometry.sources.present
     slopes = slopes.permute(0, 2, 3, 1)
     return slopes if present is None else torch.where(present[..., None], slopes, 0)
 
 
-def jacobian(integral: Integral, u: Tensor) -> Tensor:
+def jacobian(plan: Plan, u: Tensor) -> Tensor:
     """K'(u) as (1 or batch, groups, unknowns, unknowns), where the queries are the sources.
 
     A group is one channel, with the points as its unknowns, or all, in the order of `u.flatten(1)`.
     One group of the first kind stands for every channel.
     """
-    if not integral.kernel._is_linear:
-        blocks = _nonlinear_blocks(integral, u)
+    if not plan.description.is_linear_after_g:
+        blocks = _nonlinear_blocks(plan, u)
     else:
-        blocks = kernel_matrix(integral, integral.pointwise(u))
-        if integral.g is not None:
-            slopes = pointwise_slopes(integral, u)[:, None]
+        blocks = kernel_matrix(plan, plan.pointwise(u))
+        if plan.description.g is not None:
+            slopes = pointwise_slopes(plan, u)[:, None]
             blocks = blocks[..., None] * slopes if blocks.dim() == 4 else blocks @ slopes
     if blocks.dim() == 4:
         return blocks.permute(0, 3, 1, 2)
@@ -91,35 +99,27 @@ def jacobian(integral: Integral, u: Tensor) -> Tensor:
     return blocks.permute(0, 3, 1, 4, 2).reshape(-1, 1, size, size)
 
 
-def _in_rows(
-    rows: Callable[[slice], Tensor], integral: Integral, u: Tensor, samples: int
-) -> Tensor:
-    each = samples * integral.sources.points.shape[1] * pair_width(integral.kernel, u.mT)
-    pieces = list(map_tiles(rows, integral.queries.points.shape[1], each))
+def _in_rows(rows: Callable[[slice], Tensor], plan: Plan, u: Tensor, samples: int) -> Tensor:
+    each = samples * plan.geometry.sources.points.shape[1] * plan.pair_width(u.shape[1])
+    pieces = list(map_tiles(rows, plan.geometry.queries.points.shape[1], each))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
-def _points(integral: Integral, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    x, y = integral.queries.points, integral.sources.points
-    dtype = torch.float64 if integral.in_float64 else dtype
-    return centred(x, y, dtype) if integral.kernel._is(Radial) else (x.to(dtype), y.to(dtype))
-
-
-def _weights(integral: Integral, piece: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def _weights(geometry: Geometry, piece: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The pairs' weights, and which pairs take part, both (1 or batch, rows, sources)."""
-    queries, sources = integral.queries, integral.sources
+    queries, sources = geometry.queries, geometry.sources
     x, y = queries.points[:, piece, None], sources.points[:, None]
-    factor = integral.keys.tile(piece, queries.points.shape[1], x.device).factor
+    factor = geometry.keys.tile(piece, queries.points.shape[1], x.device).factor
     weights = sources.weights[:, None]
-    if integral.alpha is not None:
-        weights = abel_weights(x, y, weights, integral.alpha)
+    if geometry.alpha is not None:
+        weights = abel_weights(x, y, weights, geometry.alpha)
     weights = weights[..., 0].expand(-1, x.shape[1], -1)
     conditions = []
     if factor is not None:
         weights = weights * factor
         conditions.append(factor != 0)
-    if integral.radius is not None:
-        reach = reach_of(queries.points.double(), sources.points.double(), integral.radius)
+    if geometry.radius is not None:
+        reach = reach_of(queries.points.double(), sources.points.double(), geometry.radius)
         conditions.append(((x.double() - y.double()) / reach).norm(dim=3) <= 1)
     if queries.present is not None:
         conditions.append(queries.present[:, piece])
@@ -165,17 +165,17 @@ def _slopes(outputs: Tensor, inputs: list[Tensor], tracked: bool) -> list[Tensor
     return stacked if tracked else [t.detach() for t in stacked]
 
 
-def _nonlinear_blocks(integral: Integral, u: Tensor) -> Tensor:
+def _nonlinear_blocks(plan: Plan, u: Tensor) -> Tensor:
     """(batch, queries, sources, out, channels)"""
-    kernel, values = integral.kernel, integral.sources.holding(u).u
+    geometry, softmax = plan.geometry, plan.description.softmax
+    values = geometry.sources.holding(u).u
     assert values is not None
-    tracked = integral.part(slice(None), slice(1))(u[..., :1], u).requires_grad
-    formula = on_pairs(kernel, u.dtype)
-    projections = _projections(kernel, values, tracked) if is_attention(kernel) else []
+    tracked = plan.restricted(slice(None), slice(1))(u[..., :1], u).requires_grad
+    formula, (queries, sources) = plan.on_pairs(u.dtype), geometry.coordinates(u.dtype)
+    projections = [] if softmax is None else _projections(softmax, values, tracked)
 
     def by_formula(piece: slice, weights: Tensor, kept: Tensor | None) -> list[Tensor]:
-        x, y = _points(integral, u.dtype)
-        x, y = _on_pairs(x[:, piece], y, kept)
+        x, y = _on_pairs(queries[:, piece], sources, kept)
         with torch.enable_grad(), OrdinaryTensors():
             pair = [
                 t.expand(-1, *weights.shape[1:], -1)
@@ -183,13 +183,13 @@ def _nonlinear_blocks(integral: Integral, u: Tensor) -> Tensor:
             ]
             pair = [t if t.requires_grad else t.detach().requires_grad_() for t in pair]
             k = formula(x, y, *pair)
-            if kernel._multiplies:
+            if plan.description.kernel._multiplies:
                 k = (k @ pair[1][..., None])[..., 0] if k.dim() == 5 else k * pair[1]
             slopes = _slopes(k.expand(*pair[0].shape[:3], -1), pair, tracked)
         return [_weighted(t.mT, weights, kept) for t in slopes]
 
     def rows(piece: slice) -> Tensor:
-        weights, kept = _weights(integral, piece, u.dtype)
+        weights, kept = _weights(geometry, piece, u.dtype)
         own, other = (
             _attention_slopes(projections, piece, weights, kept)
             if projections
@@ -198,22 +198,20 @@ def _nonlinear_blocks(integral: Integral, u: Tensor) -> Tensor:
         other.diagonal(piece.start or 0, 1, 2).add_(own.sum(2).movedim(1, -1))
         return other
 
-    return _in_rows(rows, integral, u, u.shape[0] * u.shape[1])
+    return _in_rows(rows, plan, u, u.shape[0] * u.shape[1])
 
 
-def _projections(
-    kernel: kernels.Attention, u: Tensor, tracked: bool
-) -> list[tuple[Tensor, Tensor]]:
+def _projections(softmax: Softmax, u: Tensor, tracked: bool) -> list[tuple[Tensor, Tensor]]:
     """Queries, keys and values as (batch, points, heads, width), each with its derivative, which
     has the channels of u as a last axis.
     """
     found = []
-    for layer in (kernel.query, kernel.key, kernel.value):
+    for layer in softmax.layers:
         with torch.enable_grad(), OrdinaryTensors():
             u = u.view_as(u) if u.requires_grad else u.detach().requires_grad_()
             out = pinned(layer)(u)
             (slopes,) = _slopes(out, [u], tracked)
-        heads = (kernel.heads, -1)
+        heads = (softmax.heads, -1)
         out = out if tracked else out.detach()
         found.append((out.unflatten(2, heads), slopes.mT.unflatten(2, heads)))
     return found

@@ -10,8 +10,9 @@ from ...domains.domain import check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
 from ..modules import snapshot
 from ..precision import requested_precision, without_autocast
+from .geometry import Reach
 from .neighbors import Neighbors
-from .prepared import prepare
+from .select import prepare
 from .sharded import sum_shards
 from .sides import extreme_volume
 
@@ -56,15 +57,15 @@ def kernel_integral(
     target = domain if query is None else query
     check_query(u, domain, target, sharded=True)
     _check_u_query(kernel, u, target, u_query, target is domain or target == domain)
-    precision = requested_precision(u)
+    precision, reach = requested_precision(u), Reach(causal, radius, neighbors)
     values = widened(u).flatten(2)
     at_queries = values if u_query is None else widened(u_query).flatten(2)
 
     def integral(values: Tensor, sources: Domain) -> Tensor:
         with without_autocast(u.device):  # which would round coordinates and weights
-            given = (kernel, sources, target._own(), u, radius, causal, neighbors)
-            prepared = prepare(*given, volume=extreme_volume(sources, u))
-            return prepared._replace(precision=precision)(values, at_queries)
+            where, volume = (sources, target._own()), extreme_volume(sources, u)
+            plan = prepare(kernel, *where, u, reach, precision=precision, volume=volume)
+            return plan(values, at_queries)
 
     if not isinstance(domain, Sharded):
         out = integral(values, domain)

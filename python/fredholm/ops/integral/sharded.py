@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ... import kernels
 from ...domains import Points, Sharded
 from ...kernels.kernel import Kernel
 
@@ -16,8 +15,7 @@ def sum_shards(
 ) -> Tensor:
     """One rank's sources at a time. Backward fetches them again, so no rank holds them all."""
     ranks = range(len(domain._counts))
-    # A softmax, and product weights, tie the sources to each other.
-    if any(isinstance(part, kernels.Attention | kernels.Abel) for part in kernel.modules()):
+    if kernel._describe().ties_sources:
         return integral(*domain._fetched(u, ranks))
 
     def term(u: Tensor, rank: int) -> Tensor:

@@ -7,13 +7,25 @@ wait for each pivot, so it is for the CPU.
 import torch
 from torch import Tensor
 
-from ...kernels.profiles import PROFILES
-from .. import backend, paths
+from ....kernels.profiles import PROFILES
+from ... import backend, paths
+from .base import Plan
+from .radial import WithoutGradients
 
 # The most by which an entry of Lᵀ L may miss the kernel, whose largest value is 1.
 ENTRY_ERROR = {torch.float32: 2.0**-28, torch.float64: 2.0**-48}
 _SMOOTH = ("gaussian", "cauchy")  # the others have a kink at x = y in some derivative
 _MOST_ENTRIES = 1 << 21
+
+
+class LowRankPlan(WithoutGradients):
+    def __init__(self, exact: Plan, factor: Tensor) -> None:
+        super().__init__(exact)
+        self._factor, self._transposed = factor, factor.T
+        self.error_bound = ENTRY_ERROR[factor.dtype]
+
+    def _product(self, weighted: Tensor) -> Tensor:
+        return weighted.flatten(0, 1).mm(self._transposed).mm(self._factor).view(weighted.shape)
 
 
 def low_rank_factor(points: Tensor, scale: Tensor, name: str, like: Tensor) -> Tensor | None:

@@ -1,20 +1,23 @@
 """The integral softmax, on torch's fused attention."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...kernels import Attention
-from .. import paths
-from ..modules import pinned
-from ..precision import HALVES
-from ..registration import is_transformed
-from .pairs import Pairs, Tile
-from .recompute import recomputed_sum
-from .sides import Side
-from .tiled import tiled_sum
+from ....kernels.description import Softmax
+from ... import paths
+from ...modules import pinned
+from ...precision import HALVES
+from ...registration import is_transformed
+from ..containment import contained
+from ..pairs import Pairs, Tile
+from ..recompute import recomputed_sum
+from ..sides import Side
+from ..tiled import tiled_sum
+from .base import Plan
 
 # The logarithm of 0: so low that no score makes up for it, yet finite, since gradients multiply it
 # by 0. A weight's and a mask's together still fit float16.
@@ -22,20 +25,21 @@ _FLOOR = -1e30
 _HALF_FLOOR = -3e4
 
 
-def attention_sum(
-    kernel: Attention, queries: Side, sources: Side, pairs: Pairs, precision: str
-) -> Tensor:
+class AttentionPlan(Plan):
+    def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        assert self.description.softmax is not None
+        fused = partial(_attend, self.description.softmax, pairs=pairs, precision=self.precision)
+        return contained(fused, queries, sources, pairs, mixes_channels=True)
+
+
+def _attend(softmax: Softmax, queries: Side, sources: Side, pairs: Pairs, precision: str) -> Tensor:
     # The fused attention has no forward mode, and does not take a graph.
     is_fused = pairs.offsets is None and paths.forced != "reference" and not is_transformed()
     half = HALVES.get(precision) if is_fused else None
     with nullcontext() if half is None else torch.autocast("cuda", half):
         q, k, v = [
-            _by_head(pinned(layer)(u), kernel.heads)
-            for layer, u in (
-                (kernel.query, queries.u),
-                (kernel.key, sources.u),
-                (kernel.value, sources.u),
-            )
+            _by_head(pinned(layer)(u), softmax.heads)
+            for layer, u in zip(softmax.layers, (queries.u, sources.u, sources.u), strict=True)
         ]
     q = q * q.shape[3] ** -0.5
     if q.numel() == 0 or k.numel() == 0:  # zeros, which still depend on the inputs

@@ -1,0 +1,109 @@
+"""The points of an integral, and the pairs of them over which it runs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...domains import Domain, Grid
+from ...kernels.description import Description
+from .abel import abel_keys, check_abel
+from .causal import causal_keys
+from .neighbors import Neighbors, check_neighbors, neighbors_of
+from .pairs import Pairs
+from .sides import Side, centred, side_of
+
+
+class Reach(NamedTuple):
+    """The caller's choice of pairs. With both, `neighbors` must be those within `radius`."""
+
+    causal: bool | str = False
+    radius: float | None = None
+    neighbors: Neighbors | None = None
+
+
+class Geometry(NamedTuple):
+    queries: Side
+    sources: Side  # with the kernel's gain in the weights, which go with the keys
+    keys: Pairs
+    radius: float | None
+    neighbors: Neighbors | None
+    alpha: Tensor | None  # the exponent of a singular factor, for which the weights are cells
+    may_centre: bool  # whether the kernel sees only x - y
+    in_float64: bool  # whether it needs its coordinates so
+    volume: Tensor | None  # by which the weights were divided
+
+    @property
+    def dimension(self) -> int:
+        return self.sources.points.shape[2]
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether there is a graph, and it is its own reverse."""
+        return self.neighbors is not None and self.neighbors._symmetric
+
+    def placed(self, dtype: torch.dtype) -> torch.dtype:
+        """The precision of the coordinates, for values in `dtype`."""
+        return torch.float64 if self.in_float64 else dtype
+
+    def coordinates(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """x and y as the kernel gets them."""
+        x, y, dtype = self.queries.points, self.sources.points, self.placed(dtype)
+        return centred(x, y, dtype) if self.may_centre else (x.to(dtype), y.to(dtype))
+
+    def part(self, rows: slice | Tensor, columns: slice | Tensor) -> "Geometry":
+        queries = Side._make([_taken(t, rows) for t in self.queries])
+        sources = Side._make([_taken(t, columns) for t in self.sources])
+        keys = Pairs(_taken(self.keys.query_keys, rows), _taken(self.keys.source_keys, columns))
+        found = None if self.radius is None else neighbors_of(queries, sources, self.radius)
+        return self._replace(queries=queries, sources=sources, keys=keys, neighbors=found)
+
+
+def _taken(t: Tensor | None, index: slice | Tensor) -> Any:
+    if t is None:
+        return None
+    return t[:, index] if isinstance(index, slice) else t.take_along_dim(index[..., None], 1)
+
+
+def geometry_of(
+    description: Description,
+    domain: Domain,
+    query: Domain,
+    like: Tensor,
+    reach: Reach,
+    volume: Tensor | None = None,
+) -> Geometry:
+    causal, radius, neighbors = reach.causal, reach.radius, reach.neighbors
+    sources = side_of(domain, like, volume)
+    queries = sources if query is domain else side_of(query, like)
+    if neighbors is not None:
+        check_neighbors(neighbors, queries, sources)
+    elif radius is not None:
+        neighbors = neighbors_of(queries, sources, radius)
+
+    keys, weights, alpha = Pairs(), sources.weights, None
+    if description.exponent is not None:
+        alpha = description.exponent(like)
+        check_abel(causal, domain)
+        own, other, weights = abel_keys(domain, queries.points, sources)
+        keys = Pairs(own, other)
+    elif causal:
+        own, other, weights = causal_keys(causal, domain, queries.points, sources, volume)
+        if description.softmax is not None and causal is True and isinstance(domain, Grid):
+            # A mean over a vanishing interval has a limit, which a tiny share gives.
+            order, shares = own.chunk(2, 2)
+            own = torch.cat([order, shares.clamp(min=1e-9)], 2)
+        keys = Pairs(own, other)
+    if description.gain is not None:
+        weights = description.gain.view(-1, 1, 1) * weights
+    sources = Side(sources.points, weights, *sources[2:])
+
+    may_centre = description.is_radial
+    in_float64 = not like.is_mps and any(
+        one.loses_when_centred if may_centre else one.loses_in_place
+        for one in (domain._rounding(), query._rounding())
+    )
+    volume = None if description.ties_sources else volume  # such sums are not proportional to it
+    return Geometry(
+        queries, sources, keys, radius, neighbors, alpha, may_centre, in_float64, volume
+    )

@@ -1,0 +1,120 @@
+"""What all plans do: apply g, place the points, and join the meshes of a graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._user_code import call_at_coordinates
+from ....kernels.description import Description
+from ...modules import pinned, pinned_function
+from ..geometry import Geometry
+from ..pairs import Pairs
+from ..sides import Side, count_samples
+
+
+class Plan:
+    """Its functions are (batch, channels, points), in float32 or float64. A subclass gives `_sum`.
+
+    `precision` is that of a network's or attention's products.
+    """
+
+    error_bound = 0.0  # of each value of the kernel, beyond rounding
+
+    def __init__(self, description: Description, geometry: Geometry, precision: str) -> None:
+        self.description, self.geometry, self.precision = description, geometry, precision
+        self._g = None if description.g is None else pinned_function(description.g)
+
+    def __call__(self, u: Tensor, u_query: Tensor | None = None) -> Tensor:
+        return self.after_g(self.pointwise(u), u if u_query is None else u_query)
+
+    def restricted(self, rows: slice | Tensor, columns: slice | Tensor) -> "Plan":
+        """From some sources to some queries. Indices are (1 or meshes, count)."""
+        return self.on(self.geometry.part(rows, columns))
+
+    def on(self, geometry: Geometry) -> "Plan":
+        return type(self)(self.description, geometry, self.precision)
+
+    def pointwise(self, u: Tensor) -> Tensor:
+        """g(u), or u if there is no g."""
+        if self._g is None:
+            return u
+        given = self.geometry.sources.holding(u).u
+        assert given is not None
+        values = self._g(given)
+        if (
+            not isinstance(values, Tensor)
+            or values.shape[:-1] != given.shape[:-1]
+            or values.is_complex()
+        ):
+            raise ValueError(
+                f"g gave {getattr(values, 'shape', values)} for u of shape {tuple(given.shape)}, "
+                "but it must give a real tensor that differs at most in its last size."
+            )
+        return values.to(u.dtype).mT
+
+    def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
+        geometry = self.geometry
+        queries, sources = geometry.queries, geometry.sources.holding(values)
+        queries = queries.holding(u_query) if self.description.reads_queries else queries
+        self.description.kernel._check_suits(values, geometry.dimension)
+        out = self._on_meshes(queries, sources, values.dtype)
+        if geometry.volume is not None:
+            out = (out * geometry.volume).to(out.dtype)
+        if queries.present is not None:
+            # The weights are NaN where a compiled function has built the query from bad points.
+            out = torch.where(queries.present, out, 0) + 0 * queries.weights.detach()
+        return out.expand(values.shape[0], -1, -1).mT
+
+    def on_pairs(self, dtype: torch.dtype) -> Callable[..., Tensor]:
+        """The kernel's `forward`, with its result in `dtype`."""
+        kernel = self.description.kernel
+        function = pinned(kernel)
+
+        def call(x: Tensor, y: Tensor, u_x: Any, u_y: Any) -> Tensor:
+            return call_at_coordinates(kernel, function, (x, y), (u_x, u_y), dtype).to(dtype)
+
+        return call
+
+    def pair_width(self, channels: int) -> int:
+        """About the numbers that plain torch holds per pair."""
+        sizes = [size for p in self.description.kernel.parameters() for size in p.shape]
+        return max([16, channels, *sizes])
+
+    def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        """(1 or batch, queries, channels)"""
+        raise NotImplementedError
+
+    def _on_meshes(self, queries: Side, sources: Side, dtype: torch.dtype) -> Tensor:
+        geometry, pairs = self.geometry, self.geometry.keys
+        if geometry.alpha is None:  # product weights need the points as they are
+            x, y = geometry.coordinates(dtype)
+            queries, sources = Side(x, *queries[1:]), Side(y, *sources[1:])
+        if geometry.neighbors is None:
+            return self._sum(queries, sources, pairs)
+        graph = (geometry.neighbors.offsets, geometry.neighbors.indices)
+        meshes = count_samples(queries.points, sources.points)
+        if meshes == 1:
+            return self._sum(queries, sources, Pairs(*pairs[:2], *graph))
+
+        def joined(tensors: Any) -> list[Any]:
+            """All meshes as one, as the graph counts them."""
+            return [
+                None if t is None else t.expand(meshes, -1, -1).flatten(0, 1)[None] for t in tensors
+            ]
+
+        own, other = joined(pairs[:2])
+        out = self._sum(Side(*joined(queries)), Side(*joined(sources)), Pairs(own, other, *graph))
+        return out[0].unflatten(0, (meshes, queries.points.shape[1]))
+
+
+class Shortcut(Plan):
+    """Serves an iteration in place of an `exact` plan, whose queries are its sources."""
+
+    def __init__(self, exact: Plan) -> None:
+        vars(self).update(vars(exact))
+        self.exact = exact
+
+    def on(self, geometry: Geometry) -> Plan:
+        return self.exact.on(geometry)

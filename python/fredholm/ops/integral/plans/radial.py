@@ -1,0 +1,76 @@
+"""A radial profile that the native kernels have."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ... import paths
+from ..containment import contained
+from ..pairs import Pairs
+from ..radial import radial
+from ..radial_native import Layout
+from ..sides import Side, count_samples
+from .base import Plan, Shortcut
+
+
+class RadialPlan(Plan):
+    def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        fused = partial(self._fused, pairs=pairs)
+        return contained(fused, queries, sources, pairs, mixes_channels=False)
+
+    def _fused(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        profile = self.description.profile
+        assert profile is not None and sources.u is not None
+        x, y, scale = profile.in_units(queries.points, sources.points)
+        dtype, values = sources.u.dtype, (sources.u * sources.weights).to(x.dtype)
+        keys = [None if t is None else t.to(x.dtype) for t in pairs[:2]]
+        rest = (*keys, pairs.offsets, pairs.indices, profile.name, self.geometry.is_symmetric)
+        meshes = count_samples(x, y)
+        if meshes != 1:
+            x, y = x.expand(meshes, -1, -1), y.expand(meshes, -1, -1)
+            return radial(x, y, scale, values, *rest).to(dtype)
+        # All samples' channels are rows of one sum, which evaluates the kernel once.
+        batch, count, channels = values.shape
+        rows = values.mT.flatten().view(batch * channels, count)  # torch 2.11 exports no reshape
+        out = radial(x, y, scale, rows.T[None], *rest).to(dtype)
+        return out[0].unflatten(1, (batch, channels)).transpose(0, 1)
+
+
+class WithoutGradients(Shortcut):
+    """A subclass gives `_product`, for weighted values. With gradients, `exact` serves."""
+
+    def __init__(self, exact: Plan) -> None:
+        super().__init__(exact)
+        queries, sources = self.geometry.queries, self.geometry.sources
+        self._weights = sources.weights.mT
+        self._present = [
+            None if t is None or t.all() else t.mT for t in (queries.present, sources.present)
+        ]
+
+    def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return self.exact.after_g(values, u_query)
+        (own, other), weighted = self._present, values * self._weights
+        out = self._product(weighted if other is None else torch.where(other, weighted, 0))
+        return out if own is None else torch.where(own, out, 0)
+
+    def _product(self, weighted: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class LaidOutPlan(WithoutGradients):
+    """Keeps the points' layout. That and torch's dispatch cost twice the sum on 512 points."""
+
+    def __init__(self, exact: Plan, like: Tensor) -> None:
+        super().__init__(exact)
+        profile, (x, y) = self.description.profile, self.geometry.coordinates(like.dtype)
+        assert profile is not None and profile.name is not None
+        self._meshes = count_samples(x, y)
+        x, y, scale = profile.in_units(*[t.expand(self._meshes, -1, -1) for t in (x, y)])
+        self._layout = Layout(x, y, scale, self.geometry.keys, profile.name)
+
+    def _product(self, weighted: Tensor) -> Tensor:
+        paths.record("radial", "native")
+        out = self._layout.run(weighted.reshape(self._meshes, -1, weighted.shape[2]))
+        return out.reshape(*weighted.shape[:2], -1)
