@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import standin
 from fredholm.ops import backend, replay, trial
+from fredholm.ops.formula import cuda
 
 # A graph cached by an earlier run would hide a changed backward.
 _compile_cache = tempfile.TemporaryDirectory()
@@ -28,7 +29,7 @@ settings.load_profile("quick")
 
 
 # A GPU machine may lack these. A test that needs a missing one is skipped.
-OPTIONAL = ("neuralop", "pywt", "matplotlib", "safetensors", "cmake", "ninja")
+OPTIONAL = ("neuralop", "pywt", "matplotlib", "safetensors", "cmake", "ninja", "nvidia")
 
 
 def pytest_addoption(parser):
@@ -118,6 +119,17 @@ def emulated_module():
     return emulator.load()
 
 
+@pytest.fixture
+def emulation(emulated_module, monkeypatch):
+    """Takes CPU tensors through the CUDA kernels, the generated ones included."""
+    from emulator import generated
+
+    monkeypatch.setattr(backend, "module", emulated_module)
+    monkeypatch.setattr(backend, "instruction_set", "cuda")
+    monkeypatch.setattr(backend, "current_stream", lambda index: 0)
+    monkeypatch.setattr(cuda, "card_at", generated.card_at)
+
+
 @pytest.fixture(params=[*backend.module.instruction_sets(), "emulator", "cuda"])
 def device(request, monkeypatch):
     """Runs a test on every back end. The emulator takes CPU tensors through the CUDA kernels."""
@@ -125,8 +137,9 @@ def device(request, monkeypatch):
         monkeypatch.setattr(trial, "ranking", lambda choice, order, args: order)
         return torch.device("cuda")
     if request.param == "emulator":
-        monkeypatch.setattr(backend, "module", request.getfixturevalue("emulated_module"))
-    monkeypatch.setattr(backend, "instruction_set", request.param.replace("emulator", "cuda"))
+        request.getfixturevalue("emulation")
+    else:
+        monkeypatch.setattr(backend, "instruction_set", request.param)
     return torch.device("cpu")
 
 

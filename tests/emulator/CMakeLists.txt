@@ -13,7 +13,9 @@ cmake_path(SET csrc NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc)
 file(GLOB binding_sources CONFIGURE_DEPENDS ${csrc}/bindings/*.cpp)
 file(GLOB cuda_sources CONFIGURE_DEPENDS ${csrc}/*/*.cu faults.cu ptx.cu)
 
-pybind11_add_module(_emulated NO_EXTRAS ${binding_sources} ${cuda_sources} block.cpp runtime.cpp)
+pybind11_add_module(_emulated NO_EXTRAS ${binding_sources} ${cuda_sources}
+  block.cpp driver.cpp runtime.cpp)
+target_link_libraries(_emulated PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(_emulated PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${binding_sources} PROPERTIES UNITY_GROUP bindings)
 target_include_directories(_emulated PRIVATE ${csrc} include)

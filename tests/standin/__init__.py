@@ -31,6 +31,8 @@ def activate():
     cuda_only.register()
     if "fredholm._C" in sys.modules:
         native.route(sys.modules["fredholm._C"])
+    if native.GENERATOR in sys.modules:
+        native.route_generated(sys.modules[native.GENERATOR])
 
 
 def is_active():

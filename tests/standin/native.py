@@ -1,8 +1,10 @@
-"""Sends the compiled module's CUDA calls to the emulator."""
+"""Sends the compiled module's CUDA calls, and the generated kernels, to the emulator."""
 
 import torch
 
 from . import watching
+
+GENERATOR = "fredholm.ops.formula.cuda"
 
 
 def _tensors(value):
@@ -52,3 +54,26 @@ def route(module):
 
     module.cuda_architectures = "emulator"
     module.__getattr__ = about_cuda
+
+
+class _WatchedCard:
+    def __init__(self, card):
+        self._card, self.multiprocessors = card, card.multiprocessors
+
+    def launch(self, source, launches, argument, stream):
+        self._card.launch(source, launches, argument, stream)
+        for _ in launches:
+            watching.report("launches", "fredholm::formula")
+
+
+def route_generated(module):
+    """Changes the module `GENERATOR` in place."""
+
+    def card_at(index):
+        from emulator import generated
+
+        if index != 0:
+            raise RuntimeError(f"A generated kernel was asked for on the device {index}.")
+        return _WatchedCard(generated.card_at(index))
+
+    module.card_at = card_at

@@ -35,4 +35,7 @@ def standin():
 sys.meta_path[:0] = [
     AfterImport("torch", lambda torch: standin().activate()),
     AfterImport("fredholm._C", lambda module: standin().native.route(module)),
+    AfterImport(
+        "fredholm.ops.formula.cuda", lambda module: standin().native.route_generated(module)
+    ),
 ]

@@ -1,15 +1,168 @@
-"""Runs a program on a card."""
+"""Runs a program on a card, as a kernel that is generated and compiled at its first use."""
 
+import array
+import ctypes
+import functools
+import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from .. import backend
 from ..integral.pairs import Pairs
+from .cuda_layout import THREADS, Layout, Tiling, layout_of, length_class, tiling_for
+from .cuda_source import FINISH, OPERAND_COUNTS, OPTIONS, SUM, number_slots, source_of
+from .driver import Card, Launch
+from .nvrtc import Compiler
+from .program import parsed
+from .validation import validate
+
+_BLOCKS_PER_MULTIPROCESSOR = 8  # enough that the last ones to end leave little of the card idle
+_FEWEST_EDGES = 128  # for a warp, on average
+_MOST_PARAMETER_BYTES = 4096
+_MOST_BLOCKS = 2**31 - 1
+
+
+class _Arguments(NamedTuple):
+    """The struct Arguments in cuda_kernels/common.h, without its numbers."""
+
+    x: int
+    y: int
+    offsets: int
+    indices: int
+    totals: int
+    out: int
+    samples: int
+    queries: int
+    sources: int
+    length: int
+    parts: int
+    span: int
+    query_stride: int
+    column_stride: int
+    sample_stride: int
+
+
+_PACKING = struct.Struct(f"{len(_Arguments._fields)}Q")
+
+
+class Kernel(NamedTuple):
+    layout: Layout
+    tiling: Tiling
+    source: str
 
 
 def is_available(like: Tensor) -> bool:
-    return False
+    """Whether formulas on this tensor's device run as generated kernels."""
+    return (
+        backend.name_for(like) == "cuda"
+        and backend.serves(like.device)
+        and card_at(like.get_device()) is not None
+    )
+
+
+@functools.cache
+def card_at(index: int) -> Card | None:
+    """None without an NVRTC that can compile for the card."""
+    release = str(torch.version.cuda).partition(".")[0]
+    try:  # torch has loaded its own, so the name alone finds that one
+        compiler = Compiler(ctypes.CDLL(f"libnvrtc.so.{release}"))
+    except OSError:
+        return None
+    major, minor = torch.cuda.get_device_capability(index)
+    if (target := compiler.target_for(10 * major + minor)) is None:
+        return None
+    image_of = functools.partial(compiler.image, target=target, options=OPTIONS)
+    return Card(ctypes.CDLL("libcuda.so.1"), index, image_of)
+
+
+@functools.lru_cache(256)
+def kernel_for(text: str, length: int, itemsize: int, *, on_graph: bool) -> Kernel:
+    """`length` is a `length_class`."""
+    program = parsed(text)
+    validate(program, OPERAND_COUNTS)
+    layout = layout_of(program)
+    tiling = tiling_for(layout, length, itemsize, on_graph=on_graph)
+    return Kernel(layout, tiling, source_of(program, layout, tiling, itemsize))
 
 
 def run(text: str, x: Tensor, y: Tensor, pairs: Pairs, numbers: Sequence[float]) -> Tensor | None:
-    return None
+    """For contiguous rows that are not empty. None declines."""
+    if (card := card_at(x.get_device())) is None:
+        return None
+    program, (samples, queries, _), sources = parsed(text), x.shape, y.shape[1]
+    length = program.block_length(x.shape[2], y.shape[2])
+    if length < 0:
+        raise ValueError(
+            f"Rows of {x.shape[2]} and {y.shape[2]} numbers lack some of the features."
+        )
+    offsets, indices = (t if t is None else t.contiguous() for t in (pairs.offsets, pairs.indices))
+    layout, tiling, source = kernel_for(
+        text, length_class(length), x.element_size(), on_graph=offsets is not None
+    )
+    packed_numbers = _packed(numbers, layout, x.dtype)
+    tasks = samples * _ceil_div(queries, tiling.queries)
+    out_shape = (samples, queries, len(program.sums) + len(program.products) * length)
+    finishing = _ceil_div(samples * queries * out_shape[2], THREADS)
+    if (
+        _PACKING.size + len(packed_numbers) > _MOST_PARAMETER_BYTES
+        or max(tasks, finishing) > _MOST_BLOCKS
+    ):
+        return None
+    columns = len(layout.sums) + len(layout.products) * length
+    if columns == 0:
+        return x.new_zeros(out_shape)
+
+    parts = max(1, _BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors // tasks)
+    if tiling.is_by_edges:
+        degree = sources if indices is None else len(indices) // queries
+        parts, span = max(1, min(parts, degree // _FEWEST_EDGES)), 0
+        totals = x.new_zeros(parts, samples, queries, columns, dtype=torch.float64)
+    else:
+        span = _ceil_div(sources, parts * tiling.sources) * tiling.sources
+        parts = _ceil_div(sources, span)
+        # Neighbouring threads have neighbouring queries, and take up to four at once.
+        totals = x.new_zeros(parts, samples, columns, 4 * _ceil_div(queries, 4)).mT
+    out = x.new_empty(out_shape)
+    _, sample_stride, query_stride, column_stride = totals.stride()
+    arguments = _Arguments(
+        x=x.data_ptr(),
+        y=y.data_ptr(),
+        offsets=0 if offsets is None else offsets.data_ptr(),
+        indices=0 if indices is None else indices.data_ptr(),
+        totals=totals.data_ptr(),
+        out=out.data_ptr(),
+        samples=samples,
+        queries=queries,
+        sources=sources,
+        length=length,
+        parts=parts,
+        span=span,
+        query_stride=query_stride,
+        column_stride=column_stride,
+        sample_stride=sample_stride,
+    )
+    launches = (
+        Launch(SUM, blocks=tasks * parts, threads=THREADS, shared_bytes=tiling.shared_bytes),
+        Launch(FINISH, blocks=finishing, threads=THREADS),
+    )
+    stream = backend.current_stream(x.get_device())
+    card.launch(source, launches, _PACKING.pack(*arguments) + packed_numbers, stream)
+    return out
+
+
+def _packed(numbers: Sequence[float], layout: Layout, dtype: torch.dtype) -> bytes:
+    """Those that the kernel reads. Unlike `struct`, an array rounds a huge number to infinity."""
+    if layout.numbers and layout.numbers[-1] >= len(numbers):
+        raise ValueError(
+            f"The formula reads {layout.numbers[-1] + 1} numbers, but the call has {len(numbers)}."
+        )
+    values = [numbers[k] for k in layout.numbers]
+    values += [0.0] * (number_slots(layout) - len(values))
+    return array.array("f" if dtype == torch.float32 else "d", values).tobytes()
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,108 @@
+// What all the generated kernels share. cuda_source.py puts a program's sizes and tables before
+// this text, and its functions and one kernel after it. NVRTC has no headers, so none is included.
+//
+// The sources are split into parts. `fredholm_formula_sum` adds each part into totals of its own,
+// which start as 0, and `fredholm_formula_finish` adds the parts in their order. Nothing is atomic,
+// so results repeat bit for bit.
+#define FH_DEVICE __device__ __forceinline__
+
+using Index = long long;
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffU;
+
+// In the order of _Arguments in cuda.py.
+struct Arguments {
+  const T* x;
+  const T* y;
+  const Index* offsets;  // null for all pairs
+  const Index* indices;
+  Total* totals;  // (parts, samples), and then queries and columns by the two strides
+  T* out;
+  Index samples, queries, sources;
+  Index length;  // of a block
+  Index parts;
+  Index span;  // the sources in a part
+  Index query_stride, column_stride, sample_stride;
+  T numbers[kNumbers];
+
+  FH_DEVICE Index query_width() const { return kQueryFeatures + kQueryBlocks * length; }
+  FH_DEVICE Index source_width() const { return kSourceFeatures + kSourceBlocks * length; }
+
+  FH_DEVICE const T* query(Index sample, Index i) const {
+    return x + (sample * queries + i) * query_width();
+  }
+  FH_DEVICE const T* source(Index sample, Index j) const {
+    return y + (sample * sources + j) * source_width();
+  }
+
+  // Where a block starts in its row. Slots count only the blocks that the program reads.
+  FH_DEVICE Index query_block(int slot) const {
+    return kQueryFeatures + kQueryBlockIn[slot] * length;
+  }
+  FH_DEVICE Index source_block(int slot) const {
+    return kSourceFeatures + kSourceBlockIn[slot] * length;
+  }
+
+  // Columns hold the sums and then the products, without those that are always 0.
+  FH_DEVICE Total* totals_of(Index part, Index sample, Index i) const {
+    return totals + (part * samples + sample) * sample_stride + i * query_stride;
+  }
+  FH_DEVICE Index product_column(int product) const { return kSums + product * length; }
+};
+
+// The formula's values at one pair. No array may be empty, so each has a spare entry.
+struct Terms {
+  bool is_kept;
+  T sums[kSums + 1];
+  T coefficients[kTerms + 1];
+};
+
+extern __shared__ __align__(16) unsigned char shared_bytes[];
+
+FH_DEVICE Index smaller(Index a, Index b) { return a < b ? a : b; }
+
+// A block's share of all pairs: some queries of one sample, with one part of the sources.
+struct Task {
+  Index part, sample, first_query, first_source, end_source;
+
+  FH_DEVICE Task(const Arguments& args, int queries_in_block) {
+    const Index tiles = (args.queries + queries_in_block - 1) / queries_in_block;
+    const Index block = blockIdx.x;
+    first_query = block % tiles * queries_in_block;
+    part = block / tiles % args.parts;
+    sample = block / tiles / args.parts;
+    first_source = part * args.span;
+    end_source = smaller(first_source + args.span, args.sources);
+  }
+};
+
+// Correctly rounded. In float32, `/` and `sqrt` are compiled to be quicker and up to 2 ulps off.
+FH_DEVICE float exact_quotient(float a, float b) { return __fdiv_rn(a, b); }
+FH_DEVICE double exact_quotient(double a, double b) { return a / b; }
+FH_DEVICE float exact_root(float a) { return __fsqrt_rn(a); }
+FH_DEVICE double exact_root(double a) { return sqrt(a); }
+
+// A thread for each number of the result, in the order in which the totals lie.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    fredholm_formula_finish(const Arguments args) {
+  const Index width = kOutFeatures + kOutBlocks * args.length;
+  const Index item = static_cast<Index>(blockIdx.x) * kThreads + threadIdx.x;
+  const Index sample = item / (args.queries * width);
+  if (sample >= args.samples) return;
+  const bool is_by_column = args.query_stride == 1;
+  const Index i = (is_by_column ? item : item / width) % args.queries;
+  const Index place = (is_by_column ? item / args.queries : item) % width;
+  Index column = -1;
+  if (place < kOutFeatures) {
+    column = kSumOfFeature[place];
+  } else {
+    const int product = kProductOfBlock[(place - kOutFeatures) / args.length];
+    if (product >= 0) column = args.product_column(product) + (place - kOutFeatures) % args.length;
+  }
+  double total = 0;
+  for (Index part = 0; column >= 0 && part < args.parts; ++part) {
+    total += args.totals_of(part, sample, i)[column * args.column_stride];
+  }
+  args.out[(sample * args.queries + i) * width + place] = static_cast<T>(total);
+}

@@ -1,0 +1,49 @@
+"""Checks a program whose text may come from a file, such as an exported graph.
+
+Afterwards every operation is a known one with all its operands, every constant is a float, and
+every index is an integer within its row.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .graph import LEAVES, Node, in_order
+from .program import Program
+
+MOST_NUMBERS = 1 << 16
+
+
+def validate(program: Program, operand_counts: Mapping[str, int]) -> None:
+    """`operand_counts` lists the operations that the caller knows."""
+    for node in in_order(program.roots):
+        if node.op in LEAVES:
+            is_valid = not node.args and _is_valid_leaf(node, program)
+        else:
+            is_valid = operand_counts.get(node.op) == len(node.args)
+        if not is_valid:
+            raise _damaged(f"{node.op} of {len(node.args)} operands with the value {node.value!r}")
+    for terms in program.products:
+        for _, block in terms:
+            if not _is_index(block, len(program.sources.blocks)):
+                raise _damaged(f"product with the block {block!r}")
+
+
+def _is_valid_leaf(node: Node, program: Program) -> bool:
+    if node.op == "constant":
+        return type(node.value) is float
+    if node.op == "dot":
+        counts = (len(program.queries.blocks), len(program.sources.blocks))
+        return len(node.value) == len(counts) and all(map(_is_index, node.value, counts))
+    rows = {"query": program.queries, "source": program.sources}
+    return _is_index(node.value, len(rows[node.op].features) if node.op in rows else MOST_NUMBERS)
+
+
+def _is_index(value: Any, count: int) -> bool:
+    return type(value) is int and 0 <= value < count
+
+
+def _damaged(part: str) -> ValueError:
+    return ValueError(
+        f"The formula's program has an invalid {part}. If it comes from an exported graph, export "
+        "the model again with this version of fredholm."
+    )
