@@ -71,7 +71,8 @@ class Choice:
             return order
         if forced is None:
             return trial.ranking(self, order, args)
-        return [path for path in order if path == forced or trial.is_trusted(self.name, path)]
+        trusted = trial.trusted(self, order, args)
+        return [path for path in order if path == forced or path in trusted]
 
 
 def settings(like: Tensor) -> Hashable:

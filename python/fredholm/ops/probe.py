@@ -22,6 +22,8 @@ class Probe(NamedTuple):
         exact: (*args) gives the sizes that must not be rounded, such as the length of an FFT.
         jumps: (*args) says whether rounding can flip a term, as in the slope of a ReLU.
         free: the arguments whose values say nothing about which path is best.
+        formula: (*args) gives the user's formula, if the kernel is generated from one. Such a
+            kernel is judged on its own, and its formula may be ill-conditioned.
     """
 
     cut: Callable[..., Sequence[Any]]
@@ -29,6 +31,7 @@ class Probe(NamedTuple):
     exact: Callable[..., tuple[int, ...]] = lambda *_: ()
     jumps: Callable[..., bool] = lambda *_: False
     free: Sequence[int] = ()
+    formula: Callable[..., str | None] = lambda *_: None
 
     def kind(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
         """Equal for calls that one trial serves."""
@@ -59,6 +62,12 @@ class Probe(NamedTuple):
                 noise = period.repeat(t.numel() // _NOISE_PERIOD + 1)[: t.numel()]
                 stirred[i] = (t + ~t.any()).mul_(noise.view(t.shape))
         return stirred
+
+    def nudged(self, args: Sequence[Any], change: float) -> list[Any]:
+        """All numbers times 1 + change, which keeps zeros and leaves equal points equal."""
+        return [
+            a * (1 + change) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args
+        ]
 
 
 @functools.lru_cache(1024)

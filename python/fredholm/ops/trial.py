@@ -2,6 +2,10 @@
 
 Cards differ tenfold in their ratio of tensor-core to plain arithmetic, so no rule suits all. Each
 path with a kernel of ours is first compared with one in plain torch, the judge.
+
+A kernel that is generated from a user's formula answers for that formula alone. The formula may
+also amplify rounding or sit on a jump, so a disagreement counts against the kernel only if the
+judge agrees with itself when its arguments move by a few roundings.
 """
 
 import math
@@ -25,6 +29,10 @@ if TYPE_CHECKING:
 _ROUNDING = {"full": 2.0**-24, "tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _TOLERANCE = {"full": 2e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 _DOUBLE_TOLERANCE = 1e-9
+_DOUBLE_ROUNDING = 2.0**-53
+_NUDGES = (8, -8)  # in roundings
+_DOUBT_FACTOR = 4  # how far beyond the judge's own scatter a right kernel may lie
+_MOST_DOUBT = 25  # in tolerances; beyond it, a wrong kernel could hide in the scatter
 _ROUNDS = 3
 _ROUND_SECONDS = 1e-3
 _MARGIN = 1.05  # by which a path must beat the likely best, so that noise rarely decides
@@ -41,13 +49,19 @@ class Outcome(NamedTuple):
 
 outcomes: dict[Hashable, Outcome] = {}
 undecided = 0  # how many calls have found no outcome for their kind
-_dropped: set[tuple[str, str]] = set()
+_dropped: set[tuple[str, str, str | None]] = set()  # an op, its path, and any formula
 _verified: set[tuple[str, torch.device, torch.dtype]] = set()
 _lock = threading.RLock()  # a path may call another op, whose trial then runs inside
 
 
-def is_trusted(op: str, path: str) -> bool:
-    return (op, path) not in _dropped
+def is_trusted(op: str, path: str, formula: str | None = None) -> bool:
+    return (op, path, formula) not in _dropped
+
+
+def trusted(choice: "Choice", order: Sequence[str], args: Sequence[Any]) -> Sequence[str]:
+    """The paths that have not been dropped for this call."""
+    formula = choice.probe.formula(*args)
+    return [path for path in order if is_trusted(choice.name, path, formula)]
 
 
 def dropped_count() -> int:
@@ -67,7 +81,7 @@ def ranking(choice: "Choice", order: Sequence[str], args: Sequence[Any]) -> Sequ
             if kind not in outcomes and not torch.cuda.is_current_stream_capturing():
                 _hold(kind, _Trial(choice, args, precision), order, is_timed=is_timed)
     ranked = outcomes[kind].ranking if kind in outcomes else order
-    return [path for path in ranked if is_trusted(choice.name, path)] if _dropped else ranked
+    return trusted(choice, ranked, args) if _dropped else ranked
 
 
 def _hold(kind: Hashable, trial: "_Trial", order: Sequence[str], *, is_timed: bool) -> None:
@@ -98,7 +112,7 @@ def verified(op: str, like: Tensor, agrees: Callable[[], bool]) -> bool:
 class _Trial:
     def __init__(self, choice: "Choice", args: Sequence[Any], precision: str) -> None:
         self.choice, self.real, self.precision = choice, args, precision
-        self.device = args[0].device
+        self.device, self.formula = args[0].device, choice.probe.formula(*args)
 
     def outcome(self, ranked: tuple[str, ...], seconds: dict[str, float]) -> Outcome:
         shapes = [tuple(a.shape) for a in self.real if isinstance(a, Tensor)]
@@ -110,7 +124,7 @@ class _Trial:
         """In the given order. The twin is among them only if there is no other judge."""
         choice = self.choice
         self.args = choice.probe.stirred(choice.probe.sliced(self.real), seed=0)
-        usable = [path for path in order if is_trusted(choice.name, path)]
+        usable = trusted(choice, order, self.real)
         judges = sorted(set(usable) - {"native"}, key=lambda path: (path != "matmul", path))
         for judge in (*judges, "reference"):
             if (expected := choice.run(judge, self.args)) is not None:
@@ -128,17 +142,27 @@ class _Trial:
             # A sum can still cancel by chance, or a ReLU flip. Two of three draws then decide.
             if distance <= 1 or all(self._agrees_again(path, judge, seed) for seed in (1, 2)):
                 return True
+            if self.formula is not None and distance <= self._doubt(judge, expected):
+                return distance <= _MOST_DOUBT
             fault = "gave wrong values"
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             fault = f"failed ({error})"
-        _drop(choice.name, path, self.device, fault)
+        _drop(choice.name, path, self.device, fault, self.formula)
         return False
 
     def _agrees_again(self, path: str, judge: str, seed: int) -> bool:
         args = self.choice.probe.stirred(self.choice.probe.sliced(self.real), seed)
         return self._distance(self.choice.run(path, args), self.choice.run(judge, args)) <= 1
+
+    def _doubt(self, judge: str, expected: Any) -> float:
+        """The distance that rounding in the formula can explain."""
+        is_double = self.args[0].dtype == torch.float64
+        rounding = _DOUBLE_ROUNDING if is_double else _ROUNDING[self.precision]
+        nudged = (self.choice.probe.nudged(self.args, steps * rounding) for steps in _NUDGES)
+        scatter = max(self._distance(self.choice.run(judge, args), expected) for args in nudged)
+        return 1 + _DOUBT_FACTOR * scatter
 
     def _distance(self, out: Any, expected: Any) -> float:
         """In units of the tolerance, on the places where the judge is finite."""
@@ -179,11 +203,12 @@ class _Trial:
         return (time.perf_counter() - start) / repeats
 
 
-def _drop(op: str, path: str, device: torch.device, fault: str) -> None:
-    _dropped.add((op, path))
+def _drop(op: str, path: str, device: torch.device, fault: str, formula: str | None = None) -> None:
+    _dropped.add((op, path, formula))
+    place = "its place" if formula is None else "its place for that formula"
     warnings.warn(
         f"fredholm's {path} path of {op} {fault} on {device}, so this process uses plain torch in "
-        "its place. Your results are not affected. Please run `python -m fredholm check` and "
+        f"{place}. Your results are not affected. Please run `python -m fredholm check` and "
         "report its output.",
         stacklevel=2,
     )
