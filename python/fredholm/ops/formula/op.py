@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import backend, probe
+from .. import backend
 from ..choice import Choice
 from ..integral.pairs import Pairs
 from ..integral.search import reverse_graph
-from ..probe import Probe
 from ..registration import Op, Shape, define, expect, may_vary
 from . import cuda
+from .probe import PROBE
 from .program import Row, parsed, query_gradient, source_gradient, tangent
 from .schedule import schedule_of
 from .twin import formula_twin
@@ -71,14 +71,6 @@ def _native(
     return out
 
 
-def _cut(
-    x: Tensor, y: Tensor, offsets: Tensor | None, indices: Tensor | None, *rest: Any
-) -> tuple[Any, ...]:
-    most = probe.MOST_NUMBERS // (len(x) * (1 if offsets is None else y.shape[2]))
-    pairs, m, n = Pairs(offsets=offsets, indices=indices).leading(x.shape[1], y.shape[1], most)
-    return (x[:, :m], y[:, :n], pairs.offsets, pairs.indices, *rest)
-
-
 def _followed(t: Tensor, row: Row, other: Tensor, other_row: Row) -> Tensor:
     """The rows of `Row.followed_by`."""
     own, theirs = len(row.features), len(other_row.features)
@@ -130,7 +122,7 @@ formula: Op = define(
     "formula(Tensor x, Tensor y, Tensor? offsets, Tensor? indices, str program, float[] numbers, "
     "bool symmetric) -> Tensor",  # whether the graph is its own reverse
     shapes=_shape,
-    compute=Choice("formula", _reference, {"native": _native}, Probe(_cut, data=(), free=(5,))),
+    compute=Choice("formula", _reference, {"native": _native}, PROBE),
     vjp=formula_vjp,
     jvp=formula_jvp,
     batched=(0, 1),
