@@ -25,6 +25,9 @@ from . import (
     solve,
 )
 from .ops import availability, backend, trial
+from .ops.formula.graph import apply, leaf, total
+from .ops.formula.op import formula
+from .ops.formula.program import Program, Row
 
 
 class _Precision(NamedTuple):
@@ -74,6 +77,9 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
     ):
         name = f"{type(kernel).__name__} with radius={radius}, causal={causal}"
         yield name, nn.KernelIntegral(kernel, radius=radius, causal=causal), few, "native"
+    for copies, on_graph in itertools.product((1, 7), (False, True)):
+        name = f"a formula on {6 * copies} functions with on_graph={on_graph}"
+        yield name, _Formula(copies, on_graph=on_graph), few, "native"
     for norm in (1, 2, 3, math.inf, Holder(0, 0.5)):
         yield f"leray_schauder with norm={norm}", _Blending(norm), few, "native"
     yield "solve", _Equation(), few, "native"
@@ -90,6 +96,32 @@ class _Equation(torch.nn.Module):
         kernel = kernels.Hammerstein(kernels.Gaussian(0.2), lambda v: -10 * v.tanh())
         # This is no contraction, so it converges only if the acceleration is right.
         return solve(kernel, u, domain, method="anderson", throw=False).value
+
+
+class _Formula(torch.nn.Module):
+    """A causal sum. The copies of u and the graph decide which kernel a card generates."""
+
+    def __init__(self, copies: int, *, on_graph: bool) -> None:
+        super().__init__()
+        self.copies, self.on_graph = copies, on_graph
+        self.queries = torch.nn.Parameter(torch.rand(1, 90, 2))
+        self.sources = torch.nn.Parameter(torch.rand(1, 70, 2))
+        gaps = [leaf("query", axis) - leaf("source", axis) for axis in range(2)]
+        distance = apply("sqrt", total(gap * gap for gap in gaps) + 0.1)
+        kernel = apply("exp", -leaf("number", 0) * distance) / distance / 70
+        points, mask = (True, True), apply("le", 0, gaps[0])
+        sides = Row(points, blocks=()), Row(points, blocks=(True,))
+        self.program = Program(*sides, mask, sums=(kernel,), products=(((kernel, 0),),)).text()
+
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        values = torch.cat([u.flatten(0, 1).roll(k, 1) for k in range(self.copies)])
+        rows = torch.cat([self.sources, values.T[None]], 2)
+        offsets = indices = None
+        if self.on_graph:
+            offsets = 40 * torch.arange(91, device=u.device)
+            indices = torch.arange(40 * 90, device=u.device) * 3 % 70
+        numbers, is_symmetric = [1.5], False
+        return formula(self.queries, rows, offsets, indices, self.program, numbers, is_symmetric)
 
 
 class _Blending(torch.nn.Module):
