@@ -68,8 +68,14 @@ _QUICKER = {
     "root": "sqrt({0})",
     "sigmoid": "1 / (1 + exp(-{0}))",
 }
-# The compiler must not fuse on its own: x * s - y * s has to be 0 where x is y.
-OPTIONS = ("--std=c++17", "--fmad=false", "--prec-div=false", "--prec-sqrt=false", "--ftz=false")
+OPTIONS = (
+    "--std=c++17",
+    "--fmad=false",  # only this file may fuse: x * s - y * s has to be 0 where x is y
+    "--prec-div=false",
+    "--prec-sqrt=false",
+    "--ftz=false",
+    "--diag-suppress=177",  # unused names would bury an error in the log
+)
 
 _HELD = {Scope.NEITHER: "uniforms", Scope.QUERY: "query", Scope.SOURCE: "source"}
 

@@ -1,0 +1,183 @@
+"""NVRTC compiles the generated source, and the launch code calls the driver as it must.
+
+NVRTC is the real one. The driver is the emulator's, which checks contexts and handles.
+"""
+
+import ctypes
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import real_nvrtc
+from formula_programs import KERNELS, MIXED, NUMBERS, program, query, rows, source, with_gradients
+from fredholm.ops import backend
+from fredholm.ops.formula import cuda
+from fredholm.ops.formula.cuda import card_at
+from fredholm.ops.formula.cuda_source import FINISH, OPERAND_COUNTS, OPTIONS, SUM
+from fredholm.ops.formula.driver import Card, Launch
+from fredholm.ops.formula.graph import apply, exactly
+from fredholm.ops.formula.program import parsed
+from fredholm.ops.formula.twin import formula_twin
+from fredholm.ops.integral.pairs import Pairs
+
+YUKAWA = KERNELS["yukawa"]
+NO_SPILLS = ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"]
+
+
+def compiled(text, length=1, itemsize=4, *, on_graph=False, target="sm_90", options=()):
+    kernel = cuda.kernel_for(text, length, itemsize, on_graph=on_graph)
+    return real_nvrtc.compiler().image(kernel.source, target=target, options=(*OPTIONS, *options))
+
+
+def is_machine_code(image):
+    return image.startswith(b"\x7fELF") and all(name.encode() in image for name in (SUM, FINISH))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [1, 8, 32, 64, "graph"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_usual_kernels_and_their_gradients_do_not_spill(name, length):
+    sizes = {"on_graph": True} if length == "graph" else {"length": length}
+    for text in with_gradients(KERNELS[name]):
+        assert is_machine_code(compiled(text, **sizes, options=NO_SPILLS))
+
+
+def test_a_spill_would_be_noticed():
+    sums = [query(k) * source(0) for k in range(150)]
+    with pytest.raises(RuntimeError, match="Registers are spilled"):
+        compiled(program((150, 0), (1, 0), sums=sums), options=NO_SPILLS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_75", "sm_90"])
+@pytest.mark.parametrize(("length", "on_graph"), [(2, False), (64, False), (1, True)])
+def test_every_part_of_a_program_compiles(length, on_graph, target, dtype):
+    assert is_machine_code(
+        compiled(MIXED, length, dtype.itemsize, on_graph=on_graph, target=target)
+    )
+
+
+@pytest.mark.slow
+def test_every_operation_and_constant_compiles(dtype):
+    operands = [query(0) * source(0), query(0), source(0)]
+    sums = [exactly(op, operands[:count]) for op, count in OPERAND_COUNTS.items()]
+    sums += [operands[0] + value for value in (torch.inf, torch.nan, 1e300, -5e-324)]
+    assert is_machine_code(compiled(program((1, 0), (1, 0), sums=sums), itemsize=dtype.itemsize))
+
+
+def test_only_smooth_formulas_get_the_quicker_arithmetic():
+    """The emulator cannot tell them apart. None of them flushes small numbers to 0."""
+
+    def instructions(node):
+        ptx = compiled(program((1, 0), (1, 0), sums=[node]), target="compute_90").decode()
+        return set(re.findall(r"\b(?:div|sqrt)\.[\w.]*f32", ptx))
+
+    smooth = apply("sqrt", query(0) / source(0) * query(0) / (query(0) * source(0)))
+    assert instructions(smooth) == {"div.full.f32", "sqrt.approx.f32"}
+    assert instructions(apply("floor", smooth)) == {"div.rn.f32", "sqrt.rn.f32"}
+
+
+def test_a_card_that_nvrtc_does_not_know_gets_ptx():
+    compiler = real_nvrtc.compiler()
+    assert compiler.target_for(90) == "sm_90"
+    assert compiler.target_for(99) == "compute_90"
+    assert compiler.target_for(30) is None
+    ptx = compiled(YUKAWA, target="compute_90")
+    assert f".entry {SUM}".encode() in ptx and ptx.endswith(b"\0")
+
+
+def test_an_error_of_the_compiler_comes_with_its_log():
+    with pytest.raises(RuntimeError, match=r"(?s)NVRTC_ERROR_COMPILATION.*missing_name"):
+        real_nvrtc.compiler().image("int a = missing_name;", target="sm_90", options=OPTIONS)
+
+
+def test_without_nvrtc_there_is_no_generated_kernel(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "1.0")
+    monkeypatch.setattr(backend, "instruction_set", "cuda")
+    monkeypatch.setattr(cuda, "card_at", card_at.__wrapped__)
+    x, y = rows(YUKAWA, queries=2, sources=3, length=1)
+    assert not cuda.is_available(x)
+    assert cuda.run(YUKAWA, x, y, Pairs(), NUMBERS) is None
+
+
+def test_only_the_cuda_back_end_has_generated_kernels(device):
+    x = torch.ones(1, device=device)
+    assert cuda.is_available(x) == (backend.name_for(x) == "cuda")
+
+
+def test_the_driver_gets_machine_code_from_torchs_nvrtc(emulated_module, monkeypatch):
+    from emulator import generated
+
+    libraries = {"libnvrtc.so.13": real_nvrtc.library(), "libcuda.so.1": generated.driver()}
+    images = []
+    libraries["libcuda.so.1"].cuModuleLoadData = lambda module, image: images.append(image) or 1
+    monkeypatch.setattr(ctypes, "CDLL", libraries.get)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
+    kernel = cuda.kernel_for(YUKAWA, length=1, itemsize=4, on_graph=False)
+    with pytest.raises(RuntimeError, match="cuModuleLoadData gave CUDA error 1"):
+        card_at.__wrapped__(1).launch(kernel.source, [Launch(SUM, 1, 32)], b"", stream=0)
+    assert images == [compiled(YUKAWA)]
+
+
+class Machine:
+    """Two cards that have compiled nothing yet."""
+
+    def __init__(self):
+        from emulator import generated
+
+        self.driver, self.compilations, self.current = generated.driver(), [], 0
+        self.driver.emulator_last_stream.restype = ctypes.c_void_p
+
+        def image_of(source):
+            self.compilations.append(source)
+            return generated.image_of(source)
+
+        self.cards = [Card(self.driver, index, image_of) for index in range(2)]
+
+
+@pytest.fixture
+def machine(emulation, monkeypatch):
+    machine = Machine()
+    monkeypatch.setattr(cuda, "card_at", lambda index: machine.cards[machine.current])
+    return machine
+
+
+def check(queries=5, sources=7, length=3, numbers=NUMBERS):
+    x, y = rows(YUKAWA, queries=queries, sources=sources, length=length)
+    expected = formula_twin(parsed(YUKAWA), x, y, Pairs(), numbers)
+    torch.testing.assert_close(cuda.run(YUKAWA, x, y, Pairs(), numbers), expected)
+
+
+def test_each_card_compiles_once_for_all_numbers_and_similar_sizes(machine):
+    for machine.current, compilations in ((0, 1), (1, 2), (0, 2)):
+        check()
+        check(queries=600, sources=200, length=4, numbers=[2.5])
+        assert len(machine.compilations) == compilations
+
+
+def test_threads_without_a_context_share_one_compilation(machine):
+    def contexts_left(_):
+        check()
+        return machine.driver.emulator_contexts()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(contexts_left, range(8))) == [0] * 8
+    assert len(machine.compilations) == 1
+
+
+def test_kernels_run_on_the_current_stream(machine, monkeypatch):
+    stream = 0x7F12_3456_789A  # it must not be cut to 32 bits
+    monkeypatch.setattr(backend, "current_stream", lambda index: stream)
+    check()
+    assert machine.driver.emulator_last_stream() == stream
+
+
+def test_a_refused_launch_raises_and_restores_the_context(machine):
+    kernel = cuda.kernel_for(YUKAWA, length=4, itemsize=8, on_graph=False)
+    launch = Launch(SUM, blocks=1, threads=128, shared_bytes=1 << 20)
+    with pytest.raises(RuntimeError, match=r"cuLaunchKernel.*too much shared memory"):
+        machine.cards[0].launch(kernel.source, [launch], b"", stream=0)
+    assert machine.driver.emulator_contexts() == 0
