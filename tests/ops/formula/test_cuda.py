@@ -206,8 +206,9 @@ def test_a_result_that_is_always_zero(device):
 @pytest.mark.parametrize("form", FORMS)
 def test_any_order_of_threads_gives_the_same_bits(form, card, emulation, monkeypatch):
     monkeypatch.setenv("FREDHOLM_EMULATOR_CARD", card)
-    x, y, edges = case(PULLED, form, queries=6, sources=1200)
-    edges = edges and graph([900, 0, 1, 700, 2, 300], sources=1200)
+    # On the small card, each block then walks through several tiles.
+    x, y, edges = case(PULLED, form, queries=6, sources=2500)
+    edges = edges and graph([900, 0, 1, 700, 2, 300], sources=2500)
     results = []
     for order in ("forward", "reversed", "shuffled"):
         monkeypatch.setenv("FREDHOLM_EMULATOR_ORDER", order)
@@ -234,7 +235,7 @@ def test_masked_pairs_add_nothing_even_if_they_are_not_finite(form, device):
     x, y, edges = case(PULLED, form)
     x[..., 0], y[..., 0] = torch.arange(70.0) - 30, torch.arange(150.0) / 8
     expected = twin(PULLED, x, y, edges)
-    # In a gradient the sides have changed places, so these sources reach the queries up to 5.
+    # In a gradient the sides have changed places, so these sources reach only the first queries.
     y[0, 37, 1], y[0, 39, 4], y[0, 41, 5] = math.nan, math.inf, math.nan
     found = native(PULLED, x, y, device, edges=edges)
     assert_agree(found[:, 36:], expected[:, 36:])
