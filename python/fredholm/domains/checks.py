@@ -46,6 +46,11 @@ def check_real(name: str, value: Any) -> None:
         )
 
 
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+
 def check_positive(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(
         value, int | float | numbers.Real | torch.SymFloat
@@ -102,11 +107,24 @@ def check_bounds(bounds: Any, dimension: int) -> Bounds:
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The precision in which values of `dtype` are summed."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def in_precision(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In the working precision of `dtype`, and complex if it was."""
+    dtype = working_dtype(dtype)
+    return tensor.to(torch.promote_types(dtype, torch.complex64) if tensor.is_complex() else dtype)
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+    is_wide = tensor.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
+    return tensor if is_wide else tensor.float()
+
+
+def real_part(value: Any) -> Any:
+    """What stands for a complex tensor in checks. Anything else stays as it is."""
+    is_complex = isinstance(value, Tensor) and value.dtype in (torch.complex64, torch.complex128)
+    return value.real if is_complex else value
 
 
 def holds(condition: Tensor) -> bool | None:

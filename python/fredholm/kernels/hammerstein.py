@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._user_code import call_on_copies
+from ..domains.checks import in_precision
 from .description import Description
 from .kernel import Kernel, check_callable, check_kernel
 
@@ -37,7 +39,9 @@ class Hammerstein(Kernel):
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
         values = call_on_copies(self.g, u_y)
-        k = call_on_copies(self.kernel, x, y, None, values).to(values.dtype)
+        k = call_on_copies(self.kernel, x, y, None, values)
+        k = in_precision(k, values.dtype)
+        k, values = (t.to(torch.result_type(k, values)) for t in (k, values))
         return (k @ values[..., None])[..., 0] if k.dim() > x.dim() else k * values
 
     def _describe(self) -> Description:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._user_code import is_exactly
-from ..domains.checks import check_parameter
+from ..domains.checks import check_parameter, in_precision
 from .description import Description
 
 INPUTS = ("x", "y", "u_x", "u_y")
@@ -34,6 +34,11 @@ class Kernel(nn.Module):
         """Raises if it is known not to take (batch, channels, points) in that space."""
 
     def _check_parameters(self, u: Tensor) -> None:
+        if u.is_complex() and not self._is_linear:
+            raise TypeError(
+                f"u is {u.dtype}, but this {type(self).__name__} feeds it to real layers. Stack "
+                "its real and imaginary parts as channels."
+            )
         for parameter in self.parameters():
             if parameter.is_floating_point():
                 check_parameter(u, parameter, "the kernel")
@@ -67,10 +72,13 @@ def with_features(value: Any, x: Tensor) -> Tensor:
     """A callable's result as a tensor with a feature axis, which it may leave out."""
     if isinstance(value, int | float):
         return x.new_full((1,), value)
-    if not isinstance(value, Tensor) or value.is_complex():
-        kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise TypeError(f"the kernel's function returned {kind}, but it must give a real tensor.")
-    return (value[..., None] if value.dim() in (0, x.dim() - 1) else value).to(x.dtype)
+    if isinstance(value, complex):
+        return x.new_ones(1) * value
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"the kernel's function returned {type(value).__name__}, but it must give a tensor."
+        )
+    return in_precision(value[..., None] if value.dim() in (0, x.dim() - 1) else value, x.dtype)
 
 
 def concatenated(parts: list[Tensor]) -> Tensor:

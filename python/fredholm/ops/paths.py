@@ -13,6 +13,15 @@ forced: str | None = None
 _records: dict[int, list[tuple[str, str]]] = {}
 
 
+class Explained(str):
+    """A slower path's name, with the `reason` why a call took it."""
+
+    reason = ""
+
+    def __repr__(self) -> str:
+        return f"'{self}' (because {self.reason})"
+
+
 class _Thread(threading.local):
     is_muted = False
     taken: list[tuple[str, str]] | None = None
@@ -23,9 +32,11 @@ _thread = _Thread()
 
 @contextmanager
 def force_path(path: str | None) -> Iterator[None]:
-    """Makes ops take `path` wherever it applies: native, matmul, fft, filter_bank or reference.
+    """Makes ops take `path` wherever it applies.
 
-    `matmul` uses torch's matrix products, on any device. On a GPU no trial runs meanwhile.
+    The paths are native, matmul, fft, filter_bank, formula and reference. `matmul` uses torch's
+    matrix products, on any device. `formula` traces radial and network kernels too, and warns of
+    each kernel that it cannot trace. On a GPU no trial runs meanwhile.
 
     >>> with fh.force_path("reference"), fh.record_paths() as taken:
     ...     _ = fh.analyze(torch.ones(1, 1, 8), fh.bases.Fourier(4))
@@ -48,6 +59,7 @@ def record_paths() -> Iterator[list[tuple[str, str]]]:
 
     The path is "reference" wherever an op falls to its twin in plain torch, also for forward mode
     or a higher derivative. In a compiled graph, such a derivative shows only when it is traced.
+    Where a kernel's function cannot be fused, the path is "tiled", and its `.reason` says why.
 
     >>> with fh.record_paths() as taken:
     ...     _ = fh.analyze(torch.ones(1, 1, 8), fh.bases.Fourier(4))
@@ -62,7 +74,10 @@ def record_paths() -> Iterator[list[tuple[str, str]]]:
         del _records[id(taken)]
 
 
-def record(op: str, path: str) -> None:
+def record(op: str, path: str, reason: str | None = None) -> None:
+    if reason is not None:
+        path = Explained(path)
+        path.reason = reason
     record_all([(op, path)])
 
 

@@ -7,7 +7,8 @@ names of torch, which appear in this file only.
 
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import paths
 from .choice import Choice
@@ -270,6 +272,18 @@ def may_vary(t: Tensor) -> bool:
     if torch._C._are_functorch_transforms_active() or torch._unpack_dual(t, 0)[1] is not None:
         return True
     return t.requires_grad and torch.is_grad_enabled()
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """For arithmetic on constants, which no transform or compiler should see."""
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
+        yield
+
+
+def stand_in(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass, without memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
 def keeps_graph() -> bool:

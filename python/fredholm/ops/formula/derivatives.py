@@ -18,6 +18,7 @@ _RULES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "sub": lambda g, f, a, b: (g, -g),
     "mul": lambda g, f, a, b: (g * 2 * a, None) if a is b else (g * b, g * a),
     "div": lambda g, f, a, b: (g / b, -(g / b) * f),
+    "quotient": lambda g, f, a, b: (g / b, -(g / b) * f),
     "neg": lambda g, f, a: (-g,),
     "abs": lambda g, f, a: (g * (apply("lt", 0, a) - apply("lt", a, 0)),),
     "max": lambda g, f, a, b: (select(apply("eq", a, b), g * 0.5, g),) * 2,

@@ -3,6 +3,7 @@
 A truth value is the number 0 or 1.
 """
 
+import functools
 import math
 import threading
 import weakref
@@ -11,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..registration import untraced
 
 
 class Scope:
@@ -37,6 +40,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "sub": torch.sub,
     "mul": torch.mul,
     "div": torch.div,
+    "quotient": torch.div,  # which no rule turns into a product with a rounded reciprocal
     "neg": torch.neg,
     "abs": torch.abs,
     "max": torch.maximum,
@@ -141,12 +145,18 @@ ZERO, ONE, _MINUS_ONE = constant(0), constant(1), constant(-1)
 def apply(op: str, *operands: Operand) -> Node:
     args = [each if isinstance(each, Node) else constant(each) for each in operands]
     if all(arg.op == "constant" for arg in args):
-        values = [torch.tensor(arg.value, dtype=torch.float64, device="cpu") for arg in args]
-        return constant(float(OPERATIONS[op](*values)))
+        return _folded(op, *args)
     if op in _COMMUTATIVE:  # the operand that varies least comes last, and a constant after all
         args.sort(key=lambda arg: (arg.op == "constant", -arg.scope, arg.rank))
     rule = _RULES.get(op)
     return (rule and rule(*args)) or exactly(op, args)
+
+
+@functools.lru_cache(1024)
+def _folded(op: str, *args: Node) -> Node:
+    with untraced():
+        values = [torch.tensor(arg.value, dtype=torch.float64, device="cpu") for arg in args]
+        return constant(float(OPERATIONS[op](*values)))
 
 
 def total(terms: Iterable[Node]) -> Node:

@@ -13,11 +13,15 @@ from ..integral.search import reverse_graph
 from ..registration import Op, Shape, define, expect, may_vary
 from . import cuda
 from .probe import PROBE
-from .program import Row, parsed, query_gradient, source_gradient, tangent
+from .program import Row, exchanged, parsed, query_gradient, source_gradient, tangent
 from .schedule import schedule_of
 from .twin import formula_twin
 
 _LONG_BLOCK = 16
+
+
+def has_back_end(like: Tensor) -> bool:
+    return cuda.is_available(like) if backend.name_for(like) == "cuda" else like.is_cpu
 
 
 def _shape(
@@ -100,6 +104,21 @@ def formula_vjp(
         pulled = source_gradient(text, is_grad_live=is_live)
         grad_y = formula(y, rows, offsets, indices, pulled, numbers, symmetric)
     return grad_x, grad_y, None, None
+
+
+def reversed_sum(
+    x: Tensor,
+    y: Tensor,
+    offsets: Tensor | None,
+    indices: Tensor | None,
+    text: str,
+    numbers: Sequence[float],
+    symmetric: bool,
+) -> Tensor:
+    """The terms of `formula`, without blocks, summed over the queries for each source."""
+    if offsets is not None and not symmetric:
+        offsets, indices = reverse_graph(offsets, indices, y.shape[1])
+    return formula(y, x, offsets, indices, exchanged(text), numbers, symmetric)
 
 
 def formula_jvp(

@@ -57,14 +57,16 @@ class Program(NamedTuple):
         blocks = len(self.queries.blocks) + len(self.sources.blocks)
         return (query_width + source_width - features) // blocks if blocks else 0
 
-    def text(self) -> str:
-        """For the op, which takes no Python objects."""
-        place = {node: index for index, node in enumerate(in_order(self.roots))}
-        nodes = [(n.op, [place[arg] for arg in n.args], n.value) for n in place]
-        sums = [place[node] for node in self.sums]
-        products = [[(place[node], block) for node, block in terms] for terms in self.products]
-        fields = (self.queries, self.sources, nodes, place[self.mask], sums, products)
-        return json.dumps(fields, separators=(",", ":"))
+
+@functools.lru_cache(256)
+def text_of(program: Program) -> str:
+    """For the op, which takes no Python objects."""
+    place = {node: index for index, node in enumerate(in_order(program.roots))}
+    nodes = [(n.op, [place[arg] for arg in n.args], n.value) for n in place]
+    sums = [place[node] for node in program.sums]
+    products = [[(place[node], block) for node, block in terms] for terms in program.products]
+    fields = (program.queries, program.sources, nodes, place[program.mask], sums, products)
+    return json.dumps(fields, separators=(",", ":"))
 
 
 @functools.lru_cache(256)
@@ -89,7 +91,7 @@ def query_gradient(text: str, *, is_grad_live: bool) -> str:
     program = parsed(text)
     queries = program.queries.followed_by(program.results.all_set_to(is_grad_live))
     sums, products = _pulled(_pairing(program, program.queries), program.queries, first=Row((), ()))
-    return Program(queries, program.sources, program.mask, sums, products).text()
+    return text_of(Program(queries, program.sources, program.mask, sums, products))
 
 
 @functools.lru_cache(256)
@@ -99,7 +101,15 @@ def source_gradient(text: str, *, is_grad_live: bool) -> str:
     queries = program.queries.followed_by(program.results.all_set_to(is_grad_live))
     pairing, mask = substituted([_pairing(program, program.queries), program.mask], _exchanged)
     sums, products = _pulled(pairing, program.sources, first=Row((), ()))
-    return Program(program.sources, queries, mask, sums, products).text()
+    return text_of(Program(program.sources, queries, mask, sums, products))
+
+
+@functools.lru_cache(256)
+def exchanged(text: str) -> str:
+    """For a program without blocks: the same terms, summed over the queries for each source."""
+    program = parsed(text)
+    mask, *sums = substituted(program.roots, _exchanged)
+    return text_of(Program(program.sources, program.queries, mask, tuple(sums), ()))
 
 
 @functools.lru_cache(256)
@@ -128,7 +138,7 @@ def tangent(text: str, *, of_queries: bool, of_sources: bool) -> str:
     slopes = gradient(_pairing(program, queries), lambda node: change(node) is not ZERO)
     moved = total(slope * change(node) for node, slope in slopes.items())
     sums, products = _pulled(moved, program.results, first=queries)
-    return Program(queries, sources, program.mask, sums, products).text()
+    return text_of(Program(queries, sources, program.mask, sums, products))
 
 
 def _pairing(program: Program, first: Row) -> Node:

@@ -22,9 +22,15 @@ from .program import Program, parsed
 OPCODES = (
     *("constant", "query", "source", "dot", "skip", "sum", "product"),
     *("fma", "squared_gap", "copy"),
-    *(name for name in OPERATIONS if name not in ("root", "detach")),
+    *(name for name in OPERATIONS if name not in ("root", "detach", "quotient")),
 )
-_SAME = {"root": "sqrt", "detach": "copy", "spread": "copy", "number": "constant"}
+_SAME = {
+    "quotient": "div",
+    "root": "sqrt",
+    "detach": "copy",
+    "spread": "copy",
+    "number": "constant",
+}
 _VECTORS = 4  # in a row of a block
 _CACHED_VECTORS = 384  # of 64 bytes, which leave a quarter of the first-level cache free
 _FIELDS = 14  # of an Instruction

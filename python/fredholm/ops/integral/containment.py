@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...domains.checks import holds_without_waiting
+from ...domains.checks import holds_without_waiting, working_dtype
 from .pairs import Pairs
 from .radial import radial
 from .sides import Side, count_samples
@@ -35,7 +35,7 @@ def contained(
     assert sources.u is not None
     is_bad = ~sources.u.isfinite() & (sources.weights != 0)
     is_bad = is_bad.any(2, keepdim=True) if mixes_channels else is_bad
-    is_reached = _reached(is_bad, queries.points.shape[1], pairs, out.dtype)
+    is_reached = _reached(is_bad, queries.points.shape[1], pairs, working_dtype(out.dtype))
     if queries.u is not None:
         is_reached = is_reached | ~queries.u.isfinite().all(2, keepdim=True)
     return out + torch.where(is_reached, torch.nan, 0.0)  # a sum, so that gradients pass

@@ -121,6 +121,9 @@ def _weights(geometry: Geometry, piece: slice, dtype: torch.dtype) -> tuple[Tens
     if geometry.radius is not None:
         reach = reach_of(queries.points.double(), sources.points.double(), geometry.radius)
         conditions.append(((x.double() - y.double()) / reach).norm(dim=3) <= 1)
+    if geometry.skip_self:
+        own, other = geometry.coordinates(dtype)
+        conditions.append((own[:, piece, None] != other[:, None]).any(3))
     if queries.present is not None:
         conditions.append(queries.present[:, piece])
     if sources.present is not None:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ...domains import Domain, Sharded
-from ...domains.checks import check_positive, widened
+from ...domains.checks import check_flag, check_positive, real_part, widened
 from ...domains.domain import check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
 from ..modules import snapshot
@@ -27,11 +27,12 @@ def kernel_integral(
     radius: float | None = None,
     causal: bool | str = False,
     neighbors: Neighbors | None = None,
+    skip_self: bool = False,
 ) -> Tensor:
     """out(x) = sum_j w_j G(x, y_j, u(x), u(y_j)), without storing anything per pair.
 
     From (batch, channels, *domain.shape) to (batch, out_channels, *query.shape). The result is 0 at
-    absent query points.
+    absent query points. It is complex if u is, or if the kernel's function gives complex values.
 
     Args:
         kernel: one of `fh.kernels`.
@@ -42,14 +43,16 @@ def kernel_integral(
             replaces for each x, and on `Points` with half the weight for a tie. "strict" sums over
             y < x on every axis with the domain's weights, to first order.
         neighbors: the result of `find_neighbors`, in place of `radius`.
+        skip_self: leave out the pairs with x = y, where the kernel may be infinite.
 
     >>> one, grid = fh.kernels.Linear(lambda x, y: 1), fh.Grid(5, rule="trapezoid")
     >>> fh.kernel_integral(one, 2 * grid.points.T[None].float(), grid, causal=True)
     tensor([[[0.0000, 0.0625, 0.2500, 0.5625, 1.0000]]])
     """
     check_kernel(kernel)
-    check_function(u, domain, sharded=True)
+    check_function(like := real_part(u), domain, sharded=True)
     check_causal(causal)
+    check_flag("skip_self", skip_self)
     if radius is not None:
         radius = check_positive("radius", radius)
         if neighbors is not None:
@@ -57,14 +60,14 @@ def kernel_integral(
     target = domain if query is None else query
     check_query(u, domain, target, sharded=True)
     _check_u_query(kernel, u, target, u_query, target is domain or target == domain)
-    precision, reach = requested_precision(u), Reach(causal, radius, neighbors)
+    precision, reach = requested_precision(like), Reach(causal, radius, neighbors, skip_self)
     values = widened(u).flatten(2)
     at_queries = values if u_query is None else widened(u_query).flatten(2)
 
     def integral(values: Tensor, sources: Domain) -> Tensor:
         with without_autocast(u.device):  # which would round coordinates and weights
-            where, volume = (sources, target._own()), extreme_volume(sources, u)
-            plan = prepare(kernel, *where, u, reach, precision=precision, volume=volume)
+            where, volume = (sources, target._own()), extreme_volume(sources, like)
+            plan = prepare(kernel, *where, like, reach, precision=precision, volume=volume)
             return plan(values, at_queries)
 
     if not isinstance(domain, Sharded):
@@ -74,7 +77,7 @@ def kernel_integral(
         out = sum_shards(integral, kernel, values, domain)
     else:
         raise ValueError("neighbors is given, but the domain is sharded. Pass radius instead.")
-    return out.to(u.dtype).contiguous().unflatten(2, target.shape)
+    return (out if out.is_complex() else out.to(like.dtype)).contiguous().unflatten(2, target.shape)
 
 
 def check_causal(causal: Any) -> None:
@@ -92,7 +95,7 @@ def _check_u_query(
                 "query. Pass u on the query's points, such as fh.resample(u, domain, query)."
             )
         return
-    check_function(u_query, query, "u_query", sharded=True)
+    check_function(real_part(u_query), query, "u_query", sharded=True)
     if u_query.shape[:2] != u.shape[:2] or (u_query.dtype, u_query.device) != (u.dtype, u.device):
         raise ValueError(
             f"u_query is {tuple(u_query.shape)} of {u_query.dtype} on {u_query.device}, but u is "

@@ -131,7 +131,7 @@ def mlp_sum(
         *parts,
         grouped if output == "diagonal" else grouped.flatten(2),
         torch.cat([matrix.flatten() for matrix in matrices]) if matrices else None,
-        *pairs,
+        *pairs.tensors,
         [matrix.shape[1] for matrix in (first, *matrices)],
         " ".join([name for name, _ in activations]),
         [slope for _, slope in activations],

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...domains import Domain, Grid
+from ...domains.checks import working_dtype
 from ...kernels.description import Description
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
@@ -20,6 +21,7 @@ class Reach(NamedTuple):
     causal: bool | str = False
     radius: float | None = None
     neighbors: Neighbors | None = None
+    skip_self: bool = False
 
 
 class Geometry(NamedTuple):
@@ -28,6 +30,7 @@ class Geometry(NamedTuple):
     keys: Pairs
     radius: float | None
     neighbors: Neighbors | None
+    skip_self: bool
     alpha: Tensor | None  # the exponent of a singular factor, for which the weights are cells
     may_centre: bool  # whether the kernel sees only x - y
     in_float64: bool  # whether it needs its coordinates so
@@ -44,7 +47,7 @@ class Geometry(NamedTuple):
 
     def placed(self, dtype: torch.dtype) -> torch.dtype:
         """The precision of the coordinates, for values in `dtype`."""
-        return torch.float64 if self.in_float64 else dtype
+        return torch.float64 if self.in_float64 else working_dtype(dtype)
 
     def coordinates(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """x and y as the kernel gets them."""
@@ -105,5 +108,14 @@ def geometry_of(
     )
     volume = None if description.ties_sources else volume  # such sums are not proportional to it
     return Geometry(
-        queries, sources, keys, radius, neighbors, alpha, may_centre, in_float64, volume
+        queries,
+        sources,
+        keys,
+        radius,
+        neighbors,
+        reach.skip_self,
+        alpha,
+        may_centre,
+        in_float64,
+        volume,
     )

@@ -135,7 +135,13 @@ def _cut(*args: Any) -> tuple[Any, ...]:
     (samples, queries), sources = s.query_part.shape[:2], s.values.shape[1]
     most = 8 * probe.MOST_NUMBERS // (samples * max(*s.widths, s.shape[2] * s.shape[3]))
     pairs, m, n = s.pairs.leading(queries, sources, most)
-    tensors = (s.query_part[:, :m], s.source_part[:, :n], s.values[:, :n], s.weights, *pairs)
+    tensors = (
+        s.query_part[:, :m],
+        s.source_part[:, :n],
+        s.values[:, :n],
+        s.weights,
+        *pairs.tensors,
+    )
     return (*tensors, *args[len(tensors) :])
 
 

@@ -19,6 +19,7 @@ class Pairs(NamedTuple):
     Keys make the sum causal. They are (1 or samples, points, 2 * rank): each axis's key, and then
     its share. An axis contributes the factor 1 if the source's key is below the query's, 0 if it is
     above, and the product of both shares on a tie. `factors` holds one more for each edge.
+    With the `places` of the queries and of the sources, pairs that coincide have the factor 0.
     """
 
     query_keys: Tensor | None = None
@@ -26,6 +27,17 @@ class Pairs(NamedTuple):
     offsets: Tensor | None = None
     indices: Tensor | None = None
     factors: Tensor | None = None
+    places: tuple[Tensor, Tensor] | None = None  # which no native op but `formula` takes
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """As the `network` op takes them."""
+        return self[:5]
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether some pairs have the factor 0."""
+        return self.query_keys is not None or self.places is not None
 
     def check(self, samples: int, queries: int, sources: int) -> None:
         if (self.query_keys is None) != (self.source_keys is None) or (self.offsets is None) != (
@@ -53,7 +65,7 @@ class Pairs(NamedTuple):
     def fields(self, queries: int, sources: int) -> tuple[Any, ...]:
         """The fields of Pairs in csrc/integral/args.h."""
         keys = [None if t is None else t.mT.contiguous() for t in self[:2]]
-        graph = [None if t is None else t.contiguous() for t in self[2:]]
+        graph = [None if t is None else t.contiguous() for t in self[2:5]]
         meshes, width = (0, 0) if keys[0] is None else keys[0].shape[:2]
         edges = 0 if self.indices is None else len(self.indices)
         return (queries, sources, *keys, meshes, width // 2, *graph, edges)
@@ -100,6 +112,11 @@ class Pairs(NamedTuple):
             yield self.tile(piece, count, queries.device)
 
     def _with_factor(self, tile: "Tile") -> "Tile":
+        if self.places is not None:
+            x, y = self.places
+            is_apart = (tile.at_queries(x) != tile.at_sources(y)).any(3).float()
+            factor = is_apart if tile.factor is None else tile.factor * is_apart
+            tile = Tile(tile.rows, tile.columns, factor)
         if self.query_keys is None or self.source_keys is None:
             return tile
         own, own_shares = tile.at_queries(self.query_keys).chunk(2, -1)

@@ -11,10 +11,12 @@ from ...kernels.abel import without_singularity
 from ...kernels.description import Description
 from ...kernels.kernel import Kernel
 from .. import paths
+from ..formula.op import has_back_end
 from .fused_mlp import fusable_sequence
 from .geometry import Geometry, Reach, geometry_of
 from .plans.attention import AttentionPlan
 from .plans.base import Plan
+from .plans.formula import FormulaPlan
 from .plans.low_rank import ENTRY_ERROR, LowRankPlan, low_rank_factor
 from .plans.network import NetworkPlan
 from .plans.radial import LaidOutPlan, RadialPlan
@@ -46,13 +48,25 @@ def select(description: Description, geometry: Geometry, like: Tensor) -> type[P
     profile, network = description.profile, description.network
     if description.softmax is not None:
         return AttentionPlan
-    if description.is_singular or geometry.keys.is_differentiable:
+    if description.is_singular:
         return TiledPlan
-    if profile is not None and profile.name is not None:
-        return RadialPlan
-    if network is not None and like.shape[1] > 0 and fusable_sequence(network.net) is not None:
-        return NetworkPlan
-    return TiledPlan
+    is_forced = paths.forced == "formula"
+    if not (geometry.skip_self or geometry.keys.is_differentiable or is_forced):
+        if profile is not None and profile.name is not None:
+            return RadialPlan
+        if network is not None and like.shape[1] > 0 and fusable_sequence(network.net) is not None:
+            return NetworkPlan
+    if (
+        paths.forced in ("reference", "matmul")
+        or torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or (network is not None and not is_forced)  # torch's products are faster
+        or 0
+        in (*like.shape[:2], geometry.queries.points.shape[1], geometry.sources.points.shape[1])
+        or not has_back_end(like)
+    ):
+        return TiledPlan
+    return FormulaPlan
 
 
 def select_repeated(

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ...domains.points import filled
-from .. import paths
 from ..registration import is_eager
 from .pairs import Pairs, Substitute, Tile
 from .recompute import recomputed_sum
@@ -24,9 +23,8 @@ TileSum = Callable[[Tile, Side, Side], Tensor]
 
 def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, width: int) -> Tensor:
     """(1 or batch, queries, features). `width` is about the numbers that one pair takes."""
-    paths.record("kernel_integral", "tiled")
-    is_dense = pairs.offsets is None and pairs.query_keys is None
-    own = count_samples(queries.present, sources.present, pairs.query_keys)
+    is_dense = pairs.offsets is None and not pairs.is_masked
+    own = count_samples(queries.present, sources.present, pairs.query_keys, *(pairs.places or ()))
     if is_dense:
         queries, sources = (
             Side(filled(side.points, side.present), *side[1:]) for side in (queries, sources)
@@ -35,11 +33,9 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
         results = []
         for sample in range(own):
             x, y = (Side._make(_pick(side, sample)) for side in (queries, sources))
-            results.append(
-                tiled_sum(
-                    tile_sum, x, y, Pairs._make([*_pick(pairs[:2], sample), *pairs[2:]]), width
-                )
-            )
+            places = None if pairs.places is None else tuple(_pick(pairs.places, sample))
+            some = Pairs._make([*_pick(pairs[:2], sample), *pairs[2:5], places])
+            results.append(tiled_sum(tile_sum, x, y, some, width))
         return torch.cat(results)
 
     m, n, device = queries.points.shape[1], sources.points.shape[1], queries.points.device
@@ -97,7 +93,7 @@ def _added(terms: Tensor, rows: Tensor, count: int) -> Tensor:
 
 def _widest(t: Tensor) -> torch.dtype:
     """index_add sums one term after another, which float32 is too short for."""
-    return t.dtype if t.device.type == "mps" else torch.float64
+    return t.dtype if t.device.type == "mps" else torch.promote_types(t.dtype, torch.float64)
 
 
 def _pick(tensors: Any, sample: int) -> list[Any]:
@@ -169,6 +165,9 @@ def integrand_sum(function: Callable[..., Tensor], multiplies: bool) -> TileSum:
             )
         if tile.substitute is not None:
             k = tile.substitute.where_kept(k, 0)
+        if k.is_complex() != values.is_complex():
+            dtype = torch.promote_types(k.dtype, values.dtype)
+            k, values = k.to(dtype), values.to(dtype)
         # A product of single terms is no matrix product.
         if tile.columns is not None and k.dim() == 4:
             return (k * values)[:, :, 0]

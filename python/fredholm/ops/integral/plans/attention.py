@@ -15,7 +15,7 @@ from ...registration import is_transformed
 from ..containment import contained
 from ..pairs import Pairs, Tile
 from ..recompute import recomputed_sum
-from ..sides import Side
+from ..sides import Side, count_samples
 from ..tiled import tiled_sum
 from .base import Plan
 
@@ -26,6 +26,8 @@ _HALF_FLOOR = -3e4
 
 
 class AttentionPlan(Plan):
+    has_exact_slopes = True
+
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         assert self.description.softmax is not None
         fused = partial(_attend, self.description.softmax, pairs=pairs, precision=self.precision)
@@ -49,6 +51,7 @@ def _attend(softmax: Softmax, queries: Side, sources: Side, pairs: Pairs, precis
             .flatten(2)
         )
     if not is_fused:
+        paths.record("kernel_integral", "tiled")
         return _in_tiles(q, k, v, queries, sources, pairs)
     paths.record("kernel_integral", "attention")
     return _fused(q, k, v, sources.weights, pairs).to(sources.weights.dtype)
@@ -96,10 +99,11 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, pairs: Pairs) -> Te
         reached = ((factor != 0) & (weights.mT != 0)).any(2)
         return torch.where(reached[:, None, :, None], out, 0).transpose(1, 2)
 
-    if pairs.query_keys is None:
+    if not pairs.is_masked:
         out = functional.scaled_dot_product_attention(q, k, v, scale=1).transpose(1, 2)
     else:
-        pieces = pairs.pieces(q.shape[2], k.shape[2], 4 * pairs.query_keys.shape[0])
+        meshes = count_samples(pairs.query_keys, *(pairs.places or ()))
+        pieces = pairs.pieces(q.shape[2], k.shape[2], 4 * meshes)
         out = recomputed_sum(masked, pieces, q.shape[2], q.device)
     return out[..., :channels].flatten(2)
 

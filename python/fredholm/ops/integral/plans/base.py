@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...._user_code import call_at_coordinates
+from ....domains.checks import in_precision, working_dtype
 from ....kernels.description import Description
 from ...modules import pinned, pinned_function
 from ..geometry import Geometry
@@ -15,12 +16,13 @@ from ..sides import Side, count_samples
 
 
 class Plan:
-    """Its functions are (batch, channels, points), in float32 or float64. A subclass gives `_sum`.
+    """Its functions are (batch, channels, points), in single or double precision.
 
-    `precision` is that of a network's or attention's products.
+    A subclass gives `_sum`. `precision` is that of a network's or attention's products.
     """
 
     error_bound = 0.0  # of each value of the kernel, beyond rounding
+    has_exact_slopes = False  # whether forward mode is known to see all that it does to u
 
     def __init__(self, description: Description, geometry: Geometry, precision: str) -> None:
         self.description, self.geometry, self.precision = description, geometry, precision
@@ -43,16 +45,12 @@ class Plan:
         given = self.geometry.sources.holding(u).u
         assert given is not None
         values = self._g(given)
-        if (
-            not isinstance(values, Tensor)
-            or values.shape[:-1] != given.shape[:-1]
-            or values.is_complex()
-        ):
+        if not isinstance(values, Tensor) or values.shape[:-1] != given.shape[:-1]:
             raise ValueError(
                 f"g gave {getattr(values, 'shape', values)} for u of shape {tuple(given.shape)}, "
-                "but it must give a real tensor that differs at most in its last size."
+                "but it must give a tensor that differs at most in its last size."
             )
-        return values.to(u.dtype).mT
+        return in_precision(values, u.dtype).mT
 
     def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
         geometry = self.geometry
@@ -68,12 +66,13 @@ class Plan:
         return out.expand(values.shape[0], -1, -1).mT
 
     def on_pairs(self, dtype: torch.dtype) -> Callable[..., Tensor]:
-        """The kernel's `forward`, with its result in `dtype`."""
+        """The kernel's `forward`, with its result in the precision of `dtype`."""
         kernel = self.description.kernel
         function = pinned(kernel)
 
         def call(x: Tensor, y: Tensor, u_x: Any, u_y: Any) -> Tensor:
-            return call_at_coordinates(kernel, function, (x, y), (u_x, u_y), dtype).to(dtype)
+            k = call_at_coordinates(kernel, function, (x, y), (u_x, u_y), working_dtype(dtype))
+            return in_precision(k, dtype)
 
         return call
 
@@ -87,16 +86,12 @@ class Plan:
         raise NotImplementedError
 
     def _on_meshes(self, queries: Side, sources: Side, dtype: torch.dtype) -> Tensor:
-        geometry, pairs = self.geometry, self.geometry.keys
+        geometry, keys = self.geometry, list(self.geometry.keys[:2])
         if geometry.alpha is None:  # product weights need the points as they are
             x, y = geometry.coordinates(dtype)
             queries, sources = Side(x, *queries[1:]), Side(y, *sources[1:])
-        if geometry.neighbors is None:
-            return self._sum(queries, sources, pairs)
-        graph = (geometry.neighbors.offsets, geometry.neighbors.indices)
-        meshes = count_samples(queries.points, sources.points)
-        if meshes == 1:
-            return self._sum(queries, sources, Pairs(*pairs[:2], *graph))
+        neighbors, count = geometry.neighbors, queries.points.shape[1]
+        meshes = 1 if neighbors is None else count_samples(queries.points, sources.points)
 
         def joined(tensors: Any) -> list[Any]:
             """All meshes as one, as the graph counts them."""
@@ -104,9 +99,13 @@ class Plan:
                 None if t is None else t.expand(meshes, -1, -1).flatten(0, 1)[None] for t in tensors
             ]
 
-        own, other = joined(pairs[:2])
-        out = self._sum(Side(*joined(queries)), Side(*joined(sources)), Pairs(own, other, *graph))
-        return out[0].unflatten(0, (meshes, queries.points.shape[1]))
+        if meshes != 1:
+            queries, sources, keys = Side(*joined(queries)), Side(*joined(sources)), joined(keys)
+        offsets = None if neighbors is None else neighbors.offsets
+        indices = None if neighbors is None else neighbors.indices
+        places = (queries.points.detach(), sources.points.detach()) if geometry.skip_self else None
+        out = self._sum(queries, sources, Pairs(keys[0], keys[1], offsets, indices, None, places))
+        return out if meshes == 1 else out[0].unflatten(0, (meshes, count))
 
 
 class Shortcut(Plan):

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..containment import contained
@@ -13,9 +14,14 @@ from .base import Plan
 
 
 class NetworkPlan(Plan):
+    has_exact_slopes = True
+
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         network = self.description.network
-        assert network is not None
+        assert network is not None and sources.u is not None
+        if sources.u.is_complex():
+            parts = [Side(*sources[:3], part) for part in (sources.u.real, sources.u.imag)]
+            return torch.complex(*[self._sum(queries, part, pairs) for part in parts])
         mixes = not self.description.is_linear_after_g or network.output == "matrix"
         fused = partial(self._fused, pairs=pairs)
         return contained(fused, queries, sources, pairs, mixes_channels=mixes)

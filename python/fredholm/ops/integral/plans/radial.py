@@ -16,6 +16,11 @@ from .base import Plan, Shortcut
 
 class RadialPlan(Plan):
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        assert sources.u is not None
+        if sources.u.is_complex():  # both parts are channels of one sum
+            parts = torch.cat([sources.u.real, sources.u.imag], 2)
+            out = self._sum(queries, Side(*sources[:3], parts), pairs)
+            return torch.complex(*out.tensor_split(2, 2))
         fused = partial(self._fused, pairs=pairs)
         return contained(fused, queries, sources, pairs, mixes_channels=False)
 

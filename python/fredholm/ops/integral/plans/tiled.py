@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from ....domains.checks import working_dtype
+from ... import paths
 from ..abel import abel_sum
 from ..pairs import Pairs
 from ..sides import Side
@@ -10,12 +12,16 @@ from .base import Plan
 
 
 class TiledPlan(Plan):
+    reason: str | None = None  # why the kernel is not fused
+
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         u, geometry = sources.u, self.geometry
         assert u is not None
+        paths.record("kernel_integral", "tiled", self.reason)
         tile_sum = integrand_sum(self.on_pairs(u.dtype), self.description.kernel._multiplies)
         width = self.pair_width(u.shape[2])
         if geometry.alpha is not None:
-            placed = geometry.placed(u.dtype)
-            tile_sum, width = abel_sum(tile_sum, geometry.alpha, u.dtype, placed), 2 * width
+            dtype = working_dtype(u.dtype)
+            tile_sum = abel_sum(tile_sum, geometry.alpha, dtype, geometry.placed(dtype))
+            width *= 2
         return tiled_sum(tile_sum, queries, sources, pairs, width)

@@ -1,0 +1,264 @@
+"""Runs a torch function on stand-ins for its arguments, to learn its formula for one pair.
+
+What depends on the queries alone, or on the sources alone, really runs, once for each point and
+with autograd as usual. So it may use any of torch. Only where the two sides meet do values become
+graphs, by the rules in `functions`.
+"""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..registration import may_vary, stand_in
+from .columns import Columns, Untraceable
+from .functions import IN_PLACE, RULES, VIEWS, Pairwise
+
+MOST_NODES = 2048
+_AXES = {"query": 1, "source": 2}
+_PRECISIONS = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_WHOLE = (torch.bool, torch.int32, torch.int64)
+_PROPERTIES = ("dtype", "device", "ndim", "layout", "is_cpu", "is_cuda", "is_mps", "is_nested")
+_FACTS = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(Tensor.dim, Tensor.is_complex, Tensor.is_floating_point),
+    *(torch.is_complex, torch.is_floating_point),
+}
+_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.__len__}  # type: ignore[attr-defined]
+_FACTORIES = {
+    Tensor.new_empty,
+    Tensor.new_full,
+    Tensor.new_ones,
+    Tensor.new_tensor,
+    Tensor.new_zeros,
+}
+_COPIES = {Tensor.clone, Tensor.to, Tensor.double, *VIEWS}
+
+
+class ReadsSizes(Untraceable):
+    """With the sizes of both sides, a function could allocate a number for every pair."""
+
+
+class Traced(Tensor):
+    """A tensor without memory. Its `value` is one side's real tensor, or a formula for pairs."""
+
+    trace: Any  # hides the method of that name, which no kernel can use
+    value: Tensor | Pairwise
+    side: str | None
+    is_shared: bool  # whether another tensor would see a change in place
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = _tensors((*args, *(kwargs or {}).values()))
+        trace = next(t.trace for t in given if isinstance(t, Traced))
+        try:
+            return trace.call(func, args, kwargs or {}, given)
+        except Untraceable as reason:
+            trace.failure = trace.failure or reason  # in case the function catches it
+            raise
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise Untraceable(f"it calls {func} from compiled code")
+
+
+class Trace:
+    """Tensors are (samples, queries, sources, *features), and each of the first three may be 1."""
+
+    def __init__(self, columns: Columns, *, may_read_sizes: bool) -> None:
+        self.columns, self._may_read_sizes = columns, may_read_sizes
+        self.failure: Untraceable | None = None
+        self.computes_gradients = False  # whether a side does more than copy what needs them
+        self._has_grad = torch.is_grad_enabled()
+        self._lifted: dict[int, tuple[Tensor, Any]] = {}
+        self._spent, self._samples = 0, 1
+
+    def argument(self, side: str, t: Tensor | None) -> Traced | None:
+        """For (1 or samples, points, features)."""
+        return None if t is None else self._wrapped(t.unsqueeze(3 - _AXES[side]), side)
+
+    def result(self, function: Callable[..., Any], args: Sequence[Any]) -> Pairwise:
+        try:
+            out = function(*args)
+            if self.failure is not None:
+                raise self.failure
+            return Pairwise(self.nodes(out, max(4, out.dim())), out.dtype)
+        except (Untraceable, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # if the function itself is at fault, its tiles raise it again
+            raise self.failure or Untraceable(f"tracing it raised {error!r}") from error
+        finally:
+            self.failure = Untraceable("a tensor from the trace of a kernel's function was kept")
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
+        if func in _FACTS or (func in _SIZES and self._may_read_sizes):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if func in _SIZES:
+            raise ReadsSizes("it reads the sizes of its arguments")
+        if self.failure is not None:
+            raise self.failure
+        if torch.is_grad_enabled() != self._has_grad:
+            raise Untraceable("it uses no_grad, enable_grad or a custom autograd function")
+        if func in _FACTORIES:
+            empty = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            return func(empty, *args[1:], **kwargs)
+        if (side := self._only_side(given)) is not None:
+            out = self._on_one_side(func, args, kwargs, side)
+            if out is not None:
+                return out
+        return self._on_pairs(func, args, kwargs, given)
+
+    def nodes(self, operand: Any, rank: int) -> Any:
+        """A tensor or a number as an array of that rank, whose first three sizes are 1."""
+        if isinstance(operand, numbers.Complex):
+            number = operand if isinstance(operand, numbers.Real) else complex(operand)
+            return np.full((1,) * rank, self.columns.number(number), dtype=object)  # type: ignore[arg-type]
+        t = operand.value if isinstance(operand, Traced) else operand
+        if isinstance(t, Pairwise):
+            if t.nodes.ndim != rank:
+                raise Untraceable("it broadcasts an axis of points against one of features")
+            return t.nodes
+        if t.dim() == 0 and t.is_cpu and not may_vary(t):
+            return self.nodes(t.item(), rank)
+        if not isinstance(operand, Traced) or t.dim() != rank:
+            return self._leaves(t[(None,) * (rank - t.dim())], is_scalar=t.dim() == 0)
+        if id(t) not in self._lifted:
+            self._lifted[id(t)] = (t, self._leaves(t, is_scalar=False))
+        return self._lifted[id(t)][1]
+
+    def spend(self, operations: int) -> None:
+        self._spent += operations
+        if self._spent > MOST_NODES:
+            raise Untraceable(f"it takes more than {MOST_NODES} operations for each pair")
+
+    def _leaves(self, t: Tensor, *, is_scalar: bool) -> Any:
+        if t.device != self.columns.like.device and not is_scalar:
+            raise Untraceable(f"it reads a tensor on {t.device}")
+        for axis in _AXES.values():
+            t = t.narrow(axis, 0, 1) if t.shape[axis] > 1 and self._is_repeated(t, axis) else t
+        side = "query" if t.shape[1] > 1 else "source"
+        points = t.squeeze(3 - _AXES[side])
+        if (
+            points.dim() == t.dim()
+            or points.shape[1] not in (1, self.columns.counts[side])
+            or len(t) not in (1, len(self.columns.like))
+        ):
+            raise Untraceable(f"it reads a tensor of shape {tuple(t.shape)}, with a value per pair")
+        if not is_scalar:
+            self._needs(t.dtype if t.dtype not in _WHOLE[1:] else torch.float64)
+        self._samples = max(self._samples, len(t))
+        own = points.reshape(*points.shape[:2], -1).clone()  # the function may change it later
+        return self.columns.add(side, own).reshape(1, 1, 1, *t.shape[3:])
+
+    def _is_repeated(self, t: Tensor, axis: int) -> bool:
+        """Whether it is a view of one point's numbers, for all pairs."""
+        return t.stride(axis) == 0 and t.shape[3 - axis] > 1
+
+    def _needs(self, dtype: torch.dtype) -> None:
+        if dtype not in _PRECISIONS and dtype not in _WHOLE:
+            raise Untraceable(f"it computes in {dtype}")
+        if dtype in (torch.float64, torch.complex128):
+            self.columns.dtype = torch.float64
+
+    def _only_side(self, given: list[Tensor]) -> str | None:
+        """The side on which all of them lie. A tensor from outside may hold one value per point."""
+        traced = [t for t in given if isinstance(t, Traced)]
+        side = traced[0].side
+        if side is None or any(t.side != side for t in traced):
+            return None
+        other = "source" if side == "query" else "query"
+        place, count = _AXES[other] - traced[0].dim(), self.columns.counts[other]
+        for t in given:
+            if not isinstance(t, Traced) and t.dim() >= -place > 0 and t.shape[place] == count > 1:
+                return None
+        return side
+
+    def _on_one_side(self, func: Any, args: Any, kwargs: dict[str, Any], side: str) -> Any:
+        out = func(*map(_real, args), **{name: _real(t) for name, t in kwargs.items()})
+        if out is None and func is Tensor.__setitem__ and isinstance(args[0], Traced):
+            out = args[0].value
+        results = list(out) if isinstance(out, tuple | list) else [out]
+        if not all(isinstance(t, Tensor) for t in results) or func is Tensor.requires_grad_:
+            raise Untraceable(f"it uses {_name(func)}")
+        counts = tuple(self.columns.counts.values())
+        if min(counts) > 1 and any(
+            t.shape[1:3] == counts and t.stride(1) * t.stride(2) for t in results
+        ):
+            raise Untraceable(f"{_name(func)} makes a tensor with a value per pair")
+        if min(counts) > 1 and any(t.shape[1:3] == counts for t in results):
+            return None  # a view for all pairs, on which nothing may really run
+        if isinstance(args[0], Traced) and out is args[0].value:
+            self._lifted.clear()  # it may have changed in place
+        if func not in _COPIES and any(t.is_floating_point() and may_vary(t) for t in results):
+            self.computes_gradients = True
+        wrapped = [self._wrapped(t, side) for t in results]
+        return type(out)(wrapped) if isinstance(out, tuple | list) else wrapped[0]
+
+    def _on_pairs(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
+        kwargs = dict(kwargs)
+        is_in_place = kwargs.pop("inplace", False) or func in IN_PLACE
+        rule = RULES.get(IN_PLACE.get(func, func))
+        if rule is None or kwargs.pop("out", None) is not None:
+            raise Untraceable(f"it uses {_name(func)} on values that depend on both points")
+        first = args[0] if args and isinstance(args[0], Traced) else None
+        if is_in_place and (first is None or first.side is not None or first.is_shared):
+            raise Untraceable(f"it uses {_name(func)} in place on a view or on one point's values")
+        try:
+            out = rule(self, *args, **kwargs)
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise Untraceable(f"it uses {_name(func)} in a way that is not fused") from error
+        if is_in_place:
+            assert first is not None and isinstance(first.value, Pairwise)
+            if (out.nodes.shape, out.dtype.is_complex) != (
+                first.value.nodes.shape,
+                first.is_complex(),
+            ):
+                raise Untraceable(f"{_name(func)} changes a shape or a dtype in place")
+            first.value = out._replace(dtype=first.dtype)
+            return first
+        is_view = func in VIEWS
+        for t in given if is_view else ():
+            if isinstance(t, Traced):
+                t.is_shared = True
+        if isinstance(out, Pairwise):
+            return self._wrapped(out, None, is_shared=is_view)
+        return type(out)([self._wrapped(one, None, is_shared=is_view) for one in out])
+
+    def _wrapped(
+        self, value: Tensor | Pairwise, side: str | None, *, is_shared: bool = False
+    ) -> Traced:
+        if isinstance(value, Pairwise):
+            self._needs(value.dtype)
+            shape = (self._samples, *self.columns.counts.values(), *value.nodes.shape[3:])
+            device = self.columns.like.device
+        else:
+            shape, device = value.shape, value.device
+        out = stand_in(Traced, shape, value.dtype, device)
+        out.trace, out.value, out.side, out.is_shared = self, value, side, is_shared
+        return out
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += _tensors(value)
+    return found
+
+
+def _real(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_real, value))
+    return value.value if isinstance(value, Traced) else value
+
+
+def _name(func: Any) -> str:
+    """A property arrives as its getter."""
+    name = getattr(func, "__name__", str(func))
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name.strip("_")

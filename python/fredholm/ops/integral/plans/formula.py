@@ -1,0 +1,209 @@
+"""A function that is traced into a formula, and summed by the `formula` op."""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._user_code import has_hooks
+from ....domains.checks import holds_without_waiting, working_dtype
+from ....domains.points import filled
+from ... import paths
+from ...formula.columns import Columns, Untraceable
+from ...formula.graph import ONE, ZERO, Node, apply, in_order
+from ...formula.op import formula, reversed_sum
+from ...formula.program import Program, Row, Terms, text_of
+from ...formula.scalars import Complex, as_complex
+from ...formula.selection import causal_factor, is_apart
+from ...formula.tracing import MOST_NODES, ReadsSizes, Trace
+from ...registration import may_vary
+from ..containment import contained
+from ..pairs import Pairs
+from ..sides import Side
+from .tiled import TiledPlan
+
+_FEW_PAIRS = 1 << 22  # a number for each of them does no harm
+_I = Complex(ZERO, ONE)
+
+
+class FormulaPlan(TiledPlan):
+    """The function is traced on every call, so it reads afresh whatever it closes over."""
+
+    def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        try:
+            if any(map(has_hooks, self.description.kernel.modules())):
+                raise Untraceable("it has a hook, which must see real tensors")
+            trace, k = self._traced(queries, sources)
+            if trace.computes_gradients and not (pairs.offsets is pairs.query_keys is None):
+                trace, k = self._traced(*self._without_unused(queries, sources, pairs))
+            factor, mask = _selection(trace.columns, queries, sources, pairs)
+        except Untraceable as error:
+            self.reason = str(error)
+            if paths.forced == "formula":
+                warnings.warn(f"the kernel runs in tiles, because {error}.", stacklevel=2)
+            return super()._sum(queries, sources, pairs)
+        paths.record("kernel_integral", "formula")
+        self.has_exact_slopes = True
+        fused = _Sum(trace.columns, mask, pairs, is_symmetric=self.geometry.is_symmetric)
+        if not self.description.kernel._multiplies:
+            return fused.of_integrand(k * factor, sources)
+        product = functools.partial(fused.of_product, k * factor)
+        queries = Side(*queries[:3], None)  # a mask already keeps its u in place
+        return contained(product, queries, sources, pairs, mixes_channels=k.ndim == 2)
+
+    def _traced(self, queries: Side, sources: Side) -> tuple[Trace, Any]:
+        is_small = queries.points.shape[1] * sources.points.shape[1] <= _FEW_PAIRS
+        try:
+            return self._trace(queries, sources, may_read_sizes=is_small)
+        except ReadsSizes:  # a few points show safely what it does with them
+            self._trace(_first(queries, 11), _first(sources, 13), may_read_sizes=True)
+        return self._trace(queries, sources, may_read_sizes=True)
+
+    def _trace(self, queries: Side, sources: Side, *, may_read_sizes: bool) -> tuple[Trace, Any]:
+        """Also gives the kernel's nodes: one for each output channel, or a matrix of them."""
+        u = sources.u
+        assert u is not None
+        trace = Trace(_columns(queries, sources), may_read_sizes=may_read_sizes)
+        x, u_x = (trace.argument("query", t) for t in (queries.points, queries.u))
+        y, u_y = (trace.argument("source", t) for t in (sources.points, u))
+        k = trace.result(self.on_pairs(u.dtype), (x, y, u_x, u_y)).nodes[0, 0, 0]
+        sizes = (k.shape[-1], u.shape[2])
+        fits = k.ndim == 1
+        if self.description.kernel._multiplies:
+            fits = (fits and 1 in sizes) or (k.ndim <= 2 and sizes[0] == sizes[1])
+        if not fits or k.size == 0:
+            raise Untraceable(f"it gives features of shape {k.shape}")
+        if _count_nodes(tuple(_parts(k.flat))) > 4 * MOST_NODES:
+            raise Untraceable(f"it takes more than {MOST_NODES} operations for each pair")
+        return trace, k
+
+    def _without_unused(self, queries: Side, sources: Side, pairs: Pairs) -> tuple[Side, Side]:
+        """A point that is in no pair takes another's place. The function may be singular there, as
+        1 / x is at the start of a causal sum, and 0 times its slope would reach the parameters.
+        """
+        with torch.no_grad():
+            columns = _columns(queries, sources)
+            _, mask = _selection(columns, queries, sources, pairs)
+            counts = _Sum(columns, mask, pairs, is_symmetric=self.geometry.is_symmetric).counts()
+
+        def reduced(side: Side, is_used: Tensor) -> Side:
+            if holds_without_waiting(is_used):
+                return side
+            anywhere = is_used if len(side.points) > 1 else is_used.any(0, keepdim=True)
+            u = None if side.u is None else filled(side.u, is_used)
+            return Side(filled(side.points, anywhere), side.weights, side.present, u)
+
+        return reduced(queries, counts[0] != 0), reduced(sources, counts[1] != 0)
+
+
+def _first(side: Side, count: int) -> Side:
+    return Side._make([None if t is None else t[:, :count] for t in side])
+
+
+def _columns(queries: Side, sources: Side) -> Columns:
+    assert sources.u is not None
+    like = sources.u.new_empty(len(sources.u), 0, dtype=working_dtype(sources.u.dtype))
+    return Columns(queries.points.shape[1], sources.points.shape[1], like)
+
+
+def _parts(values: Any) -> list[Node]:
+    return [p for z in values for p in ((z.real, z.imag) if isinstance(z, Complex) else (z,))]
+
+
+@functools.lru_cache(256)
+def _count_nodes(roots: tuple[Node, ...]) -> int:
+    return len(in_order(roots))
+
+
+def _selection(columns: Columns, queries: Side, sources: Side, pairs: Pairs) -> tuple[Node, Node]:
+    """The factor of each pair, and the mask of those that take part."""
+    factor, conditions = ONE, []
+
+    def on_both(own: Tensor, other: Tensor) -> tuple[Any, Any]:
+        return columns.add("query", own), columns.add("source", other)
+
+    if pairs.query_keys is not None and pairs.source_keys is not None:
+        factor = causal_factor(*on_both(pairs.query_keys, pairs.source_keys))
+        conditions.append(apply("ne", factor, 0))
+    if pairs.places is not None:
+        columns.dtype = torch.promote_types(columns.dtype, pairs.places[0].dtype)
+        conditions.append(is_apart(*on_both(*pairs.places)))
+    for name, side in (("query", queries), ("source", sources)):
+        if side.present is not None and not holds_without_waiting(side.present):
+            conditions += [*columns.add(name, side.present)]
+    return factor, math.prod(conditions, start=ONE)
+
+
+class _Sum:
+    """Lays out the op's rows and its result."""
+
+    def __init__(self, columns: Columns, mask: Node, pairs: Pairs, *, is_symmetric: bool) -> None:
+        self._columns, self._mask = columns, mask
+        self._graph, self._is_symmetric = (pairs.offsets, pairs.indices), is_symmetric
+        for side, tensors in columns.tensors.items():
+            if not tensors:  # the op gives 0 for an empty argument
+                columns.add(side, columns.like.new_zeros(1, 1, 1))
+
+    def counts(self) -> tuple[Tensor, Tensor]:
+        """Of each query's pairs, and of each source's."""
+        arguments = self._arguments((ONE,), ())
+        return formula(*arguments), reversed_sum(*arguments)
+
+    def of_integrand(self, k: Any, sources: Side) -> Tensor:
+        (weight,) = self._columns.add("source", sources.weights)
+        out = formula(*self._arguments(tuple(_parts(k * weight)), ()))
+        return self._result(out[..., None], is_complex=isinstance(k[0], Complex))[..., 0]
+
+    def of_product(self, k: Any, queries: Side, sources: Side) -> Tensor:
+        """A block holds all the values that meet one coefficient: of the batch, if it shares the
+        kernel, and of the channels, if the kernel is one number.
+        """
+        assert sources.u is not None
+        values = sources.u * sources.weights
+        (batch, _, channels), is_scalar = values.shape, k.shape == (1,)
+        is_shared, is_complex = self._columns.samples == 1, isinstance(k.flat[0], Complex)
+        if k.ndim == 2:
+            rows = [list(zip(row, range(channels), strict=True)) for row in k]
+        else:
+            rows = [[(one, index % channels)] for index, one in enumerate(k)]
+        blocks = values[:, :, None] if is_scalar else values[..., None]
+        if is_shared:
+            blocks = blocks.permute(1, 2, 0, 3).flatten(2)[None]
+        if values.is_complex():
+            blocks, is_complex = torch.stack([blocks.real, blocks.imag], 3).flatten(2, 3), True
+            rows = [[t for z, b in row for t in ((z, 2 * b), (_I * z, 2 * b + 1))] for row in rows]
+        products = [part for row in rows for part in _real_terms(row, is_complex=is_complex)]
+        out = formula(*self._arguments((), tuple(products), blocks))
+        out = self._result(out.unflatten(2, (len(products), -1)), is_complex=is_complex)
+        if is_shared:
+            out = out[0].unflatten(2, (batch, -1)).permute(2, 0, 1, 3)
+        return out.flatten(2)
+
+    def _arguments(
+        self, sums: tuple[Node, ...], products: tuple[Terms, ...], blocks: Tensor | None = None
+    ) -> tuple[Any, ...]:
+        """`blocks` is (samples, sources, blocks, length)."""
+        columns = self._columns
+        live = () if blocks is None else (may_vary(blocks),) * blocks.shape[2]
+        own, other = Row(tuple(columns.live["query"]), ()), Row(tuple(columns.live["source"]), live)
+        text = text_of(Program(own, other, self._mask, sums, products))
+        x, y = (
+            columns.rows("query"),
+            columns.rows("source", None if blocks is None else blocks.flatten(2)),
+        )
+        return x, y, *self._graph, text, list(columns.numbers), self._is_symmetric
+
+    def _result(self, out: Tensor, *, is_complex: bool) -> Tensor:
+        out = out.to(self._columns.like.dtype)
+        return torch.complex(out[:, :, ::2], out[:, :, 1::2]) if is_complex else out
+
+
+def _real_terms(row: list[tuple[Any, int]], *, is_complex: bool) -> list[Terms]:
+    """The terms of one output, or of its real and its imaginary part."""
+    parts = [
+        [(getattr(as_complex(z), part), block) for z, block in row] for part in ("real", "imag")
+    ]
+    return [tuple(t for t in terms if t[0] is not ZERO) for terms in parts[: 1 + is_complex]]
