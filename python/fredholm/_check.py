@@ -18,6 +18,7 @@ from . import (
     __version__,
     bases,
     force_path,
+    kernel_integral,
     kernels,
     leray_schauder,
     nn,
@@ -25,9 +26,6 @@ from . import (
     solve,
 )
 from .ops import availability, backend, trial
-from .ops.formula.graph import apply, leaf, total
-from .ops.formula.op import formula
-from .ops.formula.program import Program, Row
 
 
 class _Precision(NamedTuple):
@@ -77,9 +75,9 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
     ):
         name = f"{type(kernel).__name__} with radius={radius}, causal={causal}"
         yield name, nn.KernelIntegral(kernel, radius=radius, causal=causal), few, "native"
-    for copies, on_graph in itertools.product((1, 7), (False, True)):
-        name = f"a formula on {6 * copies} functions with on_graph={on_graph}"
-        yield name, _Formula(copies, on_graph=on_graph), few, "native"
+    for copies, radius in itertools.product((1, 7), (None, 0.4)):
+        name = f"a formula on {6 * copies} functions with radius={radius}"
+        yield name, _Formula(copies, radius), few, "native"
     for norm in (1, 2, 3, math.inf, Holder(0, 0.5)):
         yield f"leray_schauder with norm={norm}", _Blending(norm), few, "native"
     yield "solve", _Equation(), few, "native"
@@ -99,29 +97,20 @@ class _Equation(torch.nn.Module):
 
 
 class _Formula(torch.nn.Module):
-    """A causal sum. The copies of u and the graph decide which kernel a card generates."""
+    """The copies of u and the radius decide which kernel a card generates."""
 
-    def __init__(self, copies: int, *, on_graph: bool) -> None:
+    def __init__(self, copies: int, radius: float | None) -> None:
         super().__init__()
-        self.copies, self.on_graph = copies, on_graph
-        self.queries = torch.nn.Parameter(torch.rand(1, 90, 2))
-        self.sources = torch.nn.Parameter(torch.rand(1, 70, 2))
-        gaps = [leaf("query", axis) - leaf("source", axis) for axis in range(2)]
-        distance = apply("sqrt", total(gap * gap for gap in gaps) + 0.1)
-        kernel = apply("exp", -leaf("number", 0) * distance) / distance / 70
-        points, mask = (True, True), apply("le", 0, gaps[0])
-        sides = Row(points, blocks=()), Row(points, blocks=(True,))
-        self.program = Program(*sides, mask, sums=(kernel,), products=(((kernel, 0),),)).text()
+        self.copies, self.radius = copies, radius
+        self.stretch = torch.nn.Parameter(torch.rand(2) + 1)
 
     def forward(self, u: Tensor, domain: Domain) -> Tensor:
-        values = torch.cat([u.flatten(0, 1).roll(k, 1) for k in range(self.copies)])
-        rows = torch.cat([self.sources, values.T[None]], 2)
-        offsets = indices = None
-        if self.on_graph:
-            offsets = 40 * torch.arange(91, device=u.device)
-            indices = torch.arange(40 * 90, device=u.device) * 3 % 70
-        numbers, is_symmetric = [1.5], False
-        return formula(self.queries, rows, offsets, indices, self.program, numbers, is_symmetric)
+        def yukawa(x: Tensor, y: Tensor) -> Tensor:
+            r = ((x * self.stretch - y).square().sum(-1) + 0.1).sqrt()
+            return torch.exp(-1.7 * r) / r
+
+        u = torch.cat([u.roll(k, 2) for k in range(self.copies)])
+        return kernel_integral(kernels.Linear(yukawa), u, domain, causal=True, radius=self.radius)
 
 
 class _Blending(torch.nn.Module):

@@ -25,7 +25,7 @@ def dot(a, b):
 def program(own, other, *, mask=ONE, sums=(), products=()):
     """Each side is its numbers of features and of blocks."""
     rows = [Row((True,) * features, (True,) * blocks) for features, blocks in (own, other)]
-    return Program(*rows, mask, tuple(sums), tuple(map(tuple, products))).text()
+    return text_of(Program(*rows, mask, tuple(sums), tuple(map(tuple, products))))
 
 
 GAPS = [query(k) - source(k) for k in range(3)]

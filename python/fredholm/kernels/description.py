@@ -53,6 +53,7 @@ class Description(NamedTuple):
     exponent: Callable[[Tensor], Tensor] | None = None  # gives it on the device of its argument
     holds_singularity: bool = False  # whether `kernel` has that factor in it after all
     gain: Tensor | None = None  # (1 or meshes,)
+    is_on_parts: bool = False  # whether functions are complex, and come as `OnParts` has them
 
     @property
     def is_linear_after_g(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..domains import Domain
-from ..domains.checks import check_count
+from ..domains.checks import check_count, real_part
 from ..kernels.kernel import Kernel
 from ..solvers import Solution, solve
 from ..solvers.options import Options
@@ -17,7 +17,7 @@ class IntegralEquation(nn.Module):
 
     Args:
         channels: `OperatorLayer` reads them, and calls check them.
-        causal, method, tol, max_steps, radius, damping: as in `fh.solve`.
+        causal, method, tol, max_steps, radius, damping, skip_self: as in `fh.solve`.
 
     A call may pass `initial`. With a `query`, it gives `Solution.at(query)`.
 
@@ -38,9 +38,10 @@ class IntegralEquation(nn.Module):
         max_steps: int | None = None,
         radius: float | None = None,
         damping: float = 1.0,
+        skip_self: bool = False,
     ) -> None:
         super().__init__()
-        self._options = Options.checked(kernel, causal, method, tol, max_steps, radius, damping)
+        self._options = Options.checked(kernel, causal, method, tol, max_steps, radius, damping, skip_self)
         self.kernel = kernel
         if channels is None:
             channels = getattr(kernel, "in_channels", None)
@@ -62,7 +63,7 @@ class IntegralEquation(nn.Module):
         """The whole `Solution`. `options`, such as throw=False, go to `fh.solve`."""
         domain = required_domain(domain)
         if self.in_channels is not None:
-            check_input(f, self.in_channels, f)
+            check_input(real_part(f), self.in_channels, real_part(f))
         return solve(self.kernel, f, domain, **vars(self._options) | options)
 
     def extra_repr(self) -> str:

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ..domains import Domain, resample
-from ..domains.checks import check_count, check_positive
+from ..domains.checks import check_count, check_flag, check_positive, real_part
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral import Neighbors, kernel_integral
 from ..ops.integral.dispatch import check_causal
@@ -16,7 +16,7 @@ class KernelIntegral(nn.Module):
     Args:
         in_channels, out_channels: `OperatorLayer` reads them, and calls check them. Without
             `out_channels` it is `in_channels`. An `Attention` kernel knows both.
-        radius, causal: as in `fh.kernel_integral`.
+        radius, causal, skip_self: as in `fh.kernel_integral`.
 
     A call may also pass `neighbors`, which replaces the search for `radius`, and `u_query`. If the
     kernel reads u(x) on a separate query and there is no `u_query`, u is resampled onto the query.
@@ -26,6 +26,8 @@ class KernelIntegral(nn.Module):
     torch.Size([2, 3, 40])
     """
 
+    skip_self = False  # for a layer that was pickled without it
+
     def __init__(
         self,
         kernel: Kernel,
@@ -34,10 +36,12 @@ class KernelIntegral(nn.Module):
         *,
         radius: float | None = None,
         causal: bool | str = False,
+        skip_self: bool = False,
     ) -> None:
         super().__init__()
         check_kernel(kernel)
         check_causal(causal)
+        check_flag("skip_self", skip_self)
         if in_channels is None:
             in_channels = getattr(kernel, "in_channels", None)
         if out_channels is None:
@@ -48,7 +52,7 @@ class KernelIntegral(nn.Module):
             None if out_channels is None else check_count("out_channels", out_channels)
         )
         self.radius = None if radius is None else check_positive("radius", radius)
-        self.causal = causal
+        self.causal, self.skip_self = causal, skip_self
 
     def forward(
         self,
@@ -61,7 +65,7 @@ class KernelIntegral(nn.Module):
     ) -> Tensor:
         domain = required_domain(domain)
         if self.in_channels is not None:
-            check_input(u, self.in_channels, u)
+            check_input(real_part(u), self.in_channels, real_part(u))
         if (
             u_query is None
             and query is not None
@@ -79,6 +83,7 @@ class KernelIntegral(nn.Module):
             radius=radius,
             causal=self.causal,
             neighbors=neighbors,
+            skip_self=self.skip_self,
         )
         if self.out_channels is not None and self.out_channels != out.shape[1]:
             raise ValueError(
@@ -88,6 +93,5 @@ class KernelIntegral(nn.Module):
         return out
 
     def extra_repr(self) -> str:
-        return (
-            f"{self.in_channels}, {self.out_channels}, radius={self.radius}, causal={self.causal!r}"
-        )
+        pairs = f"radius={self.radius}, causal={self.causal!r}{', skip_self=True' * self.skip_self}"
+        return f"{self.in_channels}, {self.out_channels}, {pairs}"

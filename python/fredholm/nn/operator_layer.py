@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._user_code import is_exactly
 from ..domains import Domain, resample
-from ..domains.checks import check_parameter, widened
+from ..domains.checks import check_parameter, check_real, widened
 from ..domains.domain import check_function, check_query
 from ..ops.activation import activate, activation_code
 from ..ops.precision import requested_precision
@@ -126,7 +126,9 @@ class OperatorLayer(nn.Module):
             # Any module but ours may work in place, on what is the caller's u and W's input.
             is_ours = fused is not None or is_exactly(integral, KernelIntegral)
             given = x.to(x.dtype if isinstance(integral, FiniteRank) else u.dtype, copy=not is_ours)
-            term = integral(given, domain, query).to(x.dtype)
+            term = integral(given, domain, query)
+            check_real("the integral's result", term)
+            term = term.to(x.dtype)
             if term.shape != (x.shape[0], self.out_channels, *skip.shape[2:]):
                 raise ValueError(
                     f"the integral returned shape {tuple(term.shape)}, but the layer has "

@@ -65,6 +65,22 @@ def activation_slope(z: Tensor, name: str, slope: float) -> Tensor:
     return s * (1 - s) if name == "sigmoid" else s + z * s * (1 - s)
 
 
+def activation_curvature(z: Tensor, name: str) -> Tensor | float:
+    """The second derivative."""
+    if name in ("identity", "relu", "leaky_relu"):
+        return 0.0
+    if name == "gelu":
+        return (2 - z * z) * torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    if name == "tanh":
+        return -2 * z.tanh() * (1 - z.tanh().square())
+    if name == "gelu_tanh":
+        linear, cubic = math.sqrt(8 / math.pi), 0.044715 * z * z
+        s, rate = torch.sigmoid(linear * z * (1 + cubic)), linear * (1 + 3 * cubic)
+        return s * (1 - s) * (2 * rate + 6 * linear * cubic + z * (1 - 2 * s) * rate * rate)
+    s = z.sigmoid()
+    return s * (1 - s) * (1 - 2 * s if name == "sigmoid" else 2 + z * (1 - 2 * s))
+
+
 def pulled_back(grad: Tensor, z: Tensor, name: str, slope: float) -> Tensor:
     """grad times the activation's slope at z, by torch's fused kernels."""
     aten = torch.ops.aten

@@ -67,7 +67,7 @@ class Choice:
             order = (forced, *order)
         if not is_served:
             return [path for path in order if path == "matmul"]
-        if not like.is_cuda:
+        if not like.is_cuda or not order:
             return order
         if forced is None:
             return trial.ranking(self, order, args)

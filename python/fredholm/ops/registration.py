@@ -6,6 +6,7 @@ names of torch, which appear in this file only.
 """
 
 import re
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,6 +43,14 @@ REVISION = (
 )
 
 
+class _Thread(threading.local):
+    is_pushing = False
+
+
+_thread = _Thread()
+_dual_level = threading.RLock()
+
+
 def define(
     schema: str,
     *,
@@ -49,7 +58,7 @@ def define(
     compute: Callable[..., Any],
     reference: Callable[..., Any] | None = None,
     vjp: Callable[..., Sequence[Tensor | None] | None] | None = None,
-    jvp: Callable[..., Tensor | None] | None = None,
+    jvp: Callable[..., Any] | None = None,
     batched: Sequence[int] = (),
     unsaved: Sequence[int] = (),
     kept: Sequence[int] = (),
@@ -183,7 +192,7 @@ def _each(function: Callable[[Any], Tensor], outputs: Any) -> Any:
 class _Derivatives(NamedTuple):
     reference: Callable[..., Any]
     vjp: Callable[..., Sequence[Tensor | None] | None] | None
-    jvp: Callable[..., Tensor | None] | None
+    jvp: Callable[..., Any] | None
     unsaved: Sequence[int]
     kept: Sequence[int]
     takes_none: bool  # for an output without a gradient
@@ -243,7 +252,10 @@ def _autograd_kernel(
             pushed = None if jvp is None else jvp(tangents, *primals, *args[count:-1])
             if pushed is None:
                 return reference(*args[:-1])
-            return forward_ad.make_dual(op(*primals, *args[count:]), pushed, level=0)
+            out = op(*primals, *args[count:])
+            if isinstance(out, Tensor):
+                return torch._make_dual(out, pushed, 0)
+            return tuple(torch._make_dual(*pair, 0) for pair in zip(out, pushed, strict=True))
         is_plain = (keys & _BELOW_AUTOGRAD).raw_repr() in _PLAIN
         if not (
             torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in args[:count])
@@ -259,7 +271,25 @@ def _autograd_kernel(
 
 def is_transformed() -> bool:
     """Whether torch.func or forward mode is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    is_dual = forward_ad._current_level >= 0 or _thread.is_pushing
+    return torch._C._are_functorch_transforms_active() or is_dual
+
+
+def pushed_forward(function: Callable[[Tensor], Tensor], u: Tensor, step: Tensor) -> Tensor:
+    """The derivative at u along the step, by forward mode.
+
+    torch has one dual level for all threads. Its public switch would tell every other thread too
+    that a transform is at work.
+    """
+    with _dual_level, forward_ad._set_fwd_grad_enabled(True):
+        level, _thread.is_pushing = torch._C._enter_dual_level(), True
+        try:
+            out = function(torch._make_dual(u, step, level))
+            tangent = torch._unpack_dual(out, level)[1]
+            return torch.zeros_like(out) if tangent is None else tangent
+        finally:
+            _thread.is_pushing = False
+            torch._C._exit_dual_level(level=level)
 
 
 def is_eager() -> bool:

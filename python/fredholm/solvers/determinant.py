@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from ..domains import Domain, Points
-from ..domains.checks import check_count, check_positive, checked_finite, widened, working_dtype
+from ..domains.checks import (
+    check_count,
+    check_flag,
+    check_positive,
+    checked_finite,
+    widened,
+    working_dtype,
+)
 from ..domains.domain import check_domain, check_function
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral.causal import CausalOrder
@@ -36,6 +43,7 @@ def logdet(
     *,
     causal: bool | str = False,
     radius: float | None = None,
+    skip_self: bool = False,
     method: str = "auto",
     probes: int = 32,
     generator: torch.Generator | None = None,
@@ -51,6 +59,7 @@ def logdet(
     *,
     causal: bool | str = False,
     radius: float | None = None,
+    skip_self: bool = False,
     method: str = "auto",
     probes: int = 32,
     generator: torch.Generator | None = None,
@@ -66,6 +75,7 @@ def logdet(
     *,
     causal: bool | str = False,
     radius: float | None = None,
+    skip_self: bool = False,
     method: str = "auto",
     probes: int = 32,
     generator: torch.Generator | None = None,
@@ -76,7 +86,7 @@ def logdet(
     Args:
         u: where K is linearised. A linear kernel needs none: then it has one channel unless it
             gives more, and the precision of its parameters, or else of the domain.
-        causal, radius: as in `fh.kernel_integral`.
+        causal, radius, skip_self: as in `fh.kernel_integral`.
         method: exact, stochastic, or auto for exact up to 4,096 unknowns. Beyond that, auto
             estimates, and warns of it unless you ask for the error. A causal kernel that does not
             read u(x) is exact at any size.
@@ -89,6 +99,7 @@ def logdet(
     """
     check_kernel(kernel)
     check_causal(causal)
+    check_flag("skip_self", skip_self)
     check_domain("domain", domain)
     if method not in ("auto", "exact", "stochastic"):
         raise ValueError(f"method is {method!r}, but it must be auto, exact or stochastic.")
@@ -108,7 +119,9 @@ def logdet(
             full_precision(u.device),
         ):
             point = point.clone()
-            plan = prepare(kernel, domain, domain, point, Reach(causal, radius))
+            plan = prepare(
+                kernel, domain, domain, point, Reach(causal, radius, skip_self=skip_self)
+            )
             with iterating(u):
                 operator = IntegralOperator(plan, point.detach(), stores=False)
             shape = operator.dense_shape

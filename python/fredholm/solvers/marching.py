@@ -85,7 +85,7 @@ def _operator(plan: Plan, u: Tensor, rows: slice) -> Operator:
     if not plan.description.reads_queries:
         return IntegralOperator(plan.restricted(rows, rows), u[..., rows])
     part = plan.restricted(rows, slice(rows.stop))
-    return Operator(lambda own: part(torch.cat([u[..., : rows.start], own], 2), own))
+    return Operator(lambda own: part(torch.cat([u[..., : rows.start], own], 2), own), plan=part)
 
 
 def _history(plan: Plan, u: Tensor, rows: slice) -> Map:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..ops.integral.dense import pointwise_slopes, row_shape
 from ..ops.integral.plans.base import Plan
 from ..ops.integral.select import select_repeated
+from ..ops.registration import pushed_forward
 
 Map = Callable[[Tensor], Tensor]
 
@@ -16,20 +17,37 @@ MOST_DENSE = 1 << 28
 
 
 class Operator:
-    """Any map of functions that treats each sample by itself."""
+    """Any map of functions that treats each sample by itself, such as one made from a `plan`."""
 
-    def __init__(self, apply: Map, is_linear: bool = False) -> None:
-        self._apply, self.is_linear = apply, is_linear
+    def __init__(self, apply: Map, *, is_linear: bool = False, plan: Plan | None = None) -> None:
+        self._apply, self.is_linear, self._plan = apply, is_linear, plan
 
     def __call__(self, u: Tensor) -> Tensor:
         return self._apply(u)
 
     def derivative(self, u: Tensor, image: Tensor) -> Map:
-        """v -> K'(u) v by a difference from `image`, which is K(u). It needs only the fused forward
-        pass, and is good enough where a residual checks the result.
+        """v -> K'(u) v, where `image` is K(u).
+
+        A difference serves where forward mode may not: for a function that runs in tiles, which
+        may leave torch, and where the slope is infinite.
         """
         if self.is_linear:
             return self
+        by_difference = self._difference(u, image)
+        if self._plan is None or not self._plan.has_exact_slopes:
+            return by_difference
+
+        def product(v: Tensor) -> Tensor:
+            try:
+                exact = pushed_forward(self, u, v)
+            except RuntimeError:  # an op without forward mode, or another thread in that mode
+                return by_difference(v)
+            is_finite = exact.isfinite().all((1, 2), keepdim=True)
+            return exact if is_finite.all() else exact.where(is_finite, by_difference(v))
+
+        return product
+
+    def _difference(self, u: Tensor, image: Tensor) -> Map:
         reach = _peak(u).maximum(_peak(image))
         reach = reach.where(reach > 0, 1)
         size = _peak(u).maximum(reach.clamp(max=1))  # over which K' is taken to change
@@ -64,7 +82,7 @@ def transposed(function: Map, u: Tensor) -> Operator:
             return torch.zeros_like(leaf)
         return torch.autograd.grad(image, leaf, v, retain_graph=True, materialize_grads=True)[0]
 
-    return Operator(product, True)
+    return Operator(product, is_linear=True)
 
 
 def _peak(u: Tensor) -> Tensor:
@@ -86,7 +104,7 @@ class IntegralOperator(Operator):
             _check_channels(row(like, like[..., -1:]), like)
         self._shape = row_shape(plan, like) if description.is_linear_after_g else None
         self.plan = select_repeated(plan, like, row=self._shape if stores else None, error=error)
-        self.is_linear = description.is_linear
+        super().__init__(self.plan, is_linear=description.is_linear, plan=self.plan)
         # That of `dense.jacobian`.
         self.dense_shape = (batch, 1, channels * points, channels * points)
         if self._shape is not None and self.is_linear:
@@ -137,7 +155,16 @@ class IntegralOperator(Operator):
             )
 
 
+class ComplexKernel(TypeError):
+    """`solve` answers it by making a linear equation complex."""
+
+
 def _check_channels(out: Tensor, u: Tensor) -> None:
+    if out.is_complex():
+        raise ComplexKernel(
+            f"kernel gives {out.dtype}, but only `solve` takes a complex kernel, and only a linear "
+            "one. Make the real and imaginary parts channels of a real kernel."
+        )
     if out.shape[1] != u.shape[1]:
         raise ValueError(
             f"kernel maps {u.shape[1]} channels to {out.shape[1]}, but u = f + K(u) needs as many "

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..domains.checks import check_count, check_positive
+from ..domains.checks import check_count, check_flag, check_positive
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral.dispatch import check_causal
+from ..ops.integral.geometry import Reach
 
 METHODS = ("auto", "direct", "gmres", "picard", "anderson", "newton", "marching")
 
@@ -20,6 +21,7 @@ class Options:
     max_steps: int | None
     radius: float | None
     damping: float
+    skip_self: bool = False
 
     @classmethod
     def checked(
@@ -31,9 +33,11 @@ class Options:
         max_steps: Any,
         radius: Any,
         damping: Any,
+        skip_self: Any,
     ) -> "Options":
         check_kernel(kernel)
         check_causal(causal)
+        check_flag("skip_self", skip_self)
         if method not in METHODS:
             raise ValueError(f"method is {method!r}, but it must be one of {', '.join(METHODS)}.")
         if method in ("direct", "gmres") and not kernel._is_linear:
@@ -52,7 +56,12 @@ class Options:
             None if max_steps is None else check_count("max_steps", max_steps),
             None if radius is None else check_positive("radius", radius),
             float(damping),
+            skip_self,
         )
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(self.causal, self.radius, skip_self=self.skip_self)
 
 
 def checked_tolerance(tol: Any) -> float | None:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ..domains import Domain, resample
-from ..domains.checks import widened
+from ..domains.checks import real_part, widened
 from ..domains.domain import check_function, check_query
 from ..kernels.kernel import Kernel
+from ..kernels.on_parts import joined_parts, split_parts
 from ..ops.integral import Neighbors
 from ..ops.integral.geometry import Reach
 from ..ops.integral.select import prepare
@@ -34,6 +35,7 @@ class Problem:
     throw: bool
     f: Tensor
     u: Tensor
+    is_complex: bool  # if so, f and u are split into their parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,17 +71,20 @@ class Solution:
         tensor([[[0.1875, 0.5625]]])
         """
         problem, value = self._problem, self.value
-        check_query(value, problem.domain, query)
+        like = real_part(value)
+        check_query(like, problem.domain, query)
         if f is None:
             f = resample(problem.f, problem.domain, query)
         else:
-            check_function(f, query, "f")
+            check_function(real_part(f), query, "f")
+            f = f.to(value.dtype) if problem.is_complex and f.dtype == like.dtype else f
             if (f.shape[:2], f.dtype, f.device) != (value.shape[:2], value.dtype, value.device):
                 raise ValueError(
                     f"f is {tuple(f.shape)} of {f.dtype} on {f.device}, but the solution is "
                     f"{tuple(value.shape)} of {value.dtype} on {value.device}. They may differ "
                     "only in their points."
                 )
+            f = split_parts(f) if problem.is_complex else f
         known, u = widened(query._masked(f)).flatten(2), problem.u.flatten(2)
         valid = per_sample(checked_samples("f", known, problem.throw), u) & self.converged.view(
             -1, 1, 1
@@ -93,7 +98,8 @@ class Solution:
                 image = known + plan(u, progress.value)
                 out = with_gradient(progress, progress.value, image, None, problem.throw)
                 valid = per_sample(progress.solved, out)
-        return out.where(valid, torch.nan).to(value.dtype).contiguous().view(f.shape)
+        out = out.where(valid, torch.nan).to(like.dtype).contiguous().view(f.shape)
+        return joined_parts(out) if problem.is_complex else out
 
     def _solve_at(self, query: Domain, known: Tensor, neighbors: Neighbors | None) -> Progress:
         problem, usable = self._problem, self.converged.cpu().numpy()
@@ -103,7 +109,7 @@ class Solution:
             reach = problem.reach._replace(neighbors=neighbors)
             plan = prepare(kernel, problem.domain, query, u, reach)
             present = (query._measure(u) != 0).flatten(2).to(u.dtype)
-            operator = Operator(lambda v: plan(u.flatten(2), v))
+            operator = Operator(lambda v: plan(u.flatten(2), v), plan=plan)
             progress = Progress(operator, known.detach(), present, start, problem.tol, None, usable)
             solve_nonlinear(progress, 1.0, is_near=True, thorough=True)
         message = progress.failure("Solution.at", np.logical_and(usable, ~progress.solved))

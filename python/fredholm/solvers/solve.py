@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..domains import Domain, Points
-from ..domains.checks import widened
+from ..domains.checks import real_part, widened
 from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
-from ..ops.integral.geometry import Reach
+from ..kernels.on_parts import OnParts, joined_parts, split_parts
 from ..ops.integral.plans.base import Plan
 from ..ops.integral.select import prepare
 from ..ops.modules import snapshot
@@ -18,6 +18,7 @@ from ..ops.precision import full_precision
 from .adjoint import with_gradient
 from .failure import ConvergenceError
 from .methods import iterate
+from .operator import ComplexKernel
 from .options import Options
 from .progress import Flags, Progress, checked_samples, per_sample, select
 from .setting import default_tolerance, eager, iterating
@@ -38,13 +39,15 @@ def solve(
     throw: bool = True,
     radius: float | None = None,
     damping: float = 1.0,
+    skip_self: bool = False,
 ) -> Solution:
     """Solves u = f + `fh.kernel_integral(kernel, u, domain)` for each sample of f.
 
-    Gradients reach f, the kernel's parameters and the domain through one adjoint solve.
+    Gradients reach f, the kernel's parameters and the domain through one adjoint solve. If the
+    kernel is linear, it and f may be complex.
 
     Args:
-        causal, radius: as in `fh.kernel_integral`.
+        causal, radius, skip_self: as in `fh.kernel_integral`.
         method: auto; direct or gmres for linear kernels; picard, anderson or newton for any;
             marching for causal ones.
         initial: the start, in place of f, or a batch of one. It selects among several solutions.
@@ -59,8 +62,42 @@ def solve(
     >>> fh.solve(kernel, grid.points.T[None].float(), grid).value
     tensor([[[0.0000, 0.3750, 0.7500]]])
     """
-    options = Options.checked(kernel, causal, method, tol, max_steps, radius, damping)
-    check_function(f, domain, "f")
+    options = Options.checked(kernel, causal, method, tol, max_steps, radius, damping, skip_self)
+    check_function(real_part(f), domain, "f")
+    if not (f.is_complex() or (isinstance(initial, Tensor) and initial.is_complex())):
+        try:
+            return _solve(kernel, f, domain, initial, options, throw=throw)
+        except ComplexKernel:
+            if not kernel._is_linear:
+                raise
+    if not kernel._is_linear:
+        raise TypeError(
+            f"f or initial is complex, but this {type(kernel).__name__} is not linear in u. Make "
+            "their real and imaginary parts channels of a real equation."
+        )
+    start = split_parts(widened(initial)) if isinstance(initial, Tensor) else initial
+    return _solve(
+        OnParts(kernel),
+        split_parts(widened(f)),
+        domain,
+        start,
+        options,
+        throw=throw,
+        is_complex=True,
+    )
+
+
+def _solve(
+    kernel: Kernel,
+    f: Tensor,
+    domain: Domain,
+    initial: Tensor | None,
+    options: Options,
+    *,
+    throw: bool,
+    is_complex: bool = False,
+) -> Solution:
+    """f and `initial` are real. With `is_complex`, they are the parts of complex functions."""
     known = widened(domain._masked(f)).flatten(2)
     start = None if initial is None else _checked_start(initial, f, domain)
     usable = checked_samples("f", known, throw) & (
@@ -72,13 +109,14 @@ def solve(
 
     def result(u: Tensor, residual: Any, solved: Flags, steps: Any, failure: Any) -> Solution:
         functions = (known.clone().view(f.shape), u.view(f.shape))
-        problem = Problem(kernel, domain, Reach(causal, options.radius), tol, throw, *functions)
+        problem = Problem(kernel, domain, options.reach, tol, throw, *functions, is_complex)
         value = u.clone()
         if failure is not None:  # u holds stand-ins
             missing = per_sample(np.where(np.isnan(residual), np.nan, 0), u)
             value = progress.value + missing + (u - u.detach())
+        value = value.to(f.dtype).reshape(f.shape)
         return Solution(
-            value.to(f.dtype).reshape(f.shape),
+            joined_parts(value) if is_complex else value,
             torch.tensor(residual, dtype=u.dtype, device=f.device),
             torch.tensor(solved, device=f.device),
             torch.tensor(steps, device=f.device),
@@ -91,8 +129,7 @@ def solve(
     with iterating(f):
         fixed = known.detach().clone(memory_format=torch.contiguous_format)
         start = fixed if start is None else select(usable, start, fixed).contiguous().clone()
-        reach = Reach(causal, options.radius)
-        plan = prepare(snapshot(kernel, Tensor.detach), domain, domain, fixed, reach)
+        plan = prepare(snapshot(kernel, Tensor.detach), domain, domain, fixed, options.reach)
         roots = domain._measure(fixed).flatten(2).sqrt()
         progress, inverse = iterate(
             plan, fixed, roots, start, tol, usable, options, initial is not None
@@ -102,7 +139,7 @@ def solve(
     if torch.is_grad_enabled():
         with full_precision(f.device):
             if known.requires_grad or _may_have_graph(kernel, domain, plan, u):
-                reach = reach._replace(neighbors=plan.geometry.neighbors)
+                reach = options.reach._replace(neighbors=plan.geometry.neighbors)
                 tracked = prepare(kernel, domain, domain, u, reach)
                 u = with_gradient(progress, u, known + tracked(u), inverse, throw)
     failure = progress.failure("solve")

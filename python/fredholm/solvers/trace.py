@@ -112,7 +112,8 @@ def check_finite_derivative(values: Tensor) -> None:
     if not finite.all():
         raise ValueError(
             f"kernel has a derivative that is not finite, in sample {int(finite.int().argmin())}. "
-            "Check its parameters. For a singularity at x = y, use fh.kernels.Abel."
+            "Check its parameters. If it is infinite at x = y, pass skip_self=True, or in a causal "
+            "equation use fh.kernels.Abel."
         )
 
 

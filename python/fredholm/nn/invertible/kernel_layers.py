@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..._user_code import current
 from ...domains import Domain
-from ...domains.checks import check_count, check_positive, widened
+from ...domains.checks import check_count, check_positive, check_real, widened
 from ...kernels.kernel import Kernel, check_kernel
 from ...kernels.scaled import Scaled
 from ...ops import kernel_integral
@@ -55,6 +55,7 @@ class _KernelLayer(Invertible):
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
         gain, causal, radius = self._gain(domain, u), self._causal, self.radius
         term = kernel_integral(self.kernel, u, domain, causal=causal, radius=radius)
+        check_real("the kernel's integral", term)
         if term.shape != u.shape:
             raise ValueError(
                 f"kernel maps {u.shape[1]} channels to {term.shape[1]}, but a bijective layer "

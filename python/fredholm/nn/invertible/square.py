@@ -46,7 +46,8 @@ def _kernel_form(layer: nn.Module, domain: Domain, like: Tensor) -> tuple[Tensor
         and isinstance(layer.weight, Tensor)
         and is_exactly(inner := layer.integral, KernelIntegral)
     ):
-        plan = prepare(inner.kernel, domain, domain, like, Reach(inner.causal, inner.radius))
+        reach = Reach(inner.causal, inner.radius, skip_self=inner.skip_self)
+        plan = prepare(inner.kernel, domain, domain, like, reach)
         return layer.weight.to(like.dtype).contiguous(), plan
     return None
 

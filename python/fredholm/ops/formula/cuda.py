@@ -13,11 +13,10 @@ from torch import Tensor
 from .. import backend
 from ..integral.pairs import Pairs
 from .cuda_layout import THREADS, Layout, Tiling, layout_of, length_class, tiling_for
-from .cuda_source import FINISH, OPERAND_COUNTS, OPTIONS, SUM, number_slots, source_of
+from .cuda_source import FINISH, OPTIONS, SUM, number_slots, source_of
 from .driver import Card, Launch
 from .nvrtc import Compiler
 from .program import parsed
-from .validation import validate
 
 _BLOCKS_PER_MULTIPROCESSOR = 8  # enough that the last ones to end leave little of the card idle
 _FEWEST_EDGES = 128  # for a warp, on average
@@ -82,22 +81,17 @@ def card_at(index: int) -> Card | None:
 def kernel_for(text: str, length: int, itemsize: int, *, on_graph: bool) -> Kernel:
     """`length` is a `length_class`."""
     program = parsed(text)
-    validate(program, OPERAND_COUNTS)
     layout = layout_of(program)
     tiling = tiling_for(layout, length, itemsize, on_graph=on_graph)
     return Kernel(layout, tiling, source_of(program, layout, tiling, itemsize))
 
 
 def run(text: str, x: Tensor, y: Tensor, pairs: Pairs, numbers: Sequence[float]) -> Tensor | None:
-    """For contiguous rows that are not empty. None declines."""
+    """For a valid program, on contiguous rows that are not empty. None declines."""
     if (card := card_at(x.get_device())) is None:
         return None
     program, (samples, queries, _), sources = parsed(text), x.shape, y.shape[1]
     length = program.block_length(x.shape[2], y.shape[2])
-    if length < 0:
-        raise ValueError(
-            f"Rows of {x.shape[2]} and {y.shape[2]} numbers lack some of the features."
-        )
     offsets, indices = (t if t is None else t.contiguous() for t in (pairs.offsets, pairs.indices))
     layout, tiling, source = kernel_for(
         text, length_class(length), x.element_size(), on_graph=offsets is not None
@@ -155,10 +149,6 @@ def run(text: str, x: Tensor, y: Tensor, pairs: Pairs, numbers: Sequence[float])
 
 def _packed(numbers: Sequence[float], layout: Layout, dtype: torch.dtype) -> bytes:
     """Those that the kernel reads. Unlike `struct`, an array rounds a huge number to infinity."""
-    if layout.numbers and layout.numbers[-1] >= len(numbers):
-        raise ValueError(
-            f"The formula reads {layout.numbers[-1] + 1} numbers, but the call has {len(numbers)}."
-        )
     values = [numbers[k] for k in layout.numbers]
     values += [0.0] * (number_slots(layout) - len(values))
     return array.array("f" if dtype == torch.float32 else "d", values).tobytes()

@@ -32,6 +32,7 @@ EXPRESSIONS = {
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
     "div": "exact_quotient({0}, {1})",
+    "quotient": "exact_quotient({0}, {1})",
     "neg": "-{0}",
     "abs": "fabs({0})",
     "max": "{0} > {1} || {0} != {0} ? {0} : {1}",  # fmax would lose a NaN

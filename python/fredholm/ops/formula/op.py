@@ -16,6 +16,7 @@ from .probe import PROBE
 from .program import Row, exchanged, parsed, query_gradient, source_gradient, tangent
 from .schedule import schedule_of
 from .twin import formula_twin
+from .validation import validate
 
 _LONG_BLOCK = 16
 
@@ -27,10 +28,12 @@ def has_back_end(like: Tensor) -> bool:
 def _shape(
     x: Tensor, y: Tensor, offsets: Tensor | None, indices: Tensor | None, text: str, *rest: Any
 ) -> Shape:
-    program = parsed(text)
+    program, (numbers, _) = parsed(text), rest
+    if (needed := validate(text)) > len(numbers):
+        raise ValueError(f"The formula reads {needed} numbers, but the call has {len(numbers)}.")
     if x.dim() != 3 or y.dim() != 3:
         raise ValueError(f"x and y have shapes {tuple(x.shape)} and {tuple(y.shape)}, not 3 axes.")
-    length = program.block_length(x.shape[2], y.shape[2])
+    length = torch.sym_max(0, program.block_length(x.shape[2], y.shape[2]))
     for name, t, row in (("x", x, program.queries), ("y", y, program.sources)):
         expect(name, t, (x.shape[0], t.shape[1], len(row.features) + len(row.blocks) * length))
     Pairs(offsets=offsets, indices=indices).check(x.shape[0], x.shape[1], y.shape[1])

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..registration import may_vary, stand_in
+from ..registration import may_vary, stand_in, untraced
 from .columns import Columns, Untraceable
 from .functions import IN_PLACE, RULES, VIEWS, Pairwise
+from .graph import Node
 
 MOST_NODES = 2048
 _AXES = {"query": 1, "source": 2}
@@ -240,6 +241,17 @@ class Trace:
         out = stand_in(Traced, shape, value.dtype, device)
         out.trace, out.value, out.side, out.is_shared = self, value, side, is_shared
         return out
+
+
+def formula_of(
+    function: Callable[[Tensor], Tensor], argument: Node, dtype: torch.dtype
+) -> tuple[Node, list[float]]:
+    """For a function of one number. Also gives the numbers that the formula reads."""
+    with untraced():
+        columns = Columns(1, 1, torch.empty(1, 0, dtype=dtype, device="cpu"))
+        trace = Trace(columns, may_read_sizes=True)
+        given = trace._wrapped(Pairwise(np.full((1, 1, 1, 1), argument), dtype), None)
+        return trace.result(function, [given]).nodes.item(), list(columns.numbers)
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:

@@ -4,28 +4,33 @@ Afterwards every operation is a known one with all its operands, every constant 
 every index is an integer within its row.
 """
 
-from collections.abc import Mapping
+import functools
 from typing import Any
 
+from .cuda_source import OPERAND_COUNTS
 from .graph import LEAVES, Node, in_order
-from .program import Program
+from .program import Program, parsed
 
 MOST_NUMBERS = 1 << 16
 
 
-def validate(program: Program, operand_counts: Mapping[str, int]) -> None:
-    """`operand_counts` lists the operations that the caller knows."""
-    for node in in_order(program.roots):
+@functools.lru_cache(256)
+def validate(text: str) -> int:
+    """Gives how many of the call's numbers it needs."""
+    program = parsed(text)
+    nodes = in_order(program.roots)
+    for node in nodes:
         if node.op in LEAVES:
             is_valid = not node.args and _is_valid_leaf(node, program)
         else:
-            is_valid = operand_counts.get(node.op) == len(node.args)
+            is_valid = OPERAND_COUNTS.get(node.op) == len(node.args)
         if not is_valid:
             raise _damaged(f"{node.op} of {len(node.args)} operands with the value {node.value!r}")
     for terms in program.products:
         for _, block in terms:
             if not _is_index(block, len(program.sources.blocks)):
                 raise _damaged(f"product with the block {block!r}")
+    return max([node.value + 1 for node in nodes if node.op == "number"], default=0)
 
 
 def _is_valid_leaf(node: Node, program: Program) -> bool:

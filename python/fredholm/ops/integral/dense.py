@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from ...domains.tiles import map_tiles
 from ...kernels.description import Softmax
+from ...kernels.on_parts import matrix_on_parts
 from ..modules import pinned
 from .abel import abel_weights
 from .geometry import Geometry
@@ -35,14 +36,16 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
     Gives (1 or batch, queries, sources, 1 or channels), or with (out, channels) at the end.
     """
     kernel, geometry = plan.on_pairs(values.dtype), plan.geometry
+    if is_on_parts := plan.description.is_on_parts:
+        values = values[:, : values.shape[1] // 2]
     plan.description.kernel._check_suits(values, geometry.dimension)
     (queries, sources), u_y = geometry.coordinates(values.dtype), values.mT[:, None, :1].detach()
 
     def rows(piece: slice) -> Tensor:
         weights, kept = _weights(geometry, piece, values.dtype)
         k = kernel(*_on_pairs(queries[:, piece], sources, kept), None, u_y)
-        k = k[(None,) * (4 - k.dim())]
-        return _weighted(k, weights, kept)
+        k = _weighted(k[(None,) * (4 - k.dim())], weights, kept)
+        return matrix_on_parts(k, values.shape[1]) if is_on_parts else k
 
     return _in_rows(rows, plan, values, count_samples(*geometry.queries, *geometry.sources))
 

@@ -17,59 +17,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import backend, probe
-from ..activation import activation_code, activation_slope, has_kink
+from ..activation import activation_slope, has_kink
 from ..choice import Choice
 from ..precision import check_precision
 from ..probe import Probe
 from ..registration import Shape, define, expect
 from . import network_matmul, network_native
-from .network_sum import MAX_STAGES, NetworkSum, matrix_sizes, parse
-from .pairs import SCHEMA
+from .network_steps import STEPPED, network_curvature, network_tangent
+from .network_sum import ARGUMENTS, parse
 
 
 def _shape(*args: Any) -> Shape:
     s = parse(args)
-    count = len(s.widths)
     check_precision(args[-1])
-    if (
-        not 1
-        <= count
-        == len([activation_code(a) for a in s.activations])
-        == len(s.slopes)
-        <= MAX_STAGES
-        or min(s.widths) < 1
-        or "identity" in s.activations[:-1]
-        or (s.weights is None) != (count == 1)
-        or s.query_part.dim() != 3
-        or s.values.dim() not in (3, 4)
-    ):
-        raise ValueError(
-            f"shapes {[tuple(t.shape) for t in args[:3]]} do not suit a network of widths "
-            f"{s.widths} with {s.activations}."
-        )
-    (samples, queries), (sources, groups) = s.query_part.shape[:2], s.values.shape[1:3]
-    expect("query_part", s.query_part, (samples, queries, s.widths[0]))
-    expect("source_part", s.source_part, (samples, sources, s.widths[0]))
-    expect("values", s.values, (samples, sources, groups, s.widths[-1])[: s.values.dim()])
-    if s.weights is not None:
-        expect("weights", s.weights, (sum(matrix_sizes(s.widths)),))
-    s.pairs.check(samples, queries, sources)
+    s.check()
     return s.shape
 
 
 def _backward_shapes(grad: Tensor, *args: Any) -> list[Shape]:
     *others, need_values, precision = args
     expect("grad", grad, _shape(*others, precision))
-    return _gradient_shapes(parse(args), need_values=need_values)
-
-
-def _gradient_shapes(s: NetworkSum, *, need_values: bool) -> list[Shape]:
-    return [
-        s.query_part.shape,
-        s.source_part.shape,
-        s.values.shape if need_values else (0,),
-        (sum(matrix_sizes(s.widths)),),
-    ]
+    return parse(args).gradient_shapes(need_values=need_values)
 
 
 def _reference(*args: Any) -> Tensor:
@@ -117,7 +85,7 @@ def _native(*args: Any) -> Tensor | None:
 def _backward_native(grad: Tensor, *args: Any) -> tuple[Tensor, ...] | None:
     *_, need_values, precision = args
     return network_native.backward(
-        _gradient_shapes(parse(args), need_values=need_values),
+        parse(args).gradient_shapes(need_values=need_values),
         grad,
         parse(args),
         backend.precision_for(grad, precision),
@@ -160,13 +128,48 @@ def _vjp(needs: Sequence[bool], *args: Any) -> tuple[Tensor | None, ...] | None:
     )
 
 
-_ARGUMENTS = (
-    f"Tensor query_part, Tensor source_part, Tensor values, Tensor? weights, {SCHEMA}, "
-    "Tensor? factors, int[] widths, str activations, float[] slopes"
-)
+def _step(changes: Sequence[Tensor | None], args: Sequence[Any]) -> list[Tensor | None]:
+    """With zeros for the changes that are missing or empty. That of the weights may stay None."""
+    *parts, weights = (None if t is None or t.numel() == 0 else t for t in changes[:STEPPED])
+    return [
+        *[torch.zeros_like(a) if t is None else t for t, a in zip(parts, args, strict=False)],
+        weights,
+    ]
+
+
+def _jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor | None:
+    if any(tangent is not None for tangent in tangents[STEPPED:]):
+        return None
+    return network_tangent(*_step(tangents, args), *args[:-1])
+
+
+def _backward_vjp(needs: Sequence[bool], *given: Any) -> tuple[Tensor | None, ...] | None:
+    cotangents, (grad, *args, _, _) = given[:STEPPED], given[STEPPED:]
+    needs_grad, needs_stepped, needs_pairs = needs[0], needs[1:5], needs[5:10]
+    if any(needs_pairs):
+        return None
+    step = _step(cotangents, args)
+    bent = network_curvature(grad, *step, *args) if any(needs_stepped) else [None] * STEPPED
+    return (
+        network_tangent(*step, *args) if needs_grad else None,
+        *[one if need else None for one, need in zip(bent, needs_stepped, strict=True)],
+        *[None] * len(needs_pairs),
+    )
+
+
+def _backward_jvp(tangents: Sequence[Tensor | None], grad: Tensor, *args: Any) -> Any:
+    (of_grad, *changes), (*plain, need_values, _) = tangents, args
+    if any(tangent is not None for tangent in changes[STEPPED:]):
+        return None
+    bent = list(network_curvature(grad, *_step(changes, args), *plain))
+    bent[2] = bent[2] if need_values else grad.new_zeros(0)
+    if of_grad is None:
+        return tuple(bent)
+    return tuple(map(torch.add, bent, _network_backward(of_grad, *args)))
+
 
 network = define(
-    f"network({_ARGUMENTS}, str precision) -> Tensor",
+    f"network({ARGUMENTS}, str precision) -> Tensor",
     shapes=_shape,
     compute=Choice(
         "network",
@@ -175,9 +178,10 @@ network = define(
         Probe(_cut, data=range(4)),
     ),
     vjp=_vjp,
+    jvp=_jvp,
 )
 _network_backward = define(
-    f"network_backward(Tensor grad, {_ARGUMENTS}, bool need_values, str precision) -> "
+    f"network_backward(Tensor grad, {ARGUMENTS}, bool need_values, str precision) -> "
     "(Tensor, Tensor, Tensor, Tensor)",
     shapes=_backward_shapes,
     compute=Choice(
@@ -190,4 +194,6 @@ _network_backward = define(
             jumps=lambda _, *args: any(map(has_kink, parse(args).activations)),
         ),
     ),
+    vjp=_backward_vjp,
+    jvp=_backward_jvp,
 )

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from ..activation import activate
-from ..registration import Shape
-from .pairs import Pairs, Tile
+from ..activation import activate, activation_code
+from ..registration import Shape, expect
+from .pairs import SCHEMA, Pairs, Tile
 
 MAX_STAGES = 5
+ARGUMENTS = (
+    f"Tensor query_part, Tensor source_part, Tensor values, Tensor? weights, {SCHEMA}, "
+    "Tensor? factors, int[] widths, str activations, float[] slopes"
+)
 
 
 class NetworkSum(NamedTuple):
@@ -33,11 +37,49 @@ class NetworkSum(NamedTuple):
         features = self.widths[-1] + (not self.per_feature)
         return (*self.query_part.shape[:2], self.values.shape[2], features)
 
+    def gradient_shapes(self, *, need_values: bool) -> list[Shape]:
+        values = self.values.shape if need_values else (0,)
+        return [
+            self.query_part.shape,
+            self.source_part.shape,
+            values,
+            (sum(matrix_sizes(self.widths)),),
+        ]
+
+    def check(self) -> None:
+        count = len(self.widths)
+        if (
+            not 1
+            <= count
+            == len([activation_code(a) for a in self.activations])
+            == len(self.slopes)
+            <= MAX_STAGES
+            or min(self.widths) < 1
+            or "identity" in self.activations[:-1]
+            or (self.weights is None) != (count == 1)
+            or self.query_part.dim() != 3
+            or self.values.dim() not in (3, 4)
+        ):
+            raise ValueError(
+                f"shapes {[tuple(t.shape) for t in self[:3]]} do not suit a network of widths "
+                f"{self.widths} with {self.activations}."
+            )
+        (samples, queries), (sources, groups) = self.query_part.shape[:2], self.values.shape[1:3]
+        expect("query_part", self.query_part, (samples, queries, self.widths[0]))
+        expect("source_part", self.source_part, (samples, sources, self.widths[0]))
+        expect(
+            "values", self.values, (samples, sources, groups, self.widths[-1])[: self.values.dim()]
+        )
+        if self.weights is not None:
+            expect("weights", self.weights, (sum(matrix_sizes(self.widths)),))
+        self.pairs.check(samples, queries, sources)
+
     def matrices(self) -> list[Tensor]:
         return [] if self.weights is None else unpacked(self.weights, self.widths)
 
-    def tiles(self) -> Any:
-        entries = 3 * sum(self.widths) + self.shape[2] * self.shape[3]
+    def tiles(self, copies: int = 1) -> Any:
+        """For work that holds that many copies of each pair's numbers."""
+        entries = copies * (3 * sum(self.widths) + self.shape[2] * self.shape[3])
         return self.pairs.tiles(self.query_part, self.source_part, entries)
 
     def stages(self, tile: Tile) -> tuple[list[Tensor], list[Tensor]]:
@@ -51,10 +93,13 @@ class NetworkSum(NamedTuple):
 
     def factors(self, tile: Tile, k: Tensor) -> tuple[Tensor, Tensor]:
         """Both factors of the terms, to be multiplied as "sijo,sijgo"."""
+        k = k if self.per_feature else functional.pad(k, (0, 1), value=1)
+        return tile.weighted(k), self.at_pairs(tile)
+
+    def at_pairs(self, tile: Tile) -> Tensor:
+        """The values, as "sijgo"."""
         values = tile.at_sources(self.values)
-        if self.per_feature:
-            return tile.weighted(k), values
-        return tile.weighted(functional.pad(k, (0, 1), value=1)), values[..., None]
+        return values if self.per_feature else values[..., None]
 
 
 def parse(args: Sequence[Any]) -> NetworkSum:

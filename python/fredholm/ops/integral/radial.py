@@ -2,6 +2,7 @@
 
 The kernel is symmetric, so the gradient of the values is this op with both sides exchanged. Those
 of the points and the scale are multiples of `radial_moments`, which csrc/integral/args.h defines.
+All further derivatives are formulas.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from ..probe import Probe
 from ..registration import Op, Shape, define, expect
 from . import radial_matmul
 from .pairs import SCHEMA, Pairs
+from .radial_formulas import Parts, RadialFormula
 from .radial_native import run_radial
 from .search import reverse_graph
 
@@ -144,9 +146,26 @@ def _vjp(
     return grad_x, grad_y, grad_scale, grad_values, None, None, None, None
 
 
-def _jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor | None:
+def _as_formula(wanted: Sequence[Any], args: Sequence[Any]) -> RadialFormula:
+    """For the arguments of `radial_moments`."""
+    count = len(Parts._fields)
+    *graph, name = args[count:]
+    return RadialFormula(Parts(*args[:count]), graph, name, Parts(*wanted[:count]))
+
+
+def _moments_vjp(needs: Sequence[bool], cotangent: Tensor, *args: Any) -> tuple[Any, ...]:
+    wanted = Parts(*needs[: len(Parts._fields)])
+    return *_as_formula(wanted, args).pulled_back(cotangent, wanted), None, None
+
+
+def _moments_jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor:
+    moved = Parts(*tangents[: len(Parts._fields)])
+    return _as_formula([t is not None for t in moved], args).pushed_forward(moved)
+
+
+def _jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor:
     if any(tangent is not None for i, tangent in enumerate(tangents) if i != 3):
-        return None
+        return _moments_jvp((None, *tangents), None, *args[:-1])
     return radial(*args[:3], tangents[3], *args[4:])
 
 
@@ -173,4 +192,6 @@ radial_moments: Op = define(
         {"native": _native, "matmul": _matmul},
         Probe(_cut_moments, data=(0, 4)),
     ),
+    vjp=_moments_vjp,
+    jvp=_moments_jvp,
 )

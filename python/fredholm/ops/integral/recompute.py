@@ -7,6 +7,7 @@ Here all tiles are one node. Its inputs are found by watching which tensors the 
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -150,39 +151,45 @@ class _Tiles:
         self.inputs = list(inputs.values())
         return out
 
-    def _if_unchanged(self, grad: Tensor, first: Tensor) -> Tensor:
-        """Raises if the first piece now gives another result, or on CUDA makes `grad` NaN."""
+    def _is_unchanged(self, first: Tensor) -> Tensor | None:
+        """Raises if the first piece now gives another result. On CUDA it gives the verdict."""
         change = (first - self.first).nan_to_num(0, 0, 0).norm()
         is_same = change <= 1e-3 * self.first.nan_to_num(0, 0, 0).norm()
         verdict = holds_without_waiting(is_same)
         if verdict is False:
             raise RuntimeError(f"the kernel gives other values {_CHANGED}")
-        return grad if verdict else torch.where(is_same, grad, torch.nan)
+        return None if verdict else is_same
+
+    def _gradients(self, piece: slice, grad: Tensor, nested: bool) -> tuple[Tensor, dict[int, Any]]:
+        """The piece's result, and its gradients by the ids of the tensors that it reads."""
+        with (
+            torch.enable_grad(),
+            torch.autocast(self.device.type, enabled=False),
+            _Watcher() as watcher,
+        ):
+            result = self.run(piece)
+        aliases = [alias for _, alias in watcher.read.values()]
+        grads: Sequence[Tensor | None] = [None] * len(aliases)
+        if result.requires_grad and aliases:
+            part = self._part(grad, piece)
+            grads = torch.autograd.grad(
+                result, aliases, part, create_graph=nested, allow_unused=True
+            )
+        return result.detach(), dict(zip(watcher.read, grads, strict=True))
 
     def backward(self, grad: Tensor) -> list[Tensor | None]:
         totals: dict[int, Tensor | None] = {}
         current, nested = self._random_states(self.states), torch.is_grad_enabled()
+        gradients = self._gradients
+        if nested and len(self.pieces) > 1:  # or the graph for the next derivative keeps every pair
+            gradients = partial(checkpoint, gradients, use_reentrant=False)
+        is_same = None
         try:
             for piece in self.pieces:
-                with (
-                    torch.enable_grad(),
-                    torch.autocast(self.device.type, enabled=False),
-                    _Watcher() as watcher,
-                ):
-                    result = self.run(piece)
+                result, grads = gradients(piece, grad, nested)
                 if piece is self.pieces[0]:
-                    grad = self._if_unchanged(grad, result.detach())
-                aliases = [alias for _, alias in watcher.read.values()]
-                grads: Sequence[Tensor | None] = [None] * len(aliases)
-                if result.requires_grad and aliases:
-                    grads = torch.autograd.grad(
-                        result,
-                        aliases,
-                        self._part(grad, piece),
-                        create_graph=nested,
-                        allow_unused=True,
-                    )
-                for key, one in zip(watcher.read, grads, strict=True):
+                    is_same = self._is_unchanged(result)
+                for key, one in grads.items():
                     total = totals.get(key)
                     totals[key] = one if total is None else total if one is None else total + one
         finally:
@@ -190,6 +197,8 @@ class _Tiles:
         if totals.keys() != {id(t) for t in self.inputs}:
             raise RuntimeError(f"the kernel reads other tensors {_CHANGED}")
         found = [totals[id(t)] for t in self.inputs]
+        if is_same is not None:
+            found = [g if g is None else g.where(is_same.to(g.device), torch.nan) for g in found]
         if self.is_empty is None:
             return found
         return [g if g is None else g.masked_fill(self.is_empty.to(g.device), 0) for g in found]

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...._user_code import call_at_coordinates
 from ....domains.checks import in_precision, working_dtype
 from ....kernels.description import Description
+from ....kernels.on_parts import joined_parts, split_parts
 from ...modules import pinned, pinned_function
 from ..geometry import Geometry
 from ..pairs import Pairs
@@ -53,6 +54,11 @@ class Plan:
         return in_precision(values, u.dtype).mT
 
     def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
+        if self.description.is_on_parts:
+            return split_parts(self._apply(joined_parts(values), u_query))
+        return self._apply(values, u_query)
+
+    def _apply(self, values: Tensor, u_query: Tensor) -> Tensor:
         geometry = self.geometry
         queries, sources = geometry.queries, geometry.sources.holding(values)
         queries = queries.holding(u_query) if self.description.reads_queries else queries

@@ -54,7 +54,7 @@ class WithoutGradients(Shortcut):
         ]
 
     def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or values.is_complex():
             return self.exact.after_g(values, u_query)
         (own, other), weighted = self._present, values * self._weights
         out = self._product(weighted if other is None else torch.where(other, weighted, 0))
