@@ -3,7 +3,14 @@
 import torch
 
 from fredholm.ops.formula.graph import ONE, ZERO, apply, leaf, total
-from fredholm.ops.formula.program import Program, Row, parsed, query_gradient, source_gradient
+from fredholm.ops.formula.program import (
+    Program,
+    Row,
+    text_of,
+    parsed,
+    query_gradient,
+    source_gradient,
+)
 
 
 def query(k):

@@ -41,7 +41,9 @@ class IntegralEquation(nn.Module):
         skip_self: bool = False,
     ) -> None:
         super().__init__()
-        self._options = Options.checked(kernel, causal, method, tol, max_steps, radius, damping, skip_self)
+        self._options = Options.checked(
+            kernel, causal, method, tol, max_steps, radius, damping, skip_self
+        )
         self.kernel = kernel
         if channels is None:
             channels = getattr(kernel, "in_channels", None)

@@ -29,21 +29,28 @@ def listed(*tables):
                 continue
             given = inspect.signature(rule).parameters.values()
             count = sum(p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in given)
-            count = count or (2 if "mum" in name or name[-1] == "2" or rule in scalars.TESTS.values() else 1)
+            count = count or (
+                2 if "mum" in name or name[-1] == "2" or rule in scalars.TESTS.values() else 1
+            )
             yield pytest.param(name, function, 3 if name in ("clamp", "clip") else count, id=name)
 
 
-@pytest.mark.parametrize(("name", "function", "count"), listed(*TABLES))
+@pytest.mark.parametrize(("name", "function", "count"), [*listed(*TABLES)])
 def test_real_functions(name, function, count):
     def formula(x, y, u):
         a = 5 * (x - y)
         a = a.abs() + 1.1 if name in POSITIVE else a / 6 if name in WITHIN_ONE else a
         return function(*[a, x * y + 0.5, u + x][:count]) * u
 
-    assert_fused(formula, inputs(), orders=1 if name == "hardsigmoid" else 2)
+    if name == "hardsigmoid":  # torch has only its first derivative, and that to 8 digits
+        assert_fused(formula, inputs(), orders=1, dtype=torch.float32)
+    else:
+        assert_fused(formula, inputs())
 
 
-@pytest.mark.parametrize(("name", "function", "count"), listed(scalars.ARITHMETIC, scalars.COMPLEX))
+@pytest.mark.parametrize(
+    ("name", "function", "count"), [*listed(scalars.ARITHMETIC, scalars.COMPLEX)]
+)
 def test_complex_functions(name, function, count):
     def formula(x, y, u):
         return function(*[torch.complex(x - y, x * u - 0.4), y * 1j + x, u + x][:count]) * u
@@ -117,7 +124,25 @@ SPECIAL = [0, 1e-30, 1e-8, 0.3, 1, 2.5, 17, 80, 200, 1e5, 1e30, math.inf]
 
 
 @pytest.mark.parametrize(
-    "name", ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "erfc", "sqrt", "floor", "round", "atan", "sinh", "asinh"]
+    "name",
+    [
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sin",
+        "cos",
+        "tanh",
+        "sigmoid",
+        "erf",
+        "erfc",
+        "sqrt",
+        "floor",
+        "round",
+        "atan",
+        "sinh",
+        "asinh",
+    ],
 )
 def test_the_whole_range_and_special_values(name, dtype, device):
     x = torch.tensor([*SPECIAL, *[-v for v in SPECIAL], math.nan], dtype=dtype)
@@ -128,14 +153,19 @@ def test_the_whole_range_and_special_values(name, dtype, device):
     options = {"query": fh.Grid(n, rule="left"), "u_query": x.to(device)[None, None]}
     found = fh.kernel_integral(kernel, x.new_ones(1, 1, 1).to(device), one, **options)[0, 0]
     limits, expected = torch.finfo(dtype), function(x.double()).to(dtype)
-    torch.testing.assert_close(found.cpu(), expected, rtol=64 * limits.eps, atol=limits.tiny, equal_nan=True)
+    torch.testing.assert_close(
+        found.cpu(), expected, rtol=64 * limits.eps, atol=limits.tiny, equal_nan=True
+    )
 
 
 UNARY = [torch.sin, torch.tanh, torch.erf, functional.silu, torch.atan, torch.neg, torch.square]
 UNARY += [lambda a: (a * a + 0.5).rsqrt(), lambda a: (a * a).log1p(), lambda a: torch.exp(-a * a)]
 UNARY += [lambda a: a.clamp(min=0.4), lambda a: a.roll(1, -1), lambda a: a * -1.7, lambda a: 2 - a]
 BINARY = [torch.add, torch.sub, torch.mul, torch.maximum, lambda a, b: a / (b * b + 1)]
-BINARY += [lambda a, b: torch.where(a < 0.9 * b, a, b * b), lambda a, b: a * b.norm(dim=-1, keepdim=True)]
+BINARY += [
+    lambda a, b: torch.where(a < 0.9 * b, a, b * b),
+    lambda a, b: a * b.norm(dim=-1, keepdim=True),
+]
 
 
 def random_formula(seed):
@@ -175,5 +205,7 @@ def test_a_branch_that_is_not_taken_has_no_gradient():
 
     _, y, weights, u = (t.requires_grad_() for t in inputs())
     found = torch.autograd.grad(fused_sum(coulomb, y, y, weights, u).sum(), [y, u])
-    plain = fused_sum(lambda x, y, u: u / (x - y).norm(dim=-1, keepdim=True), y, y, weights, u, skip_self=True)
+    plain = fused_sum(
+        lambda x, y, u: u / (x - y).norm(dim=-1, keepdim=True), y, y, weights, u, skip_self=True
+    )
     torch.testing.assert_close(found, torch.autograd.grad(plain.sum(), [y, u]))

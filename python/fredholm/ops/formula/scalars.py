@@ -95,7 +95,8 @@ def _cosh(a: Node) -> Node:
 
 def _asinh(a: Node) -> Node:
     size = _signed(a, a)  # unlike abs, it has a slope at 0
-    return _signed(log1p(size + size * (size / (_hypot(size, ONE) + 1))), a)
+    near = log1p(size + size * size / (sqrt(size * size + 1) + 1))
+    return _signed(select(less(size, 1e9), near, log(size) + math.log(2)), a)
 
 
 def _sinc(a: Node) -> Node:

@@ -212,6 +212,8 @@ class Trace:
             out = rule(self, *args, **kwargs)
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise Untraceable(f"it uses {_name(func)} in a way that is not fused") from error
+        if isinstance(out, Tensor):  # the rule has called other functions
+            return out
         if is_in_place:
             assert first is not None and isinstance(first.value, Pairwise)
             if (out.nodes.shape, out.dtype.is_complex) != (
