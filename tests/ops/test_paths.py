@@ -53,8 +53,9 @@ def forward_mode(function, u):
 def test_higher_derivatives_and_forward_mode_show_the_twin(op):
     function = NONLINEAR[op]()
     assert not twins_in(first, function)
-    assert f"{op}_backward" in twins_in(second, function)
-    assert op in twins_in(forward_mode, function)
+    names = ("network_curvature", "network_tangent") if op == "network" else (f"{op}_backward", op)
+    assert names[0] in twins_in(second, function)
+    assert names[1] in twins_in(forward_mode, function)
 
 
 @pytest.mark.parametrize("op", LINEAR)
@@ -63,9 +64,9 @@ def test_linear_ops_need_no_twin(op):
     assert not twins_in(second, function) and not twins_in(forward_mode, function)
 
 
-def test_forward_mode_in_the_points_shows_the_twin():
+def test_forward_mode_in_the_points_needs_no_twin():
     def moving(x):
         domain = fh.Points(x[0].T, torch.ones(6))
         return fh.kernel_integral(fh.kernels.Gaussian(0.3), torch.ones(1, 1, 6), domain)
 
-    assert twins_in(forward_mode, moving) == {"radial"}
+    assert not twins_in(forward_mode, moving)

@@ -125,12 +125,16 @@ def test_an_overflowed_gradient_passes_through():
     assert f.grad[0].isnan().all() and f.grad[1].isfinite().all()
 
 
-def test_a_rebound_closure_raises():
+def test_a_rebound_closure_does_not_count_or_raises():
     f, c = torch.ones(1, 1, 5, requires_grad=True), 0.2
-    value = fh.solve(Urysohn(lambda x, y, u: c * u), f, fh.Grid(5, rule="gauss")).value
+    kernel, grid = Urysohn(lambda x, y, u: c * u), fh.Grid(5, rule="gauss")
+    fused = fh.solve(kernel, f, grid).value
+    with fh.force_path("reference"):
+        tiled = fh.solve(kernel, f, grid).value
     c = 0.8
+    assert_close(torch.autograd.grad(fused.mean(), f)[0].sum(), torch.tensor(1 / (1 - 0.2)), 1e-4)
     with pytest.raises(RuntimeError, match="gives other values in backward"):
-        value.sum().backward()
+        tiled.sum().backward()
 
 
 def test_a_failed_sample_on_a_padded_mesh_spoils_no_gradient():

@@ -6,10 +6,10 @@ from fredholm.ops.formula.graph import ONE, ZERO, apply, leaf, total
 from fredholm.ops.formula.program import (
     Program,
     Row,
-    text_of,
     parsed,
     query_gradient,
     source_gradient,
+    text_of,
 )
 
 

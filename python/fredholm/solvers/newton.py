@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..ops.integral.plans.base import ForwardMode
 from .failure import Status
 from .gmres import correction
 from .progress import Progress, norms, per_sample, select
@@ -13,9 +14,10 @@ _MOST_PRODUCTS = 200
 def newton(progress: Progress) -> None:
     u, residual = progress.begin(steps=100, patience=8)
     forcing = np.full(len(u), 0.01)
+    operator, at_any_cost = progress.operator, False
     while (active := progress.active).any():
         error = progress.latest
-        product = progress.operator.derivative(u, residual + u - progress.f)
+        product = operator.derivative(u, residual + u - progress.f, at_any_cost=at_any_cost)
         wanted = np.maximum(forcing * error, progress.tol / 4 * progress.size_of_f)
         move, space = correction(progress, product, residual, wanted, active * _MOST_PRODUCTS)
 
@@ -30,8 +32,12 @@ def newton(progress: Progress) -> None:
             u, residual = select(accepted, trial, u), select(accepted, left, residual)
             moved, searching, length = moved | accepted, searching & ~accepted, length / 2
 
-        progress.stop(~moved & space.singular, Status.SINGULAR)
-        progress.stop(~moved, Status.STALLED)
+        may_improve = operator.forward_mode is ForwardMode.SLOW and not at_any_cost
+        if may_improve and (active & ~moved).any():  # the differences may be at fault
+            at_any_cost = True
+        else:
+            progress.stop(~moved & space.singular, Status.SINGULAR)
+            progress.stop(~moved, Status.STALLED)
         progress.record(u, residual)
         u = progress.held(u)
         # Eisenstat and Walker's second choice: solve only as well as the linear model predicts.

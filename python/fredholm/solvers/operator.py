@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops.integral.dense import pointwise_slopes, row_shape
-from ..ops.integral.plans.base import Plan
+from ..ops.integral.plans.base import ForwardMode, Plan
 from ..ops.integral.select import select_repeated
 from ..ops.registration import pushed_forward
 
@@ -25,16 +25,22 @@ class Operator:
     def __call__(self, u: Tensor) -> Tensor:
         return self._apply(u)
 
-    def derivative(self, u: Tensor, image: Tensor) -> Map:
+    @property
+    def forward_mode(self) -> ForwardMode:
+        if self._plan is None or self._plan.description.is_linear_after_g:
+            return ForwardMode.UNKNOWN  # which linear kernels do not need
+        return self._plan.forward_mode
+
+    def derivative(self, u: Tensor, image: Tensor, *, at_any_cost: bool = False) -> Map:
         """v -> K'(u) v, where `image` is K(u).
 
-        A difference serves where forward mode may not: for a function that runs in tiles, which
-        may leave torch, and where the slope is infinite.
+        It is exact where that is fused, or possible and wanted `at_any_cost`. Otherwise, and where
+        the slope is infinite, it is a difference, which is enough where a residual checks it.
         """
         if self.is_linear:
             return self
-        by_difference = self._difference(u, image)
-        if self._plan is None or not self._plan.has_exact_slopes:
+        by_difference, mode = self._difference(u, image), self.forward_mode
+        if mode is ForwardMode.UNKNOWN or (mode is ForwardMode.SLOW and not at_any_cost):
             return by_difference
 
         def product(v: Tensor) -> Tensor:
@@ -120,9 +126,9 @@ class IntegralOperator(Operator):
         _check_channels(out, u)
         return out
 
-    def derivative(self, u: Tensor, image: Tensor) -> Map:
+    def derivative(self, u: Tensor, image: Tensor, *, at_any_cost: bool = False) -> Map:
         if self._shape is None:
-            return super().derivative(u, image)
+            return super().derivative(u, image, at_any_cost=at_any_cost)
         products = self.derivatives(u)
         return lambda v: products(v[:, None])[:, 0]
 

@@ -40,7 +40,7 @@ def test_real_functions(name, function, count):
     def formula(x, y, u):
         a = 5 * (x - y)
         a = a.abs() + 1.1 if name in POSITIVE else a / 6 if name in WITHIN_ONE else a
-        return function(*[a, x * y + 0.5, u + x][:count]) * u
+        return function(*[a, x * y + 0.5, y + x + 0.6][:count]) * u
 
     if name == "hardsigmoid":  # torch has only its first derivative, and that to 8 digits
         assert_fused(formula, inputs(), orders=1, dtype=torch.float32)

@@ -17,6 +17,7 @@ from fredholm.kernels import (
     Ridge,
     Urysohn,
 )
+from fredholm.ops.integral import select
 from integral_oracles import PAIRS, check_integral, sequential
 from oracles import as_function, assert_close
 
@@ -290,9 +291,9 @@ FORMS = {
 @every_pair_set
 @pytest.mark.parametrize("meshes", ["", "w", "xyw"])
 @pytest.mark.parametrize("form", FORMS)
-def test_callables_in_several_tiles_with_gradients_for_their_closures(
-    form, meshes, options, monkeypatch
-):
+@pytest.mark.parametrize("path", ["formula", "tiled"])
+def test_callables_with_gradients_for_their_closures(path, form, meshes, options, monkeypatch):
+    monkeypatch.setattr(select, "has_back_end", lambda like: path == "formula")
     monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", 100)
     kernel_of, integrand = FORMS[form]
     taken = check_integral(
@@ -305,7 +306,7 @@ def test_callables_in_several_tiles_with_gradients_for_their_closures(
         meshes=meshes,
         **options,
     )
-    assert taken - {"native"} == {"tiled"}
+    assert taken - {"native"} == {path}
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import fredholm as fh
+from fredholm.ops.integral import select
 from oracles import assert_close
 
 GRID = fh.Grid(7, rule="gauss")
@@ -19,6 +20,7 @@ X = GRID.points
 @pytest.fixture(autouse=True)
 def _many_tiles(monkeypatch):
     monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", 250)
+    monkeypatch.setattr(select, "has_back_end", lambda like: False)
 
 
 def integral(k, u=None):
@@ -134,7 +136,7 @@ def test_a_closure_that_changes_before_backward_is_noticed(factor, what):
 GROWTH = """
 import resource, torch, fredholm as fh
 a = torch.ones((), requires_grad=True)
-kernel = fh.kernels.Urysohn(lambda x, y, u: (a * x - y).sin() * u)
+kernel = fh.kernels.Urysohn(lambda x, y, u: (a * x - y).sin().cumsum(-1) * u)
 for n in (1000, 7000):
     fh.kernel_integral(kernel, torch.ones(1, 1, n), fh.Grid(n, rule="left")).sum().backward()
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -17,7 +17,7 @@ from ..pairs import Pairs, Tile
 from ..recompute import recomputed_sum
 from ..sides import Side, count_samples
 from ..tiled import tiled_sum
-from .base import Plan
+from .base import ForwardMode, Plan
 
 # The logarithm of 0: so low that no score makes up for it, yet finite, since gradients multiply it
 # by 0. A weight's and a mask's together still fit float16.
@@ -26,7 +26,7 @@ _HALF_FLOOR = -3e4
 
 
 class AttentionPlan(Plan):
-    has_exact_slopes = True
+    forward_mode = ForwardMode.SLOW
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         assert self.description.softmax is not None

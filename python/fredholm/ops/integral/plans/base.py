@@ -1,6 +1,7 @@
 """What all plans do: apply g, place the points, and join the meshes of a graph."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -16,6 +17,14 @@ from ..pairs import Pairs
 from ..sides import Side, count_samples
 
 
+class ForwardMode(Enum):
+    """What a product with the derivative in u costs, against a difference of two sums."""
+
+    FUSED = auto()  # about the same
+    SLOW = auto()  # several times as much
+    UNKNOWN = auto()  # the function may leave torch, and then only a difference sees its slope
+
+
 class Plan:
     """Its functions are (batch, channels, points), in single or double precision.
 
@@ -23,7 +32,7 @@ class Plan:
     """
 
     error_bound = 0.0  # of each value of the kernel, beyond rounding
-    has_exact_slopes = False  # whether forward mode is known to see all that it does to u
+    forward_mode = ForwardMode.UNKNOWN
 
     def __init__(self, description: Description, geometry: Geometry, precision: str) -> None:
         self.description, self.geometry, self.precision = description, geometry, precision

@@ -23,6 +23,7 @@ from ...registration import may_vary
 from ..containment import contained
 from ..pairs import Pairs
 from ..sides import Side
+from .base import ForwardMode
 from .tiled import TiledPlan
 
 _FEW_PAIRS = 1 << 22  # a number for each of them does no harm
@@ -46,7 +47,7 @@ class FormulaPlan(TiledPlan):
                 warnings.warn(f"the kernel runs in tiles, because {error}.", stacklevel=2)
             return super()._sum(queries, sources, pairs)
         paths.record("kernel_integral", "formula")
-        self.has_exact_slopes = True
+        self.forward_mode = ForwardMode.FUSED
         fused = _Sum(trace.columns, mask, pairs, is_symmetric=self.geometry.is_symmetric)
         if not self.description.kernel._multiplies:
             return fused.of_integrand(k * factor, sources)

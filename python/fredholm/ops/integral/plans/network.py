@@ -10,11 +10,11 @@ from ..containment import contained
 from ..fused_mlp import fusable_sequence, mlp_sum
 from ..pairs import Pairs
 from ..sides import Side
-from .base import Plan
+from .base import ForwardMode, Plan
 
 
 class NetworkPlan(Plan):
-    has_exact_slopes = True
+    forward_mode = ForwardMode.SLOW
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         network = self.description.network
