@@ -27,12 +27,12 @@ from .case import (
 from .precision import BFLOAT16, FLOAT32
 
 
-def _cloud(count: int, dimension: int, device: torch.device) -> fh.Points:
+def cloud(count: int, dimension: int, device: torch.device) -> fh.Points:
     points = torch.rand(count, dimension, device=device)
     return fh.Points(points, torch.full_like(points[:, 0], 1 / count))
 
 
-def _in_chunks(body: Forward, chunks: Sequence[Tensor], *shared: Tensor) -> list[Tensor]:
+def in_chunks(body: Forward, chunks: Sequence[Tensor], *shared: Tensor) -> list[Tensor]:
     """Backward computes each chunk again, so that only one is stored at a time."""
     if len(chunks) > 1 and torch.is_grad_enabled():
         body = partial(checkpoint, body, use_reentrant=False)
@@ -58,12 +58,12 @@ def chunked_gaussian(body: Forward, x: Tensor, y: Tensor, length: Tensor, values
     """`body` is `gaussian_rows`, or its compiled form. `values` is (sources, channels)."""
     left, right = gaussian_factors(x, y, length)
     rows = max(1, (1 << (20 if x.is_cpu else 28)) // len(y))
-    return torch.cat(_in_chunks(body, left.split(rows), right, values.contiguous()))
+    return torch.cat(in_chunks(body, left.split(rows), right, values.contiguous()))
 
 
 def _gaussian(queries: int, sources: int, passes: str, options: Options) -> Case:
-    domain = _cloud(sources, 3, options.device)
-    query = domain if queries == sources else _cloud(queries, 3, options.device)
+    domain = cloud(sources, 3, options.device)
+    query = domain if queries == sources else cloud(queries, 3, options.device)
     # Values of one sign, as a random sign would leave the lengthscale's gradient to cancellation.
     u = torch.rand(1, 4, sources, device=options.device, requires_grad=True)
     grad = torch.rand(1, 4, queries, device=options.device)
@@ -126,7 +126,7 @@ class _Network:
     """The kernel network of 16 channels with all four inputs, and one batch of functions."""
 
     def __init__(self, batch: int, count: int, dimension: int, device: torch.device) -> None:
-        self.domain = _cloud(count, dimension, device)
+        self.domain = cloud(count, dimension, device)
         self.points, self.weights = self.domain.points, self.domain.weights
         self.u = torch.randn(batch, 16, count, device=device, requires_grad=True)
         self.first = nn.Linear(2 * dimension + 32, 64)
@@ -161,7 +161,7 @@ class _Network:
         # What stays in a CPU's cache, and what a card can hold at once.
         size = max(1, (1 << (14 if values.is_cpu else 22)) // (batch * count))
         chunks = [chunk.contiguous() for chunk in own.split(size, 1)]
-        return torch.cat(_in_chunks(body, chunks, other, values), 1).mT
+        return torch.cat(in_chunks(body, chunks, other, values), 1).mT
 
     def gathered(self, rows: Tensor, columns: Tensor) -> Tensor:
         features, values = self.tensors()
@@ -262,7 +262,7 @@ def attention(options: Options) -> Cases:
     )
 
     def build() -> Case:
-        points, weights = _cloud(count, 2, options.device).points, (0.5 + torch.rand(count)) / count
+        points, weights = cloud(count, 2, options.device).points, (0.5 + torch.rand(count)) / count
         domain = fh.Points(points, weights.to(points))
         kernel = fh.kernels.Attention(channels, heads=4).to(options.device)
         u = torch.randn(batch, channels, count, device=options.device, requires_grad=True)

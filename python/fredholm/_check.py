@@ -155,7 +155,7 @@ def _has_tensor_cores(device: torch.device) -> bool:
 
 def _rounds(model: torch.nn.Module) -> bool:
     """Whether it has kernels with a form for tensor cores."""
-    return any(isinstance(part, nn.OperatorLayer | kernels.MLP) for part in model.modules())
+    return any(isinstance(part, nn.OperatorLayer | torch.nn.Linear) for part in model.modules())
 
 
 def _check_device(label: str, device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-"""A user's function through `kernel_integral`, against the same function on every pair in memory."""
+"""A user's function through `kernel_integral`, against the same on every pair in memory."""
 
 import torch
 

@@ -292,6 +292,18 @@ def pushed_forward(function: Callable[[Tensor], Tensor], u: Tensor, step: Tensor
             torch._C._exit_dual_level(level=level)
 
 
+def may_break_graph() -> bool:
+    """While `torch.compile` reads the code: whether it accepts a call that runs outside its graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    reader = InstructionTranslator.current_tx()
+    return not (reader.one_graph or reader.export or reader.error_on_graph_break)
+
+
+# As by `assume_constant_result`, which would import the compiler.
+may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_eager() -> bool:
     """Whether ops simply run: nothing compiles or transforms them."""
     return not (torch.compiler.is_compiling() or is_transformed())

@@ -67,35 +67,82 @@ def in_place(x, y, u, a):
 
 
 FORMULAS = {
-    "operators": lambda x, y, u, a: (1 - (x - y)) / 3 + 2 / (x + y) - 2 ** (x * y) + (-(x * u)) ** 3,
+    "operators": lambda x, y, u, a: (
+        (1 - (x - y)) / 3 + 2 / (x + y) - 2 ** (x * y) + (-(x * u)) ** 3
+    ),
     "powers": lambda x, y, u, a: (x + y) ** -2.5 + (x * y) ** 0.3 + (x + y) ** a[0] + (x - y) ** 0,
     "remainders": lambda x, y, u, a: (x - y) % 0.3 + ((x - y).detach() // 0.3) * u,
     "truth": lambda x, y, u, a: (((x > y) & ~(x > 2 * y)) | ((x == y) ^ (u < x))) * u,
     "counts": lambda x, y, u, a: (2 * (x > y).sum(-1, keepdim=True) - 1) * u + ((x > y) + (x > u)),
-    "where": lambda x, y, u, a: torch.where(x > y, u, 0.3) + (x * y).where(x < y, x) + (x - y).masked_fill(u > 0.5, 2),
-    "casts": lambda x, y, u, a: (4 * (x - y)).long() * u + (x < y).double() + (x * y).to(u).type_as(u),
-    "keywords": lambda x, y, u, a: torch.add(x, y, alpha=0.3).clamp(max=0.9) + functional.gelu(x - y, approximate="tanh") + functional.softplus(x - y, beta=3, threshold=1),
-    "index": lambda x, y, u, a: (x - y)[..., 0] * (x * y)[:, :, :, -1] + (x - u * y)[..., [2, 0]][..., 1:].squeeze(-1),
+    "where": lambda x, y, u, a: (
+        torch.where(x > y, u, 0.3) + (x * y).where(x < y, x) + (x - y).masked_fill(u > 0.5, 2)
+    ),
+    "casts": lambda x, y, u, a: (
+        (4 * (x - y)).long() * u + (x < y).double() + (x * y).to(u).type_as(u)
+    ),
+    "keywords": lambda x, y, u, a: (
+        torch.add(x, y, alpha=0.3).clamp(max=0.9)
+        + functional.gelu(x - y, approximate="tanh")
+        + functional.softplus(x - y, beta=3, threshold=1)
+    ),
+    "index": lambda x, y, u, a: (
+        (x - y)[..., 0] * (x * y)[:, :, :, -1] + (x - u * y)[..., [2, 0]][..., 1:].squeeze(-1)
+    ),
     "stack": lambda x, y, u, a: torch.stack([(x - y).flip(-1), x * y], -1).flatten(3).roll(1, -1),
     "cat": lambda x, y, u, a: torch.cat(torch.broadcast_tensors(x, y), -1).sin(),
     "expand": lambda x, y, u, a: torch.cat([t.expand(2, 7, 9, 3).exp() for t in (x, y, u)], -1),
     "unbind": lambda x, y, u, a: math.prod((x - y).unbind(-1)) + (x + y).chunk(3, -1)[1][..., 0],
-    "reshape": lambda x, y, u, a: (lambda d: (d[..., None] * d.unsqueeze(3)).tril().reshape(*d.shape[:3], 9))(x - y),
-    "sums": lambda x, y, u, a: (x - y).mean(-1) + (x * y).prod(3) + (x - y).logsumexp(dim=-1) + (x > y).any(-1) + (x * u).sum(axis=-1),
-    "extremes": lambda x, y, u, a: (x - y).amax(-1) + (x * y).amin(-1) + (x + y).max(-1).values + torch.min(x - y, -1)[1] + torch.max(x, y)[..., 0],
-    "norms": lambda x, y, u, a: sum(torch.linalg.vector_norm(x - y, p, dim=-1) for p in (1, 2, 2.7, math.inf)) + (x * y).norm(dim=-1) + torch.linalg.norm(x + y, ord=3, dim=-1),
+    "reshape": lambda x, y, u, a: (
+        lambda d: (d[..., None] * d.unsqueeze(3)).tril().reshape(*d.shape[:3], 9)
+    )(x - y),
+    "sums": lambda x, y, u, a: (
+        (x - y).mean(-1)
+        + (x * y).prod(3)
+        + (x - y).logsumexp(dim=-1)
+        + (x > y).any(-1)
+        + (x * u).sum(axis=-1)
+    ),
+    "extremes": lambda x, y, u, a: (
+        (x - y).amax(-1)
+        + (x * y).amin(-1)
+        + (x + y).max(-1).values
+        + torch.min(x - y, -1)[1]
+        + torch.max(x, y)[..., 0]
+    ),
+    "norms": lambda x, y, u, a: (
+        sum(torch.linalg.vector_norm(x - y, p, dim=-1) for p in (1, 2, 2.7, math.inf))
+        + (x * y).norm(dim=-1)
+        + torch.linalg.norm(x + y, ord=3, dim=-1)
+    ),
     "softmax": lambda x, y, u, a: (x - y).softmax(-1) + functional.log_softmax(x * y, dim=-1),
-    "angles": lambda x, y, u, a: functional.normalize(x - y, dim=-1) * functional.cosine_similarity(x, y, dim=-1)[..., None],
+    "angles": lambda x, y, u, a: (
+        functional.normalize(x - y, dim=-1) * functional.cosine_similarity(x, y, dim=-1)[..., None]
+    ),
     "cross": lambda x, y, u, a: torch.linalg.cross(x - y, u) * torch.linalg.vecdot(x, y)[..., None],
-    "matrix": lambda x, y, u, a: ((x - y) @ a).tanh() @ a[0] + functional.linear(x * y, a, a[1]).sum(-1),
-    "batched": lambda x, y, u, a: ((x - y)[..., None, :] @ (a * u[..., None]) @ a.T)[..., 0, :] + (a @ (x + y)[..., None])[..., 0],
-    "einsum": lambda x, y, u, a: torch.einsum("...i,ij,...j->...", x - y, a, x - y) + torch.einsum("sijd,sijd->sij", x, y),
-    "each_side": lambda x, y, u, a: torch.special.i0(x @ a) * (y.cumsum(-1) + u.sort(-1).values.lgamma()),
+    "matrix": lambda x, y, u, a: (
+        ((x - y) @ a).tanh() @ a[0] + functional.linear(x * y, a, a[1]).sum(-1)
+    ),
+    "batched": lambda x, y, u, a: (
+        ((x - y)[..., None, :] @ (a * u[..., None]) @ a.T)[..., 0, :]
+        + (a @ (x + y)[..., None])[..., 0]
+    ),
+    "einsum": lambda x, y, u, a: (
+        torch.einsum("...i,ij,...j->...", x - y, a, x - y) + torch.einsum("sijd,sijd->sij", x, y)
+    ),
+    "each_side": lambda x, y, u, a: (
+        torch.special.i0(x @ a) * (y.cumsum(-1) + u.sort(-1).values.lgamma())
+    ),
     "one_side": lambda x, y, u, a: x.sin() * a[0],
-    "factories": lambda x, y, u, a: (x - y).new_ones(3) * torch.full_like(x - y, 0.7) * u + x.new_tensor([1, 2, 3]),
-    "waves": lambda x, y, u, a: (lambda r: torch.exp(2.3j * r) / r + (1 + 1j) ** 2 * (r + 1j) ** -2)((x - y).norm(dim=-1)),
-    "complex_sums": lambda x, y, u, a: ((x - 1j * y) @ (a * (1 + 2j))).sum(-1) + (x + 1j * y).norm(dim=-1),
-}  # fmt: skip
+    "factories": lambda x, y, u, a: (
+        (x - y).new_ones(3) * torch.full_like(x - y, 0.7) * u + x.new_tensor([1, 2, 3])
+    ),
+    "waves": lambda x, y, u, a: (
+        lambda r: torch.exp(2.3j * r) / r + (1 + 1j) ** 2 * (r + 1j) ** -2
+    )((x - y).norm(dim=-1)),
+    "complex_sums": lambda x, y, u, a: (
+        ((x - 1j * y) @ (a * (1 + 2j))).sum(-1) + (x + 1j * y).norm(dim=-1)
+    ),
+}
 
 
 @pytest.mark.parametrize("name", FORMULAS)

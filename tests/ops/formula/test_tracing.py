@@ -63,7 +63,7 @@ UNTRACEABLE = {
     "mul in place": through_a_view,
     "uses cumsum": swallowing,
     "value per pair": lambda x, y, u: TABLE * (x - y),
-    "float16": lambda x, y, u: (x - y).detach().half() * u,
+    "uses half": lambda x, y, u: (x - y).detach().half() * u,
     "uses reshape": lambda x, y, u: (x - y).reshape(-1, 3).sin().view(1, 7, 9, 3),
     "uses sum": lambda x, y, u: (x - y).sum(0)[None],
     "2048 operations": long_chain,
@@ -193,6 +193,20 @@ def test_threads_trace_at_once():
         torch.testing.assert_close(
             results[k], dense_sum(lambda x, y, u, k=k: (x - k * y).sin(), *tensors)
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_model_keeps_the_formula_if_its_graph_may_break(fullgraph):
+    def model(x, y, weights, u):
+        return fused_sum(lambda x, y, u: (x - y).cos() * u, x, y, weights, 2 * u).tanh()
+
+    torch.compiler.reset()
+    tensors, compiled = inputs(), torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
+    with fh.record_paths() as taken:
+        found = compiled(*tensors)
+    torch.testing.assert_close(found, model(*tensors))
+    assert (("formula", "native") in taken) != fullgraph
 
 
 @pytest.mark.slow

@@ -128,7 +128,7 @@ class Trace:
         if not isinstance(operand, Traced) or t.dim() != rank:
             return self._leaves(t[(None,) * (rank - t.dim())], is_scalar=t.dim() == 0)
         if id(t) not in self._lifted:
-            self._lifted[id(t)] = (t, self._leaves(t, is_scalar=False))
+            self._lifted[id(t)] = (t, self._leaves(_unexpanded(t), is_scalar=False))
         return self._lifted[id(t)][1]
 
     def spend(self, operations: int) -> None:
@@ -139,8 +139,6 @@ class Trace:
     def _leaves(self, t: Tensor, *, is_scalar: bool) -> Any:
         if t.device != self.columns.like.device and not is_scalar:
             raise Untraceable(f"it reads a tensor on {t.device}")
-        for axis in _AXES.values():
-            t = t.narrow(axis, 0, 1) if t.shape[axis] > 1 and self._is_repeated(t, axis) else t
         side = "query" if t.shape[1] > 1 else "source"
         points = t.squeeze(3 - _AXES[side])
         if (
@@ -154,10 +152,6 @@ class Trace:
         self._samples = max(self._samples, len(t))
         own = points.reshape(*points.shape[:2], -1).clone()  # the function may change it later
         return self.columns.add(side, own).reshape(1, 1, 1, *t.shape[3:])
-
-    def _is_repeated(self, t: Tensor, axis: int) -> bool:
-        """Whether it is a view of one point's numbers, for all pairs."""
-        return t.stride(axis) == 0 and t.shape[3 - axis] > 1
 
     def _needs(self, dtype: torch.dtype) -> None:
         if dtype not in _PRECISIONS and dtype not in _WHOLE:
@@ -264,6 +258,13 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
         elif isinstance(value, tuple | list):
             found += _tensors(value)
     return found
+
+
+def _unexpanded(t: Tensor) -> Tensor:
+    """One side's tensor, without the view that repeats it for the other side's points."""
+    if t.shape[1] > 1 and t.shape[2] > 1 and 0 in t.stride()[1:3]:
+        return t[:, :1] if t.stride(1) == 0 else t[:, :, :1]
+    return t
 
 
 def _real(value: Any) -> Any:

@@ -12,7 +12,7 @@ from ..modules import snapshot
 from ..precision import requested_precision, without_autocast
 from .geometry import Reach
 from .neighbors import Neighbors
-from .select import prepare
+from .select import leaves_graph, prepare
 from .sharded import sum_shards
 from .sides import extreme_volume
 
@@ -70,6 +70,8 @@ def kernel_integral(
             plan = prepare(kernel, *where, like, reach, precision=precision, volume=volume)
             return plan(values, at_queries)
 
+    if leaves_graph(kernel, reach):
+        integral = torch.compiler.disable(integral)
     if not isinstance(domain, Sharded):
         out = integral(values, domain)
     elif neighbors is None:

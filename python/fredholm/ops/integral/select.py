@@ -12,6 +12,7 @@ from ...kernels.description import Description
 from ...kernels.kernel import Kernel
 from .. import paths
 from ..formula.op import has_back_end
+from ..registration import may_break_graph
 from .fused_mlp import fusable_sequence
 from .geometry import Geometry, Reach, geometry_of
 from .plans.attention import AttentionPlan
@@ -67,6 +68,17 @@ def select(description: Description, geometry: Geometry, like: Tensor) -> type[P
     ):
         return TiledPlan
     return FormulaPlan
+
+
+def leaves_graph(kernel: Kernel, reach: Reach) -> bool:
+    """Whether a call that is being compiled should run as a formula, which needs Python."""
+    if not torch.compiler.is_dynamo_compiling():
+        return False
+    description = kernel._describe()
+    profile = description.profile
+    is_native = profile is not None and profile.name is not None and not reach.skip_self
+    is_function = description.network is None and not description.ties_sources and not is_native
+    return is_function and may_break_graph()
 
 
 def select_repeated(
