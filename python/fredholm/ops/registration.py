@@ -293,7 +293,7 @@ def pushed_forward(function: Callable[[Tensor], Tensor], u: Tensor, step: Tensor
 
 
 def may_break_graph() -> bool:
-    """While `torch.compile` reads the code: whether it accepts a call that runs outside its graph."""
+    """While `torch.compile` reads the code: whether it accepts a call outside its graph."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     reader = InstructionTranslator.current_tx()
