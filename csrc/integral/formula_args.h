@@ -13,10 +13,11 @@ enum class Opcode : std::uint8_t {
   kSource,
   kDot,         // of the query's block place 0 and the source's block place 1
   kSkip,        // leaves the block if its operand is 0 throughout
-  kSum,         // adds its operand to the result's feature place 0
+  kSum,         // adds the product of two operands to the result's feature place 0
   kProduct,     // adds its operand times the source's block place 1 to the result's block place 0
   kFma,         // a b + c
   kSquaredGap,  // (a - b)^2 + c
+  kDecay,       // exp(-a)
   kCopy,
   kAdd,
   kSub,

@@ -58,7 +58,7 @@ void interpret(const Formula& args, const Block& block, Index begin, Index end, 
         if (registers.is_zero(*step, rows)) return;
         break;
       case Opcode::kSum:
-        block.sum(operand, first);
+        block.sum(operand, registers.cursor(*step, 1), first);
         break;
       case Opcode::kProduct:
         block.product(operand, args.out.features + first * args.block_length,
@@ -97,11 +97,12 @@ struct Tile {
     gemm_into<T>(to, kRow, count, kRow, factors, false);
   }
 
-  void sum(const T* terms, Index feature) const {
+  void sum(const T* terms, typename Registers<T>::Cursor factors, Index feature) const {
     Vec<T> totals[Registers<T>::kVectors] = {};
-    for (const T* end = terms + count * kRow; terms < end; terms += kRow) {
+    for (const T* end = terms + count * kRow; terms < end; terms += kRow, factors.advance()) {
       FH_UNROLL
-      for (Index v = 0; v < Registers<T>::kVectors; ++v) totals[v] += load(terms + v * L);
+      for (Index v = 0; v < Registers<T>::kVectors; ++v)
+        totals[v] += load(terms + v * L) * factors[v];
     }
     T* to = sums + feature * kRow;
     FH_UNROLL
@@ -200,10 +201,13 @@ struct Edges {
     }
   }
 
-  void sum(const T* terms, Index feature) const {
+  // The factors are those of the edges, or else one constant.
+  void sum(const T* terms, typename Registers<T>::Cursor factors, Index feature) const {
     by_query([&](double* own, Index begin, Index end) FH_LAMBDA {
       Vec<T> total{};
-      for (Index e = begin; e < end; e += L) total += load(terms + e, end - e);
+      for (Index e = begin; e < end; e += L) {
+        total += load(terms + e, end - e) * load(factors.row + (factors.stride != 0) * e, end - e);
+      }
       own[feature] += sum_lanes<T>(total);
     });
   }

@@ -42,9 +42,9 @@ struct Registers {
     const V one = E::all(1);
     // clang-format off
     switch (static_cast<Opcode>(step.opcode)) {
-      case Opcode::kFma: return map<3>(step, rows, [](V a, V b, V c) { return a * b + c; });
+      case Opcode::kFma: return map_of_three(step, rows, [](V a, V b, V c) { return a * b + c; });
       case Opcode::kSquaredGap:
-        return map<3>(step, rows, [](V a, V b, V c) { return (a - b) * (a - b) + c; });
+        return map_of_three(step, rows, [](V a, V b, V c) { return (a - b) * (a - b) + c; });
       case Opcode::kSelect: return map<3>(step, rows, [](V a, V b, V c) { return a != 0 ? b : c; });
       case Opcode::kAdd: return map<2>(step, rows, [](V a, V b) { return a + b; });
       case Opcode::kSub: return map<2>(step, rows, [](V a, V b) { return a - b; });
@@ -62,6 +62,7 @@ struct Registers {
       case Opcode::kAbs: return map<1>(step, rows, [](V a) { return Math<T>::abs(a); });
       case Opcode::kSqrt: return map<1>(step, rows, [](V a) { return Math<T>::sqrt(a); });
       case Opcode::kExp: return map<1>(step, rows, [](V a) { return E::exp(a); });
+      case Opcode::kDecay: return map<1>(step, rows, [](V a) { return E::exp(-a); });
       case Opcode::kFloor: return map<1, 1>(step, rows, [](V a) { return E::floor(a); });
       case Opcode::kRound: return map<1, 1>(step, rows, [](V a) { return E::round(a); });
       case Opcode::kExpm1: return map<1, 1>(step, rows, [](V a) { return E::expm1(a); });
@@ -83,13 +84,23 @@ struct Registers {
   }
 
  private:
+  // With three loads, a step is bound by them. So one that repeats along the row is loaded once.
+  template <class Function>
+  FH_INLINE void map_of_three(const Instruction& step, Index rows, Function f) const {
+    if (step.operands[0].stride == 0) return map<3, kVectors, 0>(step, rows, f);
+    if (step.operands[1].stride == 0) return map<3, kVectors, 1>(step, rows, f);
+    map<3>(step, rows, f);
+  }
+
   // A long function has enough work of its own, and takes one vector at a time.
-  template <int kOperands, int kAtOnce = kVectors, class Function>
+  template <int kOperands, int kAtOnce = kVectors, int kRepeated = -1, class Function>
   __attribute__((noinline, flatten)) void map(const Instruction& step, Index rows,
                                               Function f) const {
     Cursor a = cursor(step, 0);
     Cursor b = cursor(step, 1);
     Cursor c = cursor(step, 2);
+    if constexpr (kRepeated == 0) a.stride = 0;
+    if constexpr (kRepeated == 1) b.stride = 0;
     for (T* to = at(step.target); rows > 0; --rows, a.advance(), b.advance(), c.advance()) {
 #pragma GCC unroll 1
       for (Index first = 0; first < kVectors; first += kAtOnce, to += kAtOnce * L) {

@@ -429,6 +429,14 @@ def _moved(function: Any, trace: "Trace", *args: Any, **kwargs: Any) -> Any:
     return looked_up(out) if isinstance(out, Tensor) else tuple(map(looked_up, out))
 
 
+def _indexed(trace: "Trace", a: Any, index: Any) -> Any:
+    """Most functions only pick a feature or add an axis for one, which numpy does sooner."""
+    is_last = type(index) is tuple and len(index) == 2 and index[0] is ...
+    if is_last and (index[1] is None or (type(index[1]) is int and a.dim() > POINT_AXES)):
+        return Pairwise(trace.nodes(a, a.dim())[index], a.dtype)
+    return _moved(Tensor.__getitem__, trace, a, index)
+
+
 def _reshaped(function: Any, trace: "Trace", a: Any, *args: Any, **kwargs: Any) -> Pairwise:
     """For a function whose arguments name the sizes of the points' axes."""
     blank = [
@@ -457,7 +465,7 @@ def _broadcast(trace: "Trace", *tensors: Any) -> tuple[Pairwise, ...]:
 
 
 _VIEWING = (
-    "__getitem__ select narrow unsqueeze unbind split chunk tensor_split transpose swapaxes mT "
+    "select narrow unsqueeze unbind split chunk tensor_split transpose swapaxes mT "
     "permute movedim moveaxis diagonal flatten unflatten contiguous"
 )
 _COPYING = "cat concat concatenate stack flip roll repeat tile index_select diag_embed tril triu"
@@ -465,7 +473,10 @@ _EXPANDING = _named("expand expand_as broadcast_to")
 _RESHAPING = [*_EXPANDING, *_named("reshape reshape_as view view_as")]
 RULES.update({f: functools.partial(_moved, f) for f in _named(f"{_VIEWING} {_COPYING}")})
 RULES.update({f: functools.partial(_reshaped, f) for f in _RESHAPING})
+RULES[Tensor.__getitem__] = _indexed
 VIEWS.update(
     _RESHAPING,
-    _named(f"{_VIEWING} squeeze broadcast_tensors to type type_as detach real imag conj positive"),
+    _named(
+        f"{_VIEWING} __getitem__ squeeze broadcast_tensors to type type_as detach real imag conj positive"
+    ),
 )

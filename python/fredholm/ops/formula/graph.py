@@ -142,6 +142,7 @@ def constant(value: float) -> Node:
 ZERO, ONE, _MINUS_ONE = constant(0), constant(1), constant(-1)
 
 
+@functools.lru_cache(1 << 14)  # every call of a kernel builds its graph again
 def apply(op: str, *operands: Operand) -> Node:
     args = [each if isinstance(each, Node) else constant(each) for each in operands]
     if all(arg.op == "constant" for arg in args):
@@ -152,7 +153,6 @@ def apply(op: str, *operands: Operand) -> Node:
     return (rule and rule(*args)) or exactly(op, args)
 
 
-@functools.lru_cache(1024)
 def _folded(op: str, *args: Node) -> Node:
     with untraced():
         values = [torch.tensor(arg.value, dtype=torch.float64, device="cpu") for arg in args]

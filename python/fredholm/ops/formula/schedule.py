@@ -21,7 +21,7 @@ from .program import Program, parsed
 # In the order of the enum Opcode.
 OPCODES = (
     *("constant", "query", "source", "dot", "skip", "sum", "product"),
-    *("fma", "squared_gap", "copy"),
+    *("fma", "squared_gap", "decay", "copy"),
     *(name for name in OPERATIONS if name not in ("root", "detach", "quotient")),
 )
 _SAME = {
@@ -106,9 +106,13 @@ def _steps(program: Program) -> Iterator[_Step]:
         node = select(program.mask, node, ZERO)
         return node if node.scope == Scope.PAIR else exactly("spread", [node])
 
+    def factors(node: Node) -> tuple[Node, ...]:
+        is_product = node.op == "mul" and node.args[0].scope == node.args[1].scope == Scope.PAIR
+        return node.args if is_product else (node, ONE)
+
     ends = [] if program.mask is ONE else [_Step("skip", (program.mask,))]
     ends += [
-        _Step("sum", (masked(node),), places=(o,))
+        _Step("sum", factors(masked(node)), places=(o,))
         for o, node in enumerate(program.sums)
         if node is not ZERO
     ]
@@ -117,23 +121,22 @@ def _steps(program: Program) -> Iterator[_Step]:
         for w, terms in enumerate(program.products)
         for node, block in terms
     ]
-    roots = [end.operands[0] for end in ends]
+    roots = [node for end in ends for node in end.operands]
     uses = Counter([*roots, *(arg for node in in_order(roots) for arg in set(node.args))])
-    done: set[Node] = set()
+    done: set[Node | None] = set()
     for end in ends:
-        pending = [_step_for(end.operands[0], uses)]
+        pending = [end]
         while pending:
             missing = [node for node in pending[-1].operands if node not in done]
             if missing:
                 pending.append(_step_for(missing[0], uses))
-            elif (step := pending.pop()).result is not None and step.result not in done:
-                done.add(step.result)
-                yield step
-        yield end
+            else:
+                done.add(pending[-1].result)
+                yield pending.pop()
 
 
 def _step_for(node: Node, uses: Counter[Node]) -> _Step:
-    """With a product or a squared difference folded in, if nothing else needs that."""
+    """With a product, a squared difference or a sign folded in, if nothing else needs that."""
 
     def is_private(part: Node, op: str) -> bool:
         return part.op == op and uses[part] == 1 and part.scope == node.scope
@@ -141,6 +144,8 @@ def _step_for(node: Node, uses: Counter[Node]) -> _Step:
     if not node.args:
         places = () if node.op == "constant" else node.value if node.op == "dot" else (node.value,)
         return _Step(_SAME.get(node.op, node.op), (), node, places)
+    if node.op == "exp" and is_private(node.args[0], "neg"):
+        return _Step("decay", node.args[0].args, node)
     product, addend = (node, ZERO) if node.op == "mul" else (None, ZERO)
     if node.op == "add":
         for one, other in (node.args, node.args[::-1]):

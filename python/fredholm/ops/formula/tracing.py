@@ -51,6 +51,17 @@ class Traced(Tensor):
     side: str | None
     is_shared: bool  # whether another tensor would see a change in place
 
+    # These spare the rules a dispatch for each question.
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.value.dtype
+
+    def dim(self) -> int:
+        return self.value.nodes.ndim if isinstance(self.value, Pairwise) else self.value.dim()
+
+    def is_complex(self) -> bool:
+        return self.value.dtype.is_complex
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = _tensors((*args, *(kwargs or {}).values()))
@@ -104,6 +115,8 @@ class Trace:
             raise self.failure
         if torch.is_grad_enabled() != self._has_grad:
             raise Untraceable("it uses no_grad, enable_grad or a custom autograd function")
+        if func is Tensor.to and len(args) == 2 and args[1] is args[0].dtype and not kwargs:
+            return args[0]
         if func in _FACTORIES:
             empty = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             return func(empty, *args[1:], **kwargs)
