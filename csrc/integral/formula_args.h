@@ -11,13 +11,14 @@ enum class Opcode : std::uint8_t {
   kConstant,  // place 0 of the constants
   kQuery,     // feature place 0 of the query
   kSource,
-  kDot,         // of the query's block place 0 and the source's block place 1
-  kSkip,        // leaves the block if its operand is 0 throughout
-  kSum,         // adds the product of two operands to the result's feature place 0
-  kProduct,     // adds its operand times the source's block place 1 to the result's block place 0
-  kFma,         // a b + c
-  kSquaredGap,  // (a - b)^2 + c
-  kDecay,       // exp(-a)
+  kDot,       // of the query's block place 0 and the source's block place 1
+  kSkip,      // leaves the block if its operand is 0 throughout
+  kSum,       // adds the product of two operands to the result's feature place 0
+  kProduct,   // adds its operand times the source's block place 1 to the result's block place 0
+  kProducts,  // its operand plus a b for each of the terms that follow, which place 0 counts
+  kGaps,      // the same with (a - b)^2
+  kTerm,      // only holds a and b
+  kDecay,     // exp(-a)
   kCopy,
   kAdd,
   kSub,

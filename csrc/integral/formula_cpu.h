@@ -1,6 +1,8 @@
 // The arithmetic of the formula interpreter: one instruction on one block of pairs.
 #pragma once
 
+#include <utility>
+
 #include "cpu/elementary.h"
 #include "integral/formula_args.h"
 
@@ -42,9 +44,10 @@ struct Registers {
     const V one = E::all(1);
     // clang-format off
     switch (static_cast<Opcode>(step.opcode)) {
-      case Opcode::kFma: return map_of_three(step, rows, [](V a, V b, V c) { return a * b + c; });
-      case Opcode::kSquaredGap:
-        return map_of_three(step, rows, [](V a, V b, V c) { return (a - b) * (a - b) + c; });
+      case Opcode::kProducts: return add_terms(step, rows, [](V a, V b, V c) { return a * b + c; });
+      case Opcode::kGaps:
+        return add_terms(step, rows, [](V a, V b, V c) { return (a - b) * (a - b) + c; });
+      case Opcode::kTerm: return;
       case Opcode::kSelect: return map<3>(step, rows, [](V a, V b, V c) { return a != 0 ? b : c; });
       case Opcode::kAdd: return map<2>(step, rows, [](V a, V b) { return a + b; });
       case Opcode::kSub: return map<2>(step, rows, [](V a, V b) { return a - b; });
@@ -84,23 +87,52 @@ struct Registers {
   }
 
  private:
-  // With three loads, a step is bound by them. So one that repeats along the row is loaded once.
+  // The sums stay in registers through all terms. A block's rows come in fours, so none overruns.
   template <class Function>
-  FH_INLINE void map_of_three(const Instruction& step, Index rows, Function f) const {
-    if (step.operands[0].stride == 0) return map<3, kVectors, 0>(step, rows, f);
-    if (step.operands[1].stride == 0) return map<3, kVectors, 1>(step, rows, f);
-    map<3>(step, rows, f);
+  __attribute__((noinline, flatten)) void add_terms(const Instruction& step, Index rows,
+                                                    Function f) const {
+    constexpr Index kRows = kRegisters / 8;
+    for (Index first = 0; first < rows; first += kRows) {
+      V sums[kRows * kVectors] = {};
+      const auto each = [&](Cursor a, Cursor b, auto update) FH_LAMBDA {
+        a.row += first * a.row_stride;
+        b.row += first * b.row_stride;
+        FH_UNROLL
+        for (Index r = 0; r < kRows; ++r, a.advance(), b.advance()) {
+          FH_UNROLL
+          for (Index v = 0; v < kVectors; ++v)
+            sums[r * kVectors + v] = update(a[v], b[v], sums[r * kVectors + v]);
+        }
+      };
+      each(cursor(step, 0), cursor(step, 0), [](V a, V, const V&) { return a; });
+      for (const Instruction* term = &step + 1; term <= &step + step.places[0]; ++term) {
+        Cursor a = cursor(*term, 0);
+        Cursor b = cursor(*term, 1);
+        if (a.stride == 0) std::swap(a, b);
+        // Loads bound the time, and known strides let the compiler share them.
+        if (a.row == b.row && a.row_stride == kRow) {
+          each({a.row, kRow, L}, {a.row, kRow, L}, f);
+        } else if (b.stride == 0 && a.row_stride == kRow) {
+          each({a.row, kRow, L}, {b.row, b.row_stride, 0}, f);
+        } else if (b.stride == 0 && a.stride != 0) {
+          each({a.row, 0, L}, {b.row, b.row_stride, 0}, f);
+        } else {
+          each(a, b, f);
+        }
+      }
+      FH_UNROLL
+      for (Index k = 0; k < kRows * kVectors; ++k)
+        store(at(step.target) + first * kRow + k * L, sums[k]);
+    }
   }
 
   // A long function has enough work of its own, and takes one vector at a time.
-  template <int kOperands, int kAtOnce = kVectors, int kRepeated = -1, class Function>
+  template <int kOperands, int kAtOnce = kVectors, class Function>
   __attribute__((noinline, flatten)) void map(const Instruction& step, Index rows,
                                               Function f) const {
     Cursor a = cursor(step, 0);
     Cursor b = cursor(step, 1);
     Cursor c = cursor(step, 2);
-    if constexpr (kRepeated == 0) a.stride = 0;
-    if constexpr (kRepeated == 1) b.stride = 0;
     for (T* to = at(step.target); rows > 0; --rows, a.advance(), b.advance(), c.advance()) {
 #pragma GCC unroll 1
       for (Index first = 0; first < kVectors; first += kAtOnce, to += kAtOnce * L) {

@@ -70,7 +70,8 @@ def activation_curvature(z: Tensor, name: str) -> Tensor | float:
     if name in ("identity", "relu", "leaky_relu"):
         return 0.0
     if name == "gelu":
-        return (2 - z * z) * torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+        half = z * z * -0.5
+        return (half + 1) * torch.exp(half + math.log(2 / math.pi) / 2)
     if name == "tanh":
         return -2 * z.tanh() * (1 - z.tanh().square())
     if name == "gelu_tanh":

@@ -292,6 +292,12 @@ def pushed_forward(function: Callable[[Tensor], Tensor], u: Tensor, step: Tensor
             torch._C._exit_dual_level(level=level)
 
 
+def is_inside_compiled_call() -> bool:
+    """Also between the graphs of a compiled function."""
+    frames = torch._C._dynamo.eval_frame
+    return torch.compiler.is_dynamo_compiling() or bool(frames.get_eval_frame_callback())
+
+
 def may_break_graph() -> bool:
     """While `torch.compile` reads the code: whether it accepts a call outside its graph."""
     from torch._dynamo.symbolic_convert import InstructionTranslator

@@ -210,6 +210,7 @@ def test_a_compiled_model_keeps_the_formula_if_its_graph_may_break(fullgraph):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_compiled_function_is_a_kernel():
     def function(x, y, u):
         return (x - y).square().sum(-1).neg().exp()

@@ -474,9 +474,5 @@ _RESHAPING = [*_EXPANDING, *_named("reshape reshape_as view view_as")]
 RULES.update({f: functools.partial(_moved, f) for f in _named(f"{_VIEWING} {_COPYING}")})
 RULES.update({f: functools.partial(_reshaped, f) for f in _RESHAPING})
 RULES[Tensor.__getitem__] = _indexed
-VIEWS.update(
-    _RESHAPING,
-    _named(
-        f"{_VIEWING} __getitem__ squeeze broadcast_tensors to type type_as detach real imag conj positive"
-    ),
-)
+VIEWS.update(_RESHAPING, _named(f"{_VIEWING} __getitem__ squeeze broadcast_tensors"))
+VIEWS.update(_named("to type type_as detach real imag conj positive"))

@@ -21,7 +21,7 @@ from .program import Program, parsed
 # In the order of the enum Opcode.
 OPCODES = (
     *("constant", "query", "source", "dot", "skip", "sum", "product"),
-    *("fma", "squared_gap", "decay", "copy"),
+    *("products", "gaps", "term", "decay", "copy"),
     *(name for name in OPERATIONS if name not in ("root", "detach", "quotient")),
 )
 _SAME = {
@@ -33,6 +33,8 @@ _SAME = {
 }
 _VECTORS = 4  # in a row of a block
 _CACHED_VECTORS = 384  # of 64 bytes, which leave a quarter of the first-level cache free
+_GAP = 5
+_MOST_TERMS = 8  # of one sum of products, whose operands all need registers at once
 _FIELDS = 14  # of an Instruction
 
 
@@ -63,15 +65,16 @@ def schedule_of(text: str, *, on_graph: bool, has_long_blocks: bool) -> Schedule
 
     steps.sort(key=lambda step: not is_early(step))
     slots, counts = _slots(steps, {s.result: scope(s.result) for s in steps if s.result})
-    rows = next(
-        (r for r in (16, 8) if _VECTORS * r * counts[Scope.PAIR] <= _CACHED_VECTORS), _VECTORS
-    )
+    per_row = _VECTORS * counts[Scope.PAIR] + counts[Scope.SOURCE]
+    rows = next((r for r in (16, 12, 8) if r * per_row <= _CACHED_VECTORS), _VECTORS)
     rows = 32 if has_long_blocks else rows  # the matrix products then matter more
     sizes = [_VECTORS, _VECTORS, rows, _VECTORS * rows]  # in vectors, by scope
-    starts = np.cumsum([0, *(counts[kind] * size for kind, size in enumerate(sizes))])
+    # Registers that lie a multiple of 4 KB apart would share sets of the cache.
+    pitches = [*sizes[: Scope.PAIR], sizes[Scope.PAIR] + _GAP]
+    starts = np.cumsum([0, *(counts[kind] * pitch for kind, pitch in enumerate(pitches))])
 
     def address(node: Node) -> int:
-        return int(starts[scope(node)]) + slots[node] * sizes[scope(node)]
+        return int(starts[scope(node)]) + slots[node] * pitches[scope(node)]
 
     def operand(node: Node, within: int) -> tuple[int, int, int]:
         """The address, and the strides of a row and of a vector in it."""
@@ -79,19 +82,25 @@ def schedule_of(text: str, *, on_graph: bool, has_long_blocks: bool) -> Schedule
         return address(node), *strides[Scope.PAIR if scope(node) == within else scope(node)]
 
     literals = [s.result for s in steps if s.result and s.result.op == "constant"]
-    code = np.zeros((len(steps), _FIELDS), np.int32)
-    for fields, step in zip(code, steps, strict=True):
+    code = []
+    for step in steps:
         within = scope(step.result) if step.result else Scope.PAIR
         places = step.places
         if step.result and step.op == "constant":
             is_literal = step.result.op == "constant"
             places = (literals.index(step.result) if is_literal else len(literals) + places[0],)
-        given = [number for node in step.operands for number in operand(node, within)]
+        lines = [(step.op, step.operands)]
+        if step.op in ("products", "gaps"):
+            addend, *factors = step.operands
+            terms = list(zip(factors[::2], factors[1::2], strict=True))
+            lines, places = [(step.op, (addend,)), *[("term", two) for two in terms]], (len(terms),)
         target = address(step.result) if step.result else 0
-        header = [OPCODES.index(step.op), sizes[within] // _VECTORS, target]
-        fields[: 5 + len(given)] = [*header, *(*places, 0, 0)[:2], *given]
+        for op, operands in lines:
+            header = [OPCODES.index(op), sizes[within] // _VECTORS, target, *(*places, 0, 0)[:2]]
+            fields = header + [number for node in operands for number in operand(node, within)]
+            code.append(fields + [0] * (_FIELDS - len(fields)))
     return Schedule(
-        torch.from_numpy(code),
+        torch.tensor(code, dtype=torch.int32, device="cpu"),
         sum(map(is_early, steps)),
         rows,
         int(starts[-1]),
@@ -136,27 +145,39 @@ def _steps(program: Program) -> Iterator[_Step]:
 
 
 def _step_for(node: Node, uses: Counter[Node]) -> _Step:
-    """With a product, a squared difference or a sign folded in, if nothing else needs that."""
+    """With products, squared differences or a sign folded in, if nothing else needs them."""
 
     def is_private(part: Node, op: str) -> bool:
         return part.op == op and uses[part] == 1 and part.scope == node.scope
+
+    def is_gap(product: Node) -> bool:
+        return product.args[0] is product.args[1] and is_private(product.args[0], "sub")
 
     if not node.args:
         places = () if node.op == "constant" else node.value if node.op == "dot" else (node.value,)
         return _Step(_SAME.get(node.op, node.op), (), node, places)
     if node.op == "exp" and is_private(node.args[0], "neg"):
         return _Step("decay", node.args[0].args, node)
-    product, addend = (node, ZERO) if node.op == "mul" else (None, ZERO)
-    if node.op == "add":
-        for one, other in (node.args, node.args[::-1]):
-            if is_private(one, "mul") and one is not other:
-                product, addend = one, other
-    if product is not None:
-        a, b = product.args
-        if a is b and is_private(a, "sub"):
-            return _Step("squared_gap", (*a.args, addend), node)
-        if product is not node:
-            return _Step("fma", (a, b, addend), node)
+    terms: list[Node] = []
+    rest = node
+    while node.scope == Scope.PAIR and len(terms) < _MOST_TERMS:
+        if rest is not node and not (is_private(rest, "add") or is_private(rest, "mul")):
+            break
+        ways = {"mul": [(rest, ZERO)], "add": [rest.args, rest.args[::-1]]}.get(rest.op, [])
+        ways = [
+            (term, other)
+            for term, other in ways
+            if (term is rest or (is_private(term, "mul") and term is not other))
+            and (not terms or is_gap(term) == is_gap(terms[0]))
+        ]
+        if not ways:
+            break
+        term, rest = ways[0]
+        terms.append(term)
+    if terms and is_gap(terms[0]):
+        return _Step("gaps", (rest, *[one for t in terms for one in t.args[0].args]), node)
+    if terms and node.op == "add":
+        return _Step("products", (rest, *[one for t in terms for one in t.args]), node)
     return _Step(_SAME.get(node.op, node.op), node.args, node)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..registration import may_vary, stand_in, untraced
+from ..registration import is_inside_compiled_call, may_vary, stand_in, untraced
 from .columns import Columns, Untraceable
 from .functions import IN_PLACE, RULES, VIEWS, Pairwise
 from .graph import Node
@@ -64,6 +64,8 @@ class Traced(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_inside_compiled_call():
+            raise Untraceable("it is wrapped in torch.compile")
         given = _tensors((*args, *(kwargs or {}).values()))
         trace = next(t.trace for t in given if isinstance(t, Traced))
         try:

@@ -19,7 +19,7 @@ from .network_sum import ARGUMENTS, NetworkSum, parse
 from .pairs import Tile
 
 STEPPED = 4
-_HELD = 6  # times the numbers per pair of the plain sum
+_HELD = 2  # times the numbers per pair of the plain sum
 _STEP = "Tensor query_step, Tensor source_step, Tensor values_step, Tensor? weights_step"
 
 # From a tile and the op's arguments to that tile's share of each result.
@@ -94,7 +94,7 @@ def _pulled_back(
     primals = [args[i] for i in wanted]
     terms = (
         torch.func.vjp(partial(on_tile, tile), *primals)[1](tuple(grads))
-        for tile in s.tiles(3 * _HELD)
+        for tile in s.tiles(4 * _HELD)
     )
     found = dict(zip(wanted, _added(terms, [*map(torch.zeros_like, primals)]), strict=True))
     return [found.get(i) for i in range(count)]

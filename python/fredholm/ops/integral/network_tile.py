@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..activation import activation_curvature, activation_slope
+from ..activation import activation_curvature, activation_slope, pulled_back
 from .network_sum import NetworkSum
 from .pairs import Tile
 
@@ -32,9 +32,16 @@ def _stages(s: NetworkSum, step: NetworkSum, tile: Tile) -> list[_Stage]:
             change = stages[-1].step_after @ matrices[k - 1][:-1]
             if steps:
                 change = change + stages[-1].after @ steps[k - 1][:-1] + steps[k - 1][-1]
-        slope = activation_slope(before, s.activations[k], s.slopes[k])
+        slope = _slope(before, s.activations[k], s.slopes[k])
         stages.append(_Stage(before, after, slope, change, slope * change))
     return stages
+
+
+def _slope(z: Tensor, name: str, slope: float) -> Tensor:
+    """torch's fused slope of GELU saves ten passes, and unlike some others it has a derivative."""
+    if name.startswith("gelu"):
+        return pulled_back(torch.ones_like(z), z, name, slope)
+    return activation_slope(z, name, slope)
 
 
 def _step_of_kernel(s: NetworkSum, tile: Tile, last: _Stage) -> Tensor:
@@ -64,7 +71,7 @@ def curvature(grad: Tensor, s: NetworkSum, step: NetworkSum, tile: Tile) -> tupl
     matrices, steps, of_matrices = s.matrices(), step.matrices(), []
     for k, stage in reversed(list(enumerate(stages))):
         bend = activation_curvature(stage.before, s.activations[k])
-        change = change * stage.slope + delta * bend * stage.step_before
+        change = torch.addcmul(change * stage.slope, delta * bend, stage.step_before)
         delta = delta * stage.slope
         if k > 0:
             inputs, moves = (
