@@ -73,6 +73,9 @@ SHARDED = {
     ),
     "mlp": lambda: fh.nn.OperatorLayer(kernel(lambda: fh.kernels.MLP(network(8, 2)))()),
     "callable": kernel(lambda: fh.kernels.Nonlinear(lambda x, y, a, b: (x * a - y * b).sin())),
+    "singular": kernel(
+        lambda: fh.kernels.Linear(lambda x, y: 1 / (x - y).norm(dim=-1)), skip_self=True
+    ),
     "attention": kernel(lambda: fh.kernels.Attention(2)),
     **{f"distances_{p}": with_centers(fh.distances, norm=p) for p in (1, 2, math.inf)},
     "leray_schauder": with_centers(fh.leray_schauder, 5.0),

@@ -2,7 +2,7 @@
 
 What depends on the queries alone, or on the sources alone, really runs, once for each point and
 with autograd as usual. So it may use any of torch. Only where the two sides meet do values become
-graphs, by the rules in `functions`.
+graphs, by the `rules`.
 """
 
 import numbers
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ..registration import is_inside_compiled_call, may_vary, stand_in, untraced
 from .columns import Columns, Untraceable
-from .functions import IN_PLACE, RULES, VIEWS, Pairwise
 from .graph import Node
+from .rules import IN_PLACE, RULES, VIEWS, Pairwise
 
 MOST_NODES = 2048
 _AXES = {"query": 1, "source": 2}
