@@ -1,5 +1,7 @@
+import collections
 import contextlib
 import os
+import random
 import tempfile
 
 # A thread that spins while another test process has its core makes small ops many times slower.
@@ -30,11 +32,12 @@ settings.load_profile("quick")
 
 # A GPU machine may lack these. A test that needs a missing one is skipped.
 OPTIONAL = ("neuralop", "pywt", "matplotlib", "safetensors", "cmake", "ninja", "nvidia")
+QUICK_CASES = 5
 
 
 def pytest_addoption(parser):
     parser.addoption("--standin", action="store_true", help="give torch the stand-in CUDA device")
-    parser.addoption("--quick", action="store_true", help="one back end, and no slow tests")
+    parser.addoption("--quick", action="store_true", help="one back end, and a few quick cases")
 
 
 def pytest_configure(config):
@@ -49,11 +52,22 @@ def _is_quick(item):
     return chosen == best and not is_emulated and not item.get_closest_marker("slow")
 
 
+def _sampled(items):
+    """A few of each test's cases, the same in every run."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("gpu") or torch.cuda.is_available():
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for own in cases.values():
+        yield from random.Random(0).sample(own, min(len(own), QUICK_CASES))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
-        items[:] = filter(_is_quick, items)
+        kept = set(_sampled(filter(_is_quick, items)))
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
     for item in items:
         on_cuda = hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
         if on_cuda or item.get_closest_marker("hardware") or item.get_closest_marker("standin"):

@@ -13,12 +13,12 @@ import torch
 import fredholm as fh
 import ranks
 
+pytestmark = pytest.mark.slow
+
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 # Runs a script. A gloo thread that outlives it would abort the rank's exit, but only now and then.
 LEAVES_NO_THREADS = """
 import pathlib, runpy, sys
-
-pytestmark = pytest.mark.slow
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 threads = [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")]

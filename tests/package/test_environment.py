@@ -10,6 +10,8 @@ import torch
 
 import fredholm as fh
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 import torch, fredholm as fh
 with fh.record_paths() as taken:
@@ -99,8 +101,6 @@ def test_ctrl_c_ends_a_long_call():
 LEAK = """
 import torch, fredholm as fh
 from torch import nn
-
-pytestmark = pytest.mark.slow
 basis, u = fh.bases.Fourier(4), torch.randn(4, 2, 16)
 net = nn.Sequential(nn.Linear(6, 8), nn.GELU(), nn.Linear(8, 2))
 parts = nn.ModuleList([

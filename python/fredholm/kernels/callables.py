@@ -1,7 +1,7 @@
 """Kernels from any function or module.
 
-Its arguments are (batch or 1, queries or 1, sources or 1, features) and broadcast. It is traced into
-a formula. If that fails, it sees one tile of pairs at a time, and is called again in backward.
+Its arguments are (batch or 1, queries or 1, sources or 1, features) and broadcast. It is traced
+into a formula. If that fails, it sees one tile of pairs at a time, and runs again in backward.
 """
 
 from collections.abc import Callable

@@ -163,7 +163,8 @@ def _step_for(node: Node, uses: Counter[Node]) -> _Step:
     while node.scope == Scope.PAIR and len(terms) < _MOST_TERMS:
         if rest is not node and not (is_private(rest, "add") or is_private(rest, "mul")):
             break
-        ways = {"mul": [(rest, ZERO)], "add": [rest.args, rest.args[::-1]]}.get(rest.op, [])
+        ways: list[tuple[Node, ...]] = [(rest, ZERO)] if rest.op == "mul" else []
+        ways += [rest.args, rest.args[::-1]] if rest.op == "add" else []
         ways = [
             (term, other)
             for term, other in ways

@@ -46,10 +46,10 @@ class ReadsSizes(Untraceable):
 class Traced(Tensor):
     """A tensor without memory. Its `value` is one side's real tensor, or a formula for pairs."""
 
-    trace: Any  # hides the method of that name, which no kernel can use
+    owner: "Trace"
     value: Tensor | Pairwise
     side: str | None
-    is_shared: bool  # whether another tensor would see a change in place
+    has_views: bool  # whether another tensor would see a change in place
 
     # These spare the rules a dispatch for each question.
     @property
@@ -67,7 +67,7 @@ class Traced(Tensor):
         if is_inside_compiled_call():
             raise Untraceable("it is wrapped in torch.compile")
         given = _tensors((*args, *(kwargs or {}).values()))
-        trace = next(t.trace for t in given if isinstance(t, Traced))
+        trace = next(t.owner for t in given if isinstance(t, Traced))
         try:
             return trace.call(func, args, kwargs or {}, given)
         except Untraceable as reason:
@@ -75,7 +75,7 @@ class Traced(Tensor):
             raise
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         raise Untraceable(f"it calls {func} from compiled code")
 
 
@@ -215,7 +215,7 @@ class Trace:
         if rule is None or kwargs.pop("out", None) is not None:
             raise Untraceable(f"it uses {_name(func)} on values that depend on both points")
         first = args[0] if args and isinstance(args[0], Traced) else None
-        if is_in_place and (first is None or first.side is not None or first.is_shared):
+        if is_in_place and (first is None or first.side is not None or first.has_views):
             raise Untraceable(f"it uses {_name(func)} in place on a view or on one point's values")
         try:
             out = rule(self, *args, **kwargs)
@@ -235,13 +235,13 @@ class Trace:
         is_view = func in VIEWS
         for t in given if is_view else ():
             if isinstance(t, Traced):
-                t.is_shared = True
+                t.has_views = True
         if isinstance(out, Pairwise):
-            return self._wrapped(out, None, is_shared=is_view)
-        return type(out)([self._wrapped(one, None, is_shared=is_view) for one in out])
+            return self._wrapped(out, None, has_views=is_view)
+        return type(out)([self._wrapped(one, None, has_views=is_view) for one in out])
 
     def _wrapped(
-        self, value: Tensor | Pairwise, side: str | None, *, is_shared: bool = False
+        self, value: Tensor | Pairwise, side: str | None, *, has_views: bool = False
     ) -> Traced:
         if isinstance(value, Pairwise):
             self._needs(value.dtype)
@@ -250,7 +250,7 @@ class Trace:
         else:
             shape, device = value.shape, value.device
         out = stand_in(Traced, shape, value.dtype, device)
-        out.trace, out.value, out.side, out.is_shared = self, value, side, is_shared
+        out.owner, out.value, out.side, out.has_views = self, value, side, has_views
         return out
 
 

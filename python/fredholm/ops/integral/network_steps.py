@@ -39,9 +39,9 @@ def _curvature_term(tile: Tile, grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _tangent_shape(*args: Any) -> Shape:
-    s, step = _parsed(args)
+    s, _ = _parsed(args)
     s.check()
-    for name, own, moved in zip(s._fields[:STEPPED], s, step, strict=False):
+    for name, own, moved in zip(s._fields[:STEPPED], args[STEPPED:], args, strict=False):
         if moved is not None:
             expect(f"the step of {name}", moved, () if own is None else own.shape)
     return s.shape

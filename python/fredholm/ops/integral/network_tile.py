@@ -68,7 +68,8 @@ def curvature(grad: Tensor, s: NetworkSum, step: NetworkSum, tile: Tile) -> tupl
         )
         for one in (s, step)
     )
-    matrices, steps, of_matrices = s.matrices(), step.matrices(), []
+    matrices, steps = s.matrices(), step.matrices()
+    of_matrices: list[Tensor] = []
     for k, stage in reversed(list(enumerate(stages))):
         bend = activation_curvature(stage.before, s.activations[k])
         change = torch.addcmul(change * stage.slope, delta * bend, stage.step_before)

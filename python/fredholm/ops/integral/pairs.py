@@ -72,7 +72,7 @@ class Pairs(NamedTuple):
 
     def leading(self, queries: int, sources: int, most: int) -> tuple["Pairs", int, int]:
         """About `most` of the pairs, and how many of the first queries and sources they join."""
-        graph: tuple[Tensor | None, ...] = ()
+        graph: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
         if self.offsets is None or self.indices is None:
             queries, sources = fitting_pairs(queries, sources, most)
         else:
@@ -115,8 +115,8 @@ class Pairs(NamedTuple):
         if self.places is not None:
             x, y = self.places
             is_apart = (tile.at_queries(x) != tile.at_sources(y)).any(3).float()
-            factor = is_apart if tile.factor is None else tile.factor * is_apart
-            tile = Tile(tile.rows, tile.columns, factor)
+            apart = is_apart if tile.factor is None else tile.factor * is_apart
+            tile = Tile(tile.rows, tile.columns, apart)
         if self.query_keys is None or self.source_keys is None:
             return tile
         own, own_shares = tile.at_queries(self.query_keys).chunk(2, -1)

@@ -49,7 +49,13 @@ class RadialFormula:
             name, tensors.x.dtype, *sizes, Parts(*live), is_sum=tensors.grad is None
         )
         is_symmetric = False
-        self._arguments = (*self._rows(tensors), *graph, text, numbers, is_symmetric)
+        self._arguments: tuple[Any, ...] = (
+            *self._rows(tensors),
+            *graph,
+            text,
+            numbers,
+            is_symmetric,
+        )
 
     def pulled_back(self, cotangent: Tensor, needs: Parts) -> Parts:
         sides = (_QUERY_ROW, _SOURCE_ROW)

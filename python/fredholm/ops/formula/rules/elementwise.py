@@ -89,13 +89,13 @@ RULES[Tensor.where] = lambda trace, a, condition, other: RULES[torch.where](
 @rule("to type type_as")
 def _converted(trace: Context, a: Tensor, *args: Any, **kwargs: Any) -> Pairwise:
     given = [*args, *kwargs.values()]
-    dtype = next(
-        (getattr(v, "dtype", v) for v in given if isinstance(v, Tensor | torch.dtype)), None
-    )
-    places = [getattr(v, "device", v) for v in given if isinstance(v, Tensor | torch.device | str)]
+    dtypes = [v.dtype if isinstance(v, Tensor) else v for v in given]
+    dtype = next((v for v in dtypes if isinstance(v, torch.dtype)), a.dtype)
+    devices = [v.device if isinstance(v, Tensor) else v for v in given]
+    places = [v for v in devices if isinstance(v, torch.device | str)]
     if not given or any(torch.device(place) != a.device for place in places):
         raise ValueError("it leaves the device")
-    nodes, dtype = trace.nodes(a, a.dim()), dtype or a.dtype
+    nodes = trace.nodes(a, a.dim())
     if dtype.is_complex:
         return Pairwise(each(as_complex, nodes), dtype)
     if a.is_complex():

@@ -39,7 +39,8 @@ def _einsum(trace: Context, equation: str, *operands: Any) -> Pairwise:
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     inputs, output = equation.replace(" ", "").split("->")
     points = output[:3]  # three letters, or an ellipsis
-    arrays, sizes = [], {}
+    arrays = []
+    sizes: dict[str, int] = {}
     for letters, t in zip(inputs.split(","), operands, strict=True):
         own = letters.removeprefix(points)
         if set(own + output[3:]) & set(points) or t.dim() - len(own) not in (0, POINT_AXES):

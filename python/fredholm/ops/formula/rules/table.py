@@ -42,7 +42,7 @@ VIEWS: set[Any] = set()  # whose result may share memory with an argument
 def named(names: str) -> list[Any]:
     """torch's functions, methods and properties of those names."""
     owners = (torch, Tensor, functional, torch.special, torch.linalg)
-    found = [getattr(owner, name, None) for name in names.split() for owner in owners]
+    found: list[Any] = [getattr(owner, name, None) for name in names.split() for owner in owners]
     return [f if callable(f) else f.__get__ for f in found if callable(f) or hasattr(f, "__get__")]
 
 
@@ -78,7 +78,8 @@ def common_dtype(operands: Sequence[Any]) -> torch.dtype:
     dtype = functools.reduce(torch.promote_types, arrays)
     for one in operands:
         if not isinstance(one, Tensor) or one.dim() == 0:
-            dtype = _with_scalar(dtype, one.dtype if isinstance(one, Tensor) else type(one))
+            kind: Any = one.dtype if isinstance(one, Tensor) else type(one)
+            dtype = _with_scalar(dtype, kind)
     return dtype
 
 
