@@ -53,6 +53,27 @@ def test_differences_serve_where_forward_mode_cannot(function):
     assert fh.solve(kernel, f, GRID, method="newton", initial=0 * f).converged.all()
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, u):
+        ctx.save_for_backward(u)
+        return u * u
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("square", [Square.apply, lambda u: (u * u).detach(), lambda u: u * u.data])
+def test_a_function_that_hides_its_slope_takes_as_many_steps(square):
+    f = torch.ones(1, 1, 12).double()
+    found, expected = (
+        fh.solve(fh.kernels.Urysohn(g), f, GRID, method="newton").steps
+        for g in (lambda x, y, u: -9 * (x + y) * square(u), lambda x, y, u: -9 * (x + y) * u * u)
+    )
+    assert found <= expected + 1
+
+
 def test_threads_solve_at_once():
     kernel, f, results = build("urysohn")[0], torch.randn(3, 2, 12), []
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import fredholm as fh
 from formula_oracles import assert_fused, assert_same, dense_sum, derivatives, fused_sum, inputs
@@ -82,6 +83,17 @@ def test_a_function_that_cannot_be_traced_runs_in_tiles_and_says_why(reason):
     assert_same(found, derivatives(lambda *args: dense_sum(function, *args), tensors, orders=1))
     with fh.force_path("formula"), pytest.warns(UserWarning, match=reason):
         fused_sum(function, *tensors)
+
+
+def test_a_custom_function_keeps_its_tangent_without_gradients():
+    class Doubled(torch.autograd.Function):
+        forward = jvp = staticmethod(lambda ctx, a: 2 * a)
+
+    *others, u = inputs()
+    with torch.no_grad(), forward_ad.dual_level():
+        dual = forward_ad.make_dual(u, u)
+        out = fused_sum(lambda x, y, u: x * Doubled.apply(u), *others, dual)
+        torch.testing.assert_close(*forward_ad.unpack_dual(out))
 
 
 def test_a_hook_sees_real_tensors():

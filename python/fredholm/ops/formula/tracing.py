@@ -16,7 +16,7 @@ from torch import Tensor
 from ..registration import is_inside_compiled_call, may_vary, stand_in, untraced
 from .columns import Columns, Untraceable
 from .graph import Node
-from .rules import IN_PLACE, RULES, VIEWS, Pairwise
+from .rules import IN_PLACE, RULES, VIEWS, Pairwise, named
 
 MOST_NODES = 2048
 _AXES = {"query": 1, "source": 2}
@@ -37,6 +37,7 @@ _FACTORIES = {
     Tensor.new_zeros,
 }
 _COPIES = {Tensor.clone, Tensor.to, Tensor.double, *VIEWS}
+_DETACHING = set(named("detach detach_ data"))
 
 
 class ReadsSizes(Untraceable):
@@ -86,7 +87,8 @@ class Trace:
         self.columns, self._may_read_sizes = columns, may_read_sizes
         self.failure: Untraceable | None = None
         self.computes_gradients = False  # whether a side does more than copy what needs them
-        self._has_grad = torch.is_grad_enabled()
+        self.detaches = False  # whether derivatives miss a part of how the value changes
+        self._modes = _gradient_modes()
         self._lifted: dict[int, tuple[Tensor, Any]] = {}
         self._spent, self._samples = 0, 1
 
@@ -115,8 +117,9 @@ class Trace:
             raise ReadsSizes("it reads the sizes of its arguments")
         if self.failure is not None:
             raise self.failure
-        if torch.is_grad_enabled() != self._has_grad:
+        if _gradient_modes() != self._modes:
             raise Untraceable("it uses no_grad, enable_grad or a custom autograd function")
+        self.detaches |= func in _DETACHING
         if func is Tensor.to and len(args) == 2 and args[1] is args[0].dtype and not kwargs:
             return args[0]
         if func in _FACTORIES:
@@ -263,6 +266,11 @@ def formula_of(
         trace = Trace(columns, may_read_sizes=True)
         given = trace._wrapped(Pairwise(np.full((1, 1, 1, 1), argument), dtype), None)
         return trace.result(function, [given]).nodes.item(), list(columns.numbers)
+
+
+def _gradient_modes() -> tuple[bool, bool]:
+    """A custom autograd function turns off both, so it shows under `no_grad` too."""
+    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:

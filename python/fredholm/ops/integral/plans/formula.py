@@ -47,7 +47,7 @@ class FormulaPlan(TiledPlan):
                 warnings.warn(f"the kernel runs in tiles, because {error}.", stacklevel=2)
             return super()._sum(queries, sources, pairs)
         paths.record("kernel_integral", "formula")
-        self.forward_mode = ForwardMode.FUSED
+        self.forward_mode = ForwardMode.UNKNOWN if trace.detaches else ForwardMode.FUSED
         fused = _Sum(trace.columns, mask, pairs, is_symmetric=self.geometry.is_symmetric)
         if not self.description.kernel._multiplies:
             return fused.of_integrand(k * factor, sources)
