@@ -1,12 +1,14 @@
 """What is fused, what runs in tiles and why, and that both give the function's own values."""
 
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import fredholm as fh
 from formula_oracles import assert_fused, assert_same, dense_sum, derivatives, fused_sum, inputs
@@ -94,6 +96,41 @@ def test_a_custom_function_keeps_its_tangent_without_gradients():
         dual = forward_ad.make_dual(u, u)
         out = fused_sum(lambda x, y, u: x * Doubled.apply(u), *others, dual)
         torch.testing.assert_close(*forward_ad.unpack_dual(out))
+
+
+def test_what_a_function_keeps_can_be_used_later():
+    state, tensors = {"weight": torch.rand(3), "log": []}, inputs()
+
+    def converting(x, y, u):
+        state["weight"] = state["weight"].to(x)
+        return state["weight"] * (x - y)
+
+    def caching(x, y, u):
+        return (x - y) * state.setdefault("ones", torch.ones_like(x[0, 0, 0]))
+
+    def logging(x, y, u):
+        state["log"].append((x - y).detach())
+        return x - y
+
+    for _ in range(2):
+        assert_fused(converting, tensors)
+        for function in (caching, logging):
+            torch.testing.assert_close(fused_sum(function, *tensors), dense_sum(function, *tensors))
+            assert state["ones"].tolist() == [1, 1, 1]
+    fused_sum(logging, *tensors)
+    assert state["log"][-1].isfinite().all()
+    with pytest.raises(RuntimeError, match="has no values"):
+        state["log"][0].sum()
+
+
+def test_a_function_may_use_checkpoint():
+    def function(x, y, u):
+        return checkpoint(lambda x, y: x.sin() * y, x, y, use_reentrant=False)
+
+    tensors = inputs()
+    assert_same(
+        *[derivatives(partial(one, function), tensors, 1) for one in (fused_sum, dense_sum)]
+    )
 
 
 def test_a_hook_sees_real_tensors():

@@ -6,6 +6,7 @@ graphs, by the `rules`.
 """
 
 import numbers
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ _FACTORIES = {
     Tensor.new_tensor,
     Tensor.new_zeros,
 }
+_CONVERSIONS = {Tensor.to, Tensor.type_as}
 _COPIES = {Tensor.clone, Tensor.to, Tensor.double, *VIEWS}
 _DETACHING = set(named("detach detach_ data"))
 
@@ -68,7 +70,10 @@ class Traced(Tensor):
         if is_inside_compiled_call():
             raise Untraceable("it is wrapped in torch.compile")
         given = _tensors((*args, *(kwargs or {}).values()))
-        trace = next(t.owner for t in given if isinstance(t, Traced))
+        traced = [t for t in given if isinstance(t, Traced)]
+        if any(t.owner.is_over for t in traced):
+            return func(*map(_kept, args), **{k: _kept(t) for k, t in (kwargs or {}).items()})
+        trace = traced[0].owner
         try:
             return trace.call(func, args, kwargs or {}, given)
         except Untraceable as reason:
@@ -86,6 +91,8 @@ class Trace:
     def __init__(self, columns: Columns, *, may_read_sizes: bool) -> None:
         self.columns, self._may_read_sizes = columns, may_read_sizes
         self.failure: Untraceable | None = None
+        self.is_over = False
+        self._given_out: list[weakref.ref[Traced]] = []
         self.computes_gradients = False  # whether a side does more than copy what needs them
         self.detaches = False  # whether derivatives miss a part of how the value changes
         self._modes = _gradient_modes()
@@ -107,7 +114,12 @@ class Trace:
         except Exception as error:  # if the function itself is at fault, its tiles raise it again
             raise self.failure or Untraceable(f"tracing it raised {error!r}") from error
         finally:
-            self.failure = Untraceable("a tensor from the trace of a kernel's function was kept")
+            self.failure, self.is_over = None, True
+
+    def check_released(self) -> None:
+        """Call it once the arguments are gone. What a function keeps for later must be real."""
+        if any(one() is not None for one in self._given_out):
+            raise Untraceable("it keeps a tensor for later, in an attribute or by checkpoint")
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
         if func in _FACTS or (func in _SIZES and self._may_read_sizes):
@@ -122,9 +134,10 @@ class Trace:
         self.detaches |= func in _DETACHING
         if func is Tensor.to and len(args) == 2 and args[1] is args[0].dtype and not kwargs:
             return args[0]
+        if func in _CONVERSIONS and not isinstance(args[0], Traced):  # as in `weight.to(x)`
+            return func(*map(_blank, args), **{name: _blank(t) for name, t in kwargs.items()})
         if func in _FACTORIES:
-            empty = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
-            return func(empty, *args[1:], **kwargs)
+            return func(_blank(args[0]), *args[1:], **kwargs)
         if (side := self._only_side(given)) is not None:
             out = self._on_one_side(func, args, kwargs, side)
             if out is not None:
@@ -254,6 +267,7 @@ class Trace:
             shape, device = value.shape, value.device
         out = stand_in(Traced, shape, value.dtype, device)
         out.owner, out.value, out.side, out.has_views = self, value, side, has_views
+        self._given_out.append(weakref.ref(out))
         return out
 
 
@@ -294,6 +308,27 @@ def _real(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_real, value))
     return value.value if isinstance(value, Traced) else value
+
+
+def _blank(value: Any) -> Any:
+    """In place of a stand-in of which only the dtype and the device are read."""
+    if not isinstance(value, Traced):
+        return value
+    return torch.empty(0, dtype=value.dtype, device=value.device)
+
+
+def _kept(value: Any) -> Any:
+    """A stand-in that outlives its trace acts as its real tensor, if it has one."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_kept, value))
+    if not (isinstance(value, Traced) and value.owner.is_over):
+        return value
+    if isinstance(value.value, Pairwise):
+        raise RuntimeError(
+            "This tensor has no values, because a kernel's function kept it while it was traced. "
+            "Call the function yourself to see its values on pairs of points."
+        )
+    return value.value
 
 
 def _name(func: Any) -> str:

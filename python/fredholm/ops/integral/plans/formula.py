@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -68,9 +69,11 @@ class FormulaPlan(TiledPlan):
         u = sources.u
         assert u is not None
         trace = Trace(_columns(queries, sources), may_read_sizes=may_read_sizes)
-        x, u_x = (trace.argument("query", t) for t in (queries.points, queries.u))
-        y, u_y = (trace.argument("source", t) for t in (sources.points, u))
-        k = trace.result(self.on_pairs(u.dtype), (x, y, u_x, u_y)).nodes[0, 0, 0]
+        given = zip(
+            ("query", "source") * 2, (queries.points, sources.points, queries.u, u), strict=True
+        )
+        k = trace.result(self.on_pairs(u.dtype), [*starmap(trace.argument, given)]).nodes[0, 0, 0]
+        trace.check_released()
         sizes = (k.shape[-1], u.shape[2])
         fits = k.ndim == 1
         if self.description.kernel._multiplies:
