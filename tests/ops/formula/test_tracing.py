@@ -40,6 +40,19 @@ def through_a_view(x, y, u):
     return gap
 
 
+def under_a_view(x, y, u):
+    x = x.clone()
+    own, other = torch.broadcast_tensors(x, y)
+    x[..., 0].mul_(2)
+    return own - other
+
+
+def through_einsum(x, y, u):
+    gap = x - y
+    torch.einsum("...i->...i", gap).add_(2)
+    return gap
+
+
 def swallowing(x, y, u):
     try:
         return (x - y).cumsum(-1)
@@ -64,6 +77,8 @@ UNTRACEABLE = {
     "custom autograd": lambda x, y, u: Reversed.apply(x - y) * Reversed.apply(u),
     "no_grad": without_grad,
     "mul in place": through_a_view,
+    "after a view": under_a_view,
+    "add in place": through_einsum,
     "uses cumsum": swallowing,
     "value per pair": lambda x, y, u: TABLE * (x - y),
     "uses half": lambda x, y, u: (x - y).detach().half() * u,

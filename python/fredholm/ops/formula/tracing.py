@@ -97,6 +97,7 @@ class Trace:
         self.detaches = False  # whether derivatives miss a part of how the value changes
         self._modes = _gradient_modes()
         self._lifted: dict[int, tuple[Tensor, Any]] = {}
+        self._viewed: set[str | None] = set()  # the sides of which there is a view for all pairs
         self._spent, self._samples = 0, 1
 
     def argument(self, side: str, t: Tensor | None) -> Traced | None:
@@ -204,6 +205,8 @@ class Trace:
         return side
 
     def _on_one_side(self, func: Any, args: Any, kwargs: dict[str, Any], side: str) -> Any:
+        if side in self._viewed and (kwargs.get("inplace") or _is_in_place(func)):
+            raise Untraceable(f"it uses {_name(func)} in place after a view for all pairs")
         out = func(*map(_real, args), **{name: _real(t) for name, t in kwargs.items()})
         if out is None and func is Tensor.__setitem__ and isinstance(args[0], Traced):
             out = args[0].value
@@ -252,6 +255,7 @@ class Trace:
         for t in given if is_view else ():
             if isinstance(t, Traced):
                 t.has_views = True
+                self._viewed.add(t.side)
         if isinstance(out, Pairwise):
             return self._wrapped(out, None, has_views=is_view)
         return type(out)([self._wrapped(one, None, has_views=is_view) for one in out])
@@ -329,6 +333,11 @@ def _kept(value: Any) -> Any:
             "Call the function yourself to see its values on pairs of points."
         )
     return value.value
+
+
+def _is_in_place(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return func in IN_PLACE or name == "__setitem__" or name == name.strip("_") + "_"
 
 
 def _name(func: Any) -> str:

@@ -101,4 +101,4 @@ RULES.update({f: functools.partial(_moved, f) for f in named(f"{_VIEWING} {_COPY
 RULES.update({f: functools.partial(_reshaped, f) for f in _RESHAPING})
 RULES[Tensor.__getitem__] = _indexed
 VIEWS.update(_RESHAPING, named(f"{_VIEWING} __getitem__ squeeze broadcast_tensors"))
-VIEWS.update(named("to type type_as detach real imag conj positive"))
+VIEWS.update(named("to type type_as detach real imag conj positive einsum"))
