@@ -188,6 +188,13 @@ def test_a_value_for_each_point_may_come_from_outside():
     assert_fused(dipole, inputs((9, 3), (7,)))
 
 
+def test_a_network_of_one_point_may_be_as_wide_as_the_mesh_is_long():
+    def function(x, y, u, first, second, last):
+        return nn.functional.linear(x @ first, second).tanh() @ last * y
+
+    assert_fused(function, inputs((3, 32), (32, 32), (32, 3), sources=32), orders=1)
+
+
 def test_the_gradient_of_a_leaf_that_is_an_expanded_view():
     x, y, weights, u = inputs()
     table = torch.ones(()).double().expand(7, 9, 1).requires_grad_()

@@ -38,6 +38,7 @@ _FACTORIES = {
     Tensor.new_zeros,
 }
 _CONVERSIONS = {Tensor.to, Tensor.type_as}
+_PRODUCTS = set(named("linear matmul"))
 _COPIES = {Tensor.clone, Tensor.to, Tensor.double, *VIEWS}
 _DETACHING = set(named("detach detach_ data"))
 
@@ -139,7 +140,7 @@ class Trace:
             return func(*map(_blank, args), **{name: _blank(t) for name, t in kwargs.items()})
         if func in _FACTORIES:
             return func(_blank(args[0]), *args[1:], **kwargs)
-        if (side := self._only_side(given)) is not None:
+        if (side := self._only_side(func, given)) is not None:
             out = self._on_one_side(func, args, kwargs, side)
             if out is not None:
                 return out
@@ -191,12 +192,14 @@ class Trace:
         if dtype in (torch.float64, torch.complex128):
             self.columns.dtype = torch.float64
 
-    def _only_side(self, given: list[Tensor]) -> str | None:
+    def _only_side(self, func: Any, given: list[Tensor]) -> str | None:
         """The side on which all of them lie. A tensor from outside may hold one value per point."""
         traced = [t for t in given if isinstance(t, Traced)]
         side = traced[0].side
         if side is None or any(t.side != side for t in traced):
             return None
+        if func in _PRODUCTS and given[0].dim() > 3 and all(t.dim() <= 2 for t in given[1:]):
+            return side  # a layer's width may equal the number of points
         other = "source" if side == "query" else "query"
         place, count = _AXES[other] - traced[0].dim(), self.columns.counts[other]
         for t in given:
