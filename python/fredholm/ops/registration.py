@@ -317,7 +317,10 @@ def is_eager() -> bool:
 
 def may_vary(t: Tensor) -> bool:
     """False only if no derivative in `t` can be asked for."""
-    if torch._C._are_functorch_transforms_active() or torch._unpack_dual(t, 0)[1] is not None:
+    if torch._C._are_functorch_transforms_active():
+        return True
+    # The batches of `is_grads_batched` cannot be unpacked.
+    if torch._C._functorch.is_legacy_batchedtensor(t) or torch._unpack_dual(t, 0)[1] is not None:
         return True
     return t.requires_grad and torch.is_grad_enabled()
 

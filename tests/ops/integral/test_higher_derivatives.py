@@ -167,3 +167,16 @@ def test_a_networks_second_derivatives_take_memory_linear_in_the_points(activati
     kernel = fh.kernels.MLP(sequential([5, 32, 32, 1], activation), ("x", "y", "u_y"))
     small, large = (megabytes_of_a_loss_on_slopes(kernel, n) for n in (128, 256))
     assert large < 2.2 * small and large < 30
+
+
+@pytest.mark.parametrize(
+    "kernel", [fh.kernels.Gaussian(0.5), fh.kernels.Linear(lambda x, y: (x - y).cos())]
+)
+def test_a_vectorized_hessian(kernel):
+    y, weights, u = torch.rand(5, 2).double(), torch.rand(5).double(), torch.rand(1, 2, 5).double()
+
+    def loss(y):
+        return fh.kernel_integral(kernel, u, fh.Points(y, weights)).square().sum()
+
+    hessian = torch.autograd.functional.hessian
+    torch.testing.assert_close(hessian(loss, y, vectorize=True), hessian(loss, y))

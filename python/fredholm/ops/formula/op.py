@@ -80,8 +80,11 @@ def _native(
 
 def _followed(t: Tensor, row: Row, other: Tensor, other_row: Row) -> Tensor:
     """The rows of `Row.followed_by`."""
-    own, theirs = len(row.features), len(other_row.features)
-    return torch.cat([t[..., :own], other[..., :theirs], t[..., own:], other[..., theirs:]], 2)
+    own, theirs = (  # a slice of everything would fail under `is_grads_batched`
+        one.split([len(r.features), one.shape[2] - len(r.features)], 2)
+        for one, r in ((t, row), (other, other_row))
+    )
+    return torch.cat([own[0], theirs[0], own[1], theirs[1]], 2)
 
 
 def formula_vjp(
