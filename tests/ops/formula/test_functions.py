@@ -66,7 +66,24 @@ def in_place(x, y, u, a):
     return functional.leaky_relu(gap.square_() - 0.3, 0.2, inplace=True)
 
 
+def assigning(x, y, u, a):
+    gap = x - y
+    k = torch.zeros_like(gap, dtype=torch.complex128, device=gap.device)
+    k[..., 0] = -gap[..., 1] * 1j
+    k[..., 1:] = (gap * u + 0j)[..., :2]
+    k[..., 2:] = x[..., :1] * 2j
+    k[gap.norm(dim=-1) < 0.5] = 0.3
+    k[gap > 0.4] = a[0, 0] + 1j
+    return k * u
+
+
 FORMULAS = {
+    "assigning": lambda x, y, u, a: assigning(x + 0 * u, y, u, a),
+    "layers": lambda x, y, u, a: functional.dropout(
+        functional.prelu(functional.layer_norm(x - y, (3,), a[0], a[1]), a[2, :1]), training=False
+    ),
+    "distance": lambda x, y, u, a: functional.pairwise_distance(x, y, eps=0.1),
+    "repeats": lambda x, y, u, a: 2.5 ** (1j * (x - y).repeat_interleave(2, -1)),
     "operators": lambda x, y, u, a: (
         (1 - (x - y)) / 3 + 2 / (x + y) - 2 ** (x * y) + (-(x * u)) ** 3
     ),

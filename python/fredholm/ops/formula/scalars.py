@@ -329,6 +329,7 @@ COMPLEX: dict[str, Function] = {
     "log": _complex_log,
     "sqrt": _complex_sqrt,
     "pow __pow__": _complex_pow,
+    "__rpow__": lambda z, other: _complex_pow(other, z),
     "sin": lambda z: Complex(sin(z.real) * _cosh(z.imag), cos(z.real) * _sinh(z.imag)),
     "cos": lambda z: Complex(cos(z.real) * _cosh(z.imag), -(sin(z.real) * _sinh(z.imag))),
 }

@@ -340,7 +340,7 @@ def _kept(value: Any) -> Any:
 
 def _is_in_place(func: Any) -> bool:
     name = getattr(func, "__name__", "")
-    return func in IN_PLACE or name == "__setitem__" or name == name.strip("_") + "_"
+    return func in IN_PLACE or name == name.strip("_") + "_"
 
 
 def _name(func: Any) -> str:

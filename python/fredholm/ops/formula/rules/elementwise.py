@@ -39,6 +39,10 @@ def _floating(dtype: torch.dtype) -> torch.dtype:
 
 def _elementwise(name: str, function: Any, table: dict[str, Any]) -> Rule:
     def on_arrays(trace: Context, *args: Any, **kwargs: Any) -> Pairwise:
+        if name.endswith("_like") and (
+            place := {k: kwargs.pop(k) for k in ("dtype", "device") if k in kwargs}
+        ):
+            args = (args[0].to(**place), *args[1:])
         given = dict(enumerate(args)) | kwargs
         operands = {k: v for k, v in given.items() if isinstance(v, Tensor | numbers.Complex)}
         dtype, arrays = common_dtype([*operands.values()]), aligned(trace, [*operands.values()])
@@ -84,6 +88,19 @@ for _table in (
 RULES[Tensor.where] = lambda trace, a, condition, other: RULES[torch.where](
     trace, condition, a, other
 )
+
+
+@rule("dropout")
+def _dropout(trace: Context, a: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    if training and p != 0:
+        raise ValueError("it draws a number for each pair")
+    return a
+
+
+@rule("prelu")
+def _prelu(trace: Context, a: Tensor, weight: Tensor) -> Tensor:
+    """torch lays several slopes along the queries."""
+    return torch.where(a > 0, a, a * weight.view(()))
 
 
 @rule("to type type_as")

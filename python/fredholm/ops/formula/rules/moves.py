@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ..graph import ZERO
+from ..scalars import as_complex
 from .table import (
+    IN_PLACE,
     POINT_AXES,
     RULES,
     VIEWS,
@@ -18,6 +20,7 @@ from .table import (
     Pairwise,
     aligned,
     common_dtype,
+    each,
     feature_axes,
     named,
     rule,
@@ -77,6 +80,23 @@ def _reshaped(function: Any, trace: Context, a: Any, *args: Any, **kwargs: Any) 
     return Pairwise(nodes.reshape(features), a.dtype)
 
 
+def _assigned(trace: Context, a: Any, index: Any, value: Any) -> Pairwise:
+    """`a` after `a[index] = value`, for a mask and a number, or for some of the features."""
+    if isinstance(index, Tensor):
+        if index.dtype != torch.bool or index.dim() < POINT_AXES or getattr(value, "ndim", 0):
+            raise ValueError("it picks pairs")
+        mask = index[(..., *[None] * (a.dim() - index.dim()))]
+        return RULES[Tensor.masked_fill](trace, a, mask, value)
+    first, *rest = index
+    if first is not ... or len(rest) > a.dim() - POINT_AXES or {*map(type, rest)} - {int, slice}:
+        raise ValueError("it may pick points")
+    if not (a.is_floating_point() or a.is_complex()):
+        raise TypeError("it rounds the value")
+    nodes = trace.nodes(a, a.dim()).copy()
+    nodes[index] = trace.nodes(value, nodes[index].ndim)
+    return typed(each(as_complex, nodes) if a.is_complex() else nodes, a.dtype)
+
+
 @rule("squeeze")
 def _squeeze(trace: Context, a: Any, dim: Dims) -> Pairwise:
     nodes = trace.nodes(a, a.dim())
@@ -94,11 +114,15 @@ _VIEWING = (
     "select narrow unsqueeze unbind split chunk tensor_split transpose swapaxes mT "
     "permute movedim moveaxis diagonal flatten unflatten contiguous"
 )
-_COPYING = "cat concat concatenate stack flip roll repeat tile index_select diag_embed tril triu"
+_COPYING = (
+    "cat concat concatenate stack flip roll repeat repeat_interleave tile index_select "
+    "diag_embed tril triu"
+)
 _EXPANDING = named("expand expand_as broadcast_to")
 _RESHAPING = [*_EXPANDING, *named("reshape reshape_as view view_as")]
 RULES.update({f: functools.partial(_moved, f) for f in named(f"{_VIEWING} {_COPYING}")})
 RULES.update({f: functools.partial(_reshaped, f) for f in _RESHAPING})
 RULES[Tensor.__getitem__] = _indexed
+RULES[Tensor.__setitem__], IN_PLACE[Tensor.__setitem__] = _assigned, Tensor.__setitem__
 VIEWS.update(_RESHAPING, named(f"{_VIEWING} __getitem__ squeeze broadcast_tensors"))
 VIEWS.update(named("to type type_as detach real imag conj positive einsum"))

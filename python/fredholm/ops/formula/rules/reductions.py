@@ -170,6 +170,26 @@ def _cosine(trace: Context, x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -
     return (one * other).sum(dim)
 
 
+@rule("pairwise_distance")
+def _distance(
+    trace: Context, x1: Any, x2: Any, p: float = 2, eps: float = 1e-6, keepdim: bool = False
+) -> Any:
+    return torch.linalg.vector_norm(x1 - x2 + eps, p, -1, keepdim)
+
+
+@rule("layer_norm")
+def _layer_norm(
+    trace: Context, a: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    axes = tuple(range(-len(shape), 0))
+    if trace.nodes(a, a.dim()).shape[axes[0] :] != tuple(shape):
+        raise ValueError("it has another shape")
+    a = a - a.mean(axes, keepdim=True)
+    a = a * (a.square().mean(axes, keepdim=True) + eps).rsqrt()
+    a = a if weight is None else a * weight
+    return a if bias is None else a + bias
+
+
 @rule("vecdot")
 def _vecdot(trace: Context, x: Any, y: Any, *, dim: int = -1) -> Any:
     return (x.conj() * y).sum(dim)
