@@ -148,6 +148,16 @@ def test_a_function_may_use_checkpoint():
     )
 
 
+def test_a_value_of_one_point_may_be_overwritten_between_two_uses():
+    def function(x, y, u):
+        own = x.detach().clone()
+        before = own - y
+        torch.mul(x.detach(), 3, out=own)
+        return before * (own - y)
+
+    assert_fused(function, inputs())
+
+
 def test_a_hook_sees_real_tensors():
     kernel, seen = fh.kernels.Linear(lambda x, y: x - y), []
     kernel.register_forward_hook(lambda module, args, out: seen.append(out))

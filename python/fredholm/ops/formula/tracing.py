@@ -208,7 +208,8 @@ class Trace:
         return side
 
     def _on_one_side(self, func: Any, args: Any, kwargs: dict[str, Any], side: str) -> Any:
-        if side in self._viewed and (kwargs.get("inplace") or _is_in_place(func)):
+        is_in_place = _is_in_place(func, kwargs)
+        if is_in_place and side in self._viewed:
             raise Untraceable(f"it uses {_name(func)} in place after a view for all pairs")
         out = func(*map(_real, args), **{name: _real(t) for name, t in kwargs.items()})
         if out is None and func is Tensor.__setitem__ and isinstance(args[0], Traced):
@@ -223,7 +224,7 @@ class Trace:
             raise Untraceable(f"{_name(func)} makes a tensor with a value per pair")
         if min(counts) > 1 and any(t.shape[1:3] == counts for t in results):
             return None  # a view for all pairs, on which nothing may really run
-        if isinstance(args[0], Traced) and out is args[0].value:
+        if is_in_place or (isinstance(args[0], Traced) and out is args[0].value):
             self._lifted.clear()  # it may have changed in place
         if func not in _COPIES and any(t.is_floating_point() and may_vary(t) for t in results):
             self.computes_gradients = True
@@ -338,9 +339,11 @@ def _kept(value: Any) -> Any:
     return value.value
 
 
-def _is_in_place(func: Any) -> bool:
+def _is_in_place(func: Any, kwargs: dict[str, Any]) -> bool:
+    if func in IN_PLACE or kwargs.get("inplace") or kwargs.get("out") is not None:
+        return True
     name = getattr(func, "__name__", "")
-    return func in IN_PLACE or name == name.strip("_") + "_"
+    return name.endswith("_") and not name.endswith("__")
 
 
 def _name(func: Any) -> str:
