@@ -83,7 +83,8 @@ def _reshaped(function: Any, trace: Context, a: Any, *args: Any, **kwargs: Any) 
 def _assigned(trace: Context, a: Any, index: Any, value: Any) -> Pairwise:
     """`a` after `a[index] = value`, for a mask and a number, or for some of the features."""
     if isinstance(index, Tensor):
-        if index.dtype != torch.bool or index.dim() < POINT_AXES or getattr(value, "ndim", 0):
+        is_number = not isinstance(value, Tensor) or value.dim() == 0
+        if index.dtype != torch.bool or index.dim() < POINT_AXES or not is_number:
             raise ValueError("it picks pairs")
         mask = index[(..., *[None] * (a.dim() - index.dim()))]
         return RULES[Tensor.masked_fill](trace, a, mask, value)
