@@ -273,3 +273,10 @@ def test_a_branch_that_is_not_taken_has_no_gradient():
         lambda x, y, u: u / (x - y).norm(dim=-1, keepdim=True), y, y, weights, u, skip_self=True
     )
     torch.testing.assert_close(found, torch.autograd.grad(plain.sum(), [y, u]))
+
+
+def test_factors_whose_product_is_out_of_range():
+    def in_si_units(x, y, u):
+        return (x * y * 1e20) * 6.6e-34 * 1e-14 / 1e-20 / 1e-20 * 1e-13
+
+    assert_fused(in_si_units, inputs(), orders=0, dtype=torch.float32)

@@ -216,9 +216,15 @@ def _mul(a: Node, b: Node) -> Node | None:
         return a.args[0] * b.args[0]
     if a.op == "neg" and b.scope != a.scope:  # the sign joins the cheaper factor
         return a.args[0] * -b
-    if a.op == "mul" and a.scope == Scope.PAIR and a.args[1].scope | b.scope != Scope.PAIR:
-        return a.args[0] * (a.args[1] * b)  # which leaves the loop over the pairs
+    # The product of two factors leaves the loop over the pairs, unless it might leave the range.
+    is_outer = a.op == "mul" and a.scope == Scope.PAIR != a.args[1].scope | b.scope
+    if is_outer and (_is_modest(a.args[1]) or _is_modest(b)):
+        return a.args[0] * (a.args[1] * b)
     return None
+
+
+def _is_modest(a: Node) -> bool:
+    return a.op == "constant" and 1 / 16 <= abs(a.value) <= 16
 
 
 def _div(a: Node, b: Node) -> Node | None:
