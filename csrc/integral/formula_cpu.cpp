@@ -38,7 +38,8 @@ void interpret(const Formula& args, const Block& block, Index begin, Index end, 
   for (const Instruction* step = steps + begin; step < steps + end; ++step) {
     T* target = registers.at(step->target);
     const T* operand = registers.at(step->operands[0].address);
-    const auto [first, second] = step->places;
+    const Index first = step->places[0];
+    const Index second = step->places[1];
     switch (static_cast<Opcode>(step->opcode)) {
       case Opcode::kConstant:
         for (Index k = 0; k < Registers<T>::kRow; ++k)
