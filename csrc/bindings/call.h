@@ -12,6 +12,7 @@
 #include "bindings/signals.h"
 #include "integral/args.h"
 #include "integral/formula_args.h"
+#include "mesh/args.h"
 #include "partition/args.h"
 #include "solver/args.h"
 #include "spectral/args.h"
@@ -91,6 +92,7 @@ Struct make(const Fields& fields) {
 }
 
 void bind_integral(pybind11::module_& module);
+void bind_mesh(pybind11::module_& module);
 void bind_partition(pybind11::module_& module);
 void bind_replay(pybind11::module_& module);
 void bind_solver(pybind11::module_& module);

@@ -18,6 +18,7 @@ PYBIND11_MODULE(FH_MODULE, module) {
   module.attr("cuda_toolkit") = "";
 #endif
   fredholm::bind_integral(module);
+  fredholm::bind_mesh(module);
   fredholm::bind_partition(module);
   fredholm::bind_replay(module);
   fredholm::bind_solver(module);

@@ -1,7 +1,7 @@
 """Fused PyTorch ops for learning maps between functions."""
 
 from . import bases, interop, kernels, nn
-from .domains import Domain, Grid, Points, Sharded, integrate, quadrature_nodes, resample
+from .domains import Domain, Grid, Points, Sharded, integrate, quadrature_nodes
 from .nn.certificates import Certificate, certify
 from .ops import (
     Holder,
@@ -10,15 +10,19 @@ from .ops import (
     analyze,
     blend,
     distances,
+    divergence,
     epsilon_net,
     find_neighbors,
     force_path,
     gavurin_integral,
+    gradient,
     kernel_integral,
+    laplacian,
     leray_schauder,
     norm,
     partition_of_unity,
     record_paths,
+    resample,
     synthesize,
 )
 from .solvers import ConvergenceError, Solution, logdet, solve
@@ -41,14 +45,17 @@ __all__ = [
     "blend",
     "certify",
     "distances",
+    "divergence",
     "epsilon_net",
     "find_neighbors",
     "force_path",
     "gavurin_integral",
+    "gradient",
     "integrate",
     "interop",
     "kernel_integral",
     "kernels",
+    "laplacian",
     "leray_schauder",
     "logdet",
     "nn",

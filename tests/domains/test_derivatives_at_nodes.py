@@ -7,8 +7,8 @@ import torch
 from numpy.polynomial import Legendre, Polynomial
 
 import fredholm as fh
-from fredholm.domains.interpolation import moved
 from fredholm.domains.rules import NODE_COUNTS
+from fredholm.ops.resampling import moved
 from oracles import assert_close
 
 F64 = torch.float64

@@ -2,9 +2,8 @@
 
 from .domain import Domain, integrate
 from .grid import Grid
-from .interpolation import resample
 from .node_count import quadrature_nodes
 from .points import Points
 from .sharded import Sharded
 
-__all__ = ["Domain", "Grid", "Points", "Sharded", "integrate", "quadrature_nodes", "resample"]
+__all__ = ["Domain", "Grid", "Points", "Sharded", "integrate", "quadrature_nodes"]

@@ -1,41 +1,29 @@
-"""Partial derivatives of sampled functions, for the Sobolev and Hölder norms."""
+"""Partial derivatives on grids."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from .domain import Domain
 from .grid import Grid
-from .local_fit import local_fit, multi_indices
-from .points import Points
 from .rules import POLYNOMIAL_RULES
 from .stencils import apply_local, barycentric_weights, local_weights
 from .tiles import map_tiles
 
 
-def derivatives(u: Tensor, domain: Domain, order: int) -> Tensor:
-    """All derivatives up to `order`, as (batch, channels, terms, n) in `multi_indices` order."""
-    if order == 0:
-        return u.flatten(2)[:, :, None]
-    if isinstance(domain, Points):
-        return local_fit(u, domain, domain._finite_points(), order)
-    assert isinstance(domain, Grid)
-    if domain.rule != "left" and min(domain.shape) <= order:
-        raise ValueError(
-            f"domain has shape {domain.shape}, but a derivative of order {order} needs more than "
-            f"{order} nodes on every axis. Refine the grid or lower the order of the norm."
-        )
-    terms = []
-    for exponents in multi_indices(domain._dimension, order):
-        term = u
-        for axis, times in enumerate(exponents):
-            if times > 0:
-                low, high = domain.bounds[axis]
-                term = _along_axis(term.movedim(2 + axis, -1), domain, axis, times)
-                term = term.movedim(-1, 2 + axis) / (high - low) ** times
-        terms.append(term.flatten(2))
-    return torch.stack(terms, 2)
+def grid_derivative(u: Tensor, grid: Grid, exponents: tuple[int, ...]) -> Tensor:
+    for axis, order in enumerate(exponents):
+        if order == 0:
+            continue
+        if grid.rule != "left" and grid.shape[axis] <= order:
+            raise ValueError(
+                f"domain has shape {grid.shape}, but a derivative of order {order} needs more than "
+                f"{order} nodes on every axis. Refine the grid or lower the order."
+            )
+        low, high = grid.bounds[axis]
+        u = _along_axis(u.movedim(2 + axis, -1), grid, axis, order).movedim(-1, 2 + axis)
+        u = u / (high - low) ** order
+    return u
 
 
 def _along_axis(u: Tensor, grid: Grid, axis: int, order: int) -> Tensor:

@@ -1,32 +1,25 @@
-"""Moving functions from one domain to another."""
+"""Each domain's interpolant."""
 
 import math
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from . import refinement
 from .checks import holds, widened
 from .domain import Domain, check_function, check_query
+from .fitting.first_format import linear_fit
+from .fitting.stencils import Gather, interpolated, plain_gather
 from .grid import Grid
-from .local_fit import local_fit
 from .points import Points
 from .stencils import apply_local, global_weights, is_global, local_weights
 from .tiles import map_tiles
 
+_LONG = 512
 
-def resample(u: Tensor, domain: Domain, query: Domain) -> Tensor:
-    """Interpolates (batch, channels, *domain.shape) to (batch, channels, *query.shape).
 
-    The interpolant follows the domain: trigonometric on a left grid, the global polynomial on Gauss
-    and Clenshaw-Curtis nodes, piecewise cubic on the other grids, and a local linear fit on
-    `Points`. Beyond the domain it continues, periodically on a left grid. Nothing is filtered on
-    the way to a coarser domain. The result is 0 at absent query points.
-
-    >>> coarse, fine = fh.Grid(3, rule="gauss"), fh.Grid(3, rule="trapezoid")
-    >>> fh.resample(coarse.points.T[None] ** 2 + 1, coarse, fine)
-    tensor([[[1.0000, 1.2500, 2.0000]]], dtype=torch.float64)
-    """
+def interpolate(u: Tensor, domain: Domain, query: Domain, gather: Gather = plain_gather) -> Tensor:
+    """`fh.resample`, which passes a native `gather`."""
     check_function(u, domain)
     check_query(u, domain, query)
     if query is domain or (isinstance(query, Grid) and query == domain):
@@ -40,24 +33,14 @@ def resample(u: Tensor, domain: Domain, query: Domain) -> Tensor:
                 out = _along_axis(out.movedim(2 + axis, -1), domain, query, axis).movedim(
                     -1, 2 + axis
                 )
+        elif isinstance(domain, Points):
+            given, at = (widened(u), domain), precise_points(query, u.device)
+            is_old = domain._has_first_fit
+            out = linear_fit(*given, at) if is_old else interpolated(*given, query, at, gather)
         else:
+            assert isinstance(domain, Grid)
             out = _at_points(widened(u), domain, precise_points(query, u.device))
     return query._masked(out.reshape(*u.shape[:2], *query.shape)).to(u.dtype).contiguous()
-
-
-def moved(u: Tensor, domain: Domain, query: Domain) -> Tensor:
-    """`resample` with 0 at absent points, and without the fit if both have the same `Points`."""
-    check_function(u, domain)
-    check_query(u, domain, query)
-    same = (
-        isinstance(domain, Points)
-        and isinstance(query, Points)
-        and domain.shape == query.shape
-        and not (domain.points.requires_grad or query.points.requires_grad)
-        and forward_ad._current_level < 0  # or the points may have a tangent
-        and holds((domain.points == query.points).all(-1) & domain._present() | ~query._present())
-    )
-    return query._masked(u) if same or query is domain else resample(u, domain, query)
 
 
 def precise_points(domain: Domain, device: torch.device) -> Tensor:
@@ -74,35 +57,31 @@ def _along_axis(u: Tensor, grid: Grid, query: Grid, axis: int) -> Tensor:
         if count == wanted:
             return u
         if grid.rule == "left":
-            return _periodic(u, wanted)
+            return refinement.periodic(u, wanted)
     x = (start - low + (end - start) * query._axis(axis, u.device)) / (high - low)
     if not is_global(grid):
         return apply_local(u, *local_weights(grid, axis, x))
+    if _is_long(grid, axis, x):
+        rows = refinement.refined_at(u.reshape(1, -1, count), grid.rule, x[None])
+        return rows.view(*u.shape[:-1], wanted)
     pieces = map_tiles(
         lambda piece: u @ global_weights(grid, axis, x[piece]).T.to(u.dtype), wanted, count
     )
     return torch.cat(list(pieces), -1)
 
 
-def _periodic(u: Tensor, wanted: int) -> Tensor:
-    """Through the FFT, to the first multiple of `wanted` nodes that loses no mode."""
-    count = u.shape[-1]
-    if count % wanted == 0:
-        return u[..., :: count // wanted]
-    step = count // wanted + 1
-    spectrum = torch.fft.rfft(u, norm="forward")
-    if count % 2 == 0:  # the Nyquist mode becomes a pair of modes
-        spectrum = torch.cat([spectrum[..., :-1], spectrum[..., -1:] / 2], -1)
-    return torch.fft.irfft(spectrum, wanted * step, norm="forward")[..., ::step]
+def _is_long(grid: Grid, axis: int, x: Tensor) -> bool:
+    """Whether to refine the axis for these places. Only a periodic interpolant continues so."""
+    if grid.rule not in refinement.RULES or min(grid.shape[axis], x.shape[-1]) < _LONG:
+        return False
+    return grid.rule == "left" or bool(holds((x >= -1e-15) & (x <= 1 + 1e-15)))
 
 
-def _at_points(u: Tensor, domain: Domain, points: Tensor) -> Tensor:
-    if not isinstance(domain, Grid):
-        assert isinstance(domain, Points)
-        return local_fit(u, domain, points, 0)[:, :, 0]
-    grid = domain
+def _at_points(u: Tensor, grid: Grid, points: Tensor) -> Tensor:
     unit = [(points[..., a] - low) / (high - low) for a, (low, high) in enumerate(grid.bounds)]
     batch, channels = u.shape[:2]
+    if len(unit) == 1 and _is_long(grid, 0, unit[0]):
+        return refinement.refined_at(u, grid.rule, unit[0])
 
     def contract(piece: slice) -> Tensor:
         out = u.reshape(batch, -1, grid.shape[-1]) @ global_weights(

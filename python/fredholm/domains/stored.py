@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .constants import isolated
 from .domain import Domain
+from .fitting.meshes import is_readable
 from .grid import Grid
-from .interpolation import resample
+from .interpolation import interpolate
 from .points import Points
 
 
@@ -53,11 +55,21 @@ class DomainKeeper(nn.Module):
         if isinstance(domain, Points):
             with torch.inference_mode(False):
                 points, weights = (t.detach().clone() for t in (domain.points, domain.weights))
-                domain = Points(points, weights, domain.bounds)
+                domain = _stored(
+                    points, weights, domain.bounds, has_first_fit=domain._has_first_fit
+                )
         self.domain = domain
 
     def _domain_on(self, device: torch.device) -> Domain | None:
-        return self.domain.to(device) if isinstance(self.domain, Points) else self.domain
+        if not isinstance(self.domain, Points):
+            return self.domain
+        if (
+            self.domain.points.device != device
+            and is_readable(self.domain.points)
+            and device.type != "meta"
+        ):
+            self.domain = isolated(self.domain.to, device)  # for good, so that its stencils stay
+        return self.domain.to(device)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -70,7 +82,9 @@ class DomainKeeper(nn.Module):
         else:
             # Copies, or safetensors would drop them wherever a shared module appears again.
             fields = {
-                "settings": encoded({"bounds": domain.bounds}),
+                "settings": encoded(
+                    {"bounds": domain.bounds, "has_first_fit": domain._has_first_fit}
+                ),
                 "points": domain.points.clone(),
                 "weights": domain.weights.clone(),
             }
@@ -93,7 +107,14 @@ def take_domain(state_dict: dict[str, Tensor], prefix: str) -> Domain | None:
         settings = _settings_of_first_format(start, fields)
     if "rule" in settings:
         return Grid(**settings)
-    return Points(fields["points"], fields["weights"], **settings)
+    return _stored(fields["points"], fields["weights"], **settings)
+
+
+def _stored(points: Tensor, weights: Tensor, bounds: Any, *, has_first_fit: bool = True) -> Points:
+    """A checkpoint that does not name its interpolant has the first one."""
+    domain = Points(points, weights, bounds)
+    object.__setattr__(domain, "_has_first_fit", has_first_fit)
+    return domain
 
 
 def _settings_of_first_format(start: str, fields: dict[str, Tensor]) -> dict[str, Any]:
@@ -133,7 +154,7 @@ class StoredFunctions(DomainKeeper):
     def on(self, query: Domain, batch: int) -> Tensor:
         """The functions as (1 or batch, count, *query.shape)."""
         meshes = 1 if query._meshes() == 1 else batch
-        return resample(self.values.expand(meshes, *self.values.shape), self.own_domain(), query)
+        return interpolate(self.values.expand(meshes, *self.values.shape), self.own_domain(), query)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         domain, values = take_domain(state_dict, prefix), state_dict.get(f"{prefix}values")

@@ -1,10 +1,13 @@
 """Work on many points in pieces, so that memory stays linear in the points."""
 
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+Result = TypeVar("Result")
 
 _TILE_ENTRIES = 1 << 22
 
@@ -20,10 +23,10 @@ def tiles(count: int, entries_each: int, least: int = 1) -> list[slice]:
 
 
 def map_tiles(
-    function: Callable[[slice], Tensor], count: int, entries_each: int
-) -> Iterator[Tensor]:
+    function: Callable[[slice], Result], count: int, entries_each: int, least: int = 1
+) -> Iterator[Result]:
     """Yields function(piece). With several pieces, backward recomputes each one's temporaries."""
-    pieces = tiles(count, entries_each)
+    pieces = tiles(count, entries_each, least)
     for piece in pieces:
         if len(pieces) > 1 and torch.is_grad_enabled():
             yield checkpoint(function, piece, use_reentrant=False)

@@ -10,9 +10,9 @@ from torch.utils import _pytree as pytree
 
 from .._user_code import current
 from ..bases.basis import MAX_AXES
-from ..domains import resample
 from ..domains.checks import check_count, check_counts
 from ..domains.grid import unit_grid
+from ..ops.resampling import resample
 from .convolution import axes_of, check_grid_input, convolve, kept_modes, output_size
 
 

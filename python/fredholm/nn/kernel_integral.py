@@ -2,11 +2,12 @@
 
 from torch import Tensor, nn
 
-from ..domains import Domain, resample
+from ..domains import Domain
 from ..domains.checks import check_count, check_flag, check_positive, real_part
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral import Neighbors, kernel_integral
 from ..ops.integral.dispatch import check_causal
+from ..ops.resampling import resample
 from .inputs import check_input, required_domain
 
 

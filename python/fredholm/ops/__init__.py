@@ -1,10 +1,12 @@
 """The ops: checks, registration with torch, native calls and plain-torch twins."""
 
+from .calculus import divergence, gradient, laplacian
 from .gavurin import gavurin_integral
 from .integral import Neighbors, find_neighbors, kernel_integral
 from .norms import Holder, Sobolev, norm
 from .partition import blend, distances, epsilon_net, leray_schauder, partition_of_unity
 from .paths import force_path, record_paths
+from .resampling import resample
 from .spectral import analyze, synthesize
 
 __all__ = [
@@ -14,14 +16,18 @@ __all__ = [
     "analyze",
     "blend",
     "distances",
+    "divergence",
     "epsilon_net",
     "find_neighbors",
     "force_path",
     "gavurin_integral",
+    "gradient",
     "kernel_integral",
+    "laplacian",
     "leray_schauder",
     "norm",
     "partition_of_unity",
     "record_paths",
+    "resample",
     "synthesize",
 ]

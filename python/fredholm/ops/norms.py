@@ -7,13 +7,14 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from ..domains import Domain, Points, Sharded
+from ..domains import Domain, Grid, Points, Sharded
 from ..domains.checks import check_count, widened
 from ..domains.collectives import joined_norms
-from ..domains.derivatives import derivatives
 from ..domains.domain import check_function, rescaled
 from ..domains.interpolation import precise_points
 from ..domains.tiles import exact_distances, tiles
+from .calculus import derivatives
+from .integral.sides import extreme_volume
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,7 @@ def norm(u: Tensor, domain: Domain, norm: Norm = 2) -> Tensor:
     """The norm of each sample, from (batch, channels, *domain.shape) to (batch,).
 
     `norm` is p >= 1 for (sum over channels and points of w |u|^p)^(1/p), math.inf, `Sobolev` or
-    `Holder`. Derivatives are spectral on left, Gauss and Clenshaw-Curtis grids, fourth-order
-    differences on the other grids, and local polynomial fits on `Points`.
+    `Holder`. Derivatives are taken as in `fh.gradient`.
 
     >>> grid = fh.Grid(9, rule="trapezoid")
     >>> fh.norm(grid.points.T[None] ** 2, grid, fh.Holder(1, 1.0))
@@ -84,8 +84,11 @@ def _norm(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
         weights, root = domain._scaled_measure(u, p)
         # On a card, TF32 could round the products that differentiate. On a scaled domain, the
         # derivatives may leave the range of a precision in which their norm still fits.
-        is_precise = k > 0 and (u.is_cuda or root is not None)
-        terms = norm_terms(u.double() if is_precise else widened(u), domain, k)
+        is_precise = k > 0 and (
+            extreme_volume(domain, widened(u)) is not None
+            or (u.is_cuda and isinstance(domain, Grid))
+        )
+        terms = derivatives(u.double() if is_precise else widened(u), domain, k)
         sums = lebesgue(terms.flatten(1, 2), weights.flatten(2), p)
         result = rescaled(sums[:, None], root)[:, 0]
         if isinstance(norm, Holder):
@@ -98,12 +101,6 @@ def order_and_exponent(norm: Norm) -> tuple[int, float]:
         return norm.k, norm.p if isinstance(norm, Sobolev) else math.inf
     _check_exponent("norm", norm, ", fh.Sobolev(k) or fh.Holder(k, alpha)")
     return 0, norm
-
-
-def norm_terms(u: Tensor, domain: Domain, order: int) -> Tensor:
-    """The derivatives up to `order`, as (batch, channels, terms, n), with 0 at absent points."""
-    terms = derivatives(domain._masked(u), domain, order)
-    return domain._masked(terms.flatten(1, 2)).view_as(terms) if order > 0 else terms
 
 
 def highest_terms(terms: Tensor, domain: Domain, order: int) -> Tensor:

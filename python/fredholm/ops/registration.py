@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from .replay import replayed
 
 Shape = tuple[int, ...]
 Op = Callable[..., Any]
+Result = TypeVar("Result")
 
 _library = torch.library.Library("fredholm", "FRAGMENT")
 _REMEMBERED_CALLS = 256
@@ -308,6 +309,13 @@ def may_break_graph() -> bool:
 
 # As by `assume_constant_result`, which would import the compiler.
 may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def outside_graph(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For one that is faster in Python. It stays inside a compiled graph that must be whole."""
+    if torch.compiler.is_dynamo_compiling() and may_break_graph():
+        return torch.compiler.disable(function)
+    return function
 
 
 def is_eager() -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..domains import Domain, resample
+from ..domains import Domain
 from ..domains.checks import real_part, widened
 from ..domains.domain import check_function, check_query
 from ..kernels.kernel import Kernel
@@ -16,6 +16,7 @@ from ..ops.integral.geometry import Reach
 from ..ops.integral.select import prepare
 from ..ops.modules import snapshot
 from ..ops.precision import full_precision
+from ..ops.resampling import resample
 from .adjoint import with_gradient
 from .failure import ConvergenceError
 from .operator import Operator

@@ -5,10 +5,11 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from ...domains import Domain, Grid, resample
+from ...domains import Domain, Grid
 from ...domains.interpolation import precise_points
 from ...ops import distances, partition_of_unity
 from ...ops.pointwise import linear
+from ...ops.resampling import resample
 from ...solvers.chord import Inverse
 from ..certificates.spaces import noise
 from ..operator_layer import OperatorLayer

@@ -10,12 +10,12 @@ from ...domains.checks import (
     check_real,
     widened,
 )
-from ...domains.interpolation import moved
 from ...domains.stored import decoded, encoded
 from ...ops.norms import Holder, Norm, Sobolev, order_and_exponent
 from ...ops.partition import distances
 from ...ops.partition.metric import check_vectors
 from ...ops.partition.unity import Radius, check_outside, checked_radii, working_weights
+from ...ops.resampling import moved
 from .centers import check_samples
 from .functions import Functions
 from .resizable import Resizable

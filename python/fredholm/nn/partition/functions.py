@@ -10,8 +10,9 @@ from ..._user_code import current
 from ...domains import Domain
 from ...domains.checks import widened
 from ...domains.domain import check_query
-from ...domains.interpolation import moved, precise_points
+from ...domains.interpolation import precise_points
 from ...domains.stored import DomainKeeper, take_domain
+from ...ops.resampling import moved
 from .resizable import Resizable
 
 KINDS = ("fixed", "trainable", "network")

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from ... import kernels
 from ...domains import Domain, integrate
 from ...domains.checks import widened
-from ...domains.interpolation import moved, precise_points
+from ...domains.interpolation import precise_points
 from ...ops import kernel_integral
+from ...ops.resampling import moved
 from ..inputs import first_parameter
 
 

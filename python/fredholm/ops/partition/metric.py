@@ -9,7 +9,8 @@ from ...domains import Domain, Points, Sharded
 from ...domains.checks import check_real, widened, working_dtype
 from ...domains.collectives import joined_norms
 from ...domains.domain import check_function, rescaled
-from ..norms import Holder, Norm, highest_terms, norm_terms, order_and_exponent, sharded_exponent
+from ..calculus import derivatives
+from ..norms import Holder, Norm, highest_terms, order_and_exponent, sharded_exponent
 from .holder import seminorm_distances
 from .lp import lp_distances
 
@@ -101,9 +102,9 @@ class Metric:
             count = math.comb(self.domain._dimension + self.order, self.order)
             return wide.flatten(2)[:, :, None].expand(-1, -1, count, -1)
         if self.order == 0:
-            return norm_terms(wide, self.domain, 0)
+            return derivatives(wide, self.domain, 0)
         # In float32, the derivatives' rounding would swamp those of a small difference.
-        terms = norm_terms(u.double(), self.domain, self.order)
+        terms = derivatives(u.double(), self.domain, self.order)
         # They take the root now, since on a tiny box they would overflow without it.
         return rescaled(terms, self._root).to(wide.dtype)
 

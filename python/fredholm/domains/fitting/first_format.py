@@ -1,38 +1,25 @@
-"""Values and derivatives from scattered points, by moving least squares."""
+"""The interpolant of the functions that a checkpoint of format 0.1 stores on `Points`.
 
-import itertools
+Its model was trained with this one, and must still give the same outputs.
+"""
+
 import math
 
 import torch
 from torch import Tensor
 
-from .points import Points
-from .tiles import exact_distances, map_tiles
+from ..points import Points
+from ..tiles import exact_distances, map_tiles
 
 
-def multi_indices(dimension: int, degree: int) -> list[tuple[int, ...]]:
-    """The exponents of all monomials up to `degree`, by increasing degree."""
-    return [
-        tuple([axes.count(axis) for axis in range(dimension)])
-        for order in range(degree + 1)
-        for axes in itertools.product(*[range(dimension)] * order)
-        if list(axes) == sorted(axes)  # torch.compile cannot trace combinations_with_replacement
-    ]
+def linear_fit(u: Tensor, domain: Points, at: Tensor) -> Tensor:
+    """The values at (1 or batch, q, d), by a plane through the nearest present points.
 
-
-def local_fit(u: Tensor, domain: Points, at: Tensor, order: int) -> Tensor:
-    """Derivatives up to `order` at `at`, (1 or batch, q, d), as (batch, channels, terms, q).
-
-    A polynomial of degree order + 1 is fitted to the nearest present points. Their influence is
-    nearly infinite at distance 0 and vanishes at the farthest, so the fit interpolates and is
-    continuous. A small ridge leaves alone the directions in which the points do not spread.
+    Their influence is nearly infinite at distance 0 and vanishes at the farthest. A small ridge
+    leaves alone the directions in which the points do not spread.
     """
-    count, dimension = domain.shape[0], domain._dimension
-    if count == 0:
-        raise ValueError("domain has no points, so there is nothing to interpolate.")
-    exponents = multi_indices(dimension, order + 1)
-    wanted = math.comb(dimension + order, order)
-    neighbours = min(count, 3 * len(exponents) + 1)
+    count, terms = domain.shape[0], domain._dimension + 1
+    neighbours = min(count, 3 * terms + 1)
     sources, at, present = domain._finite_points().double(), at.double(), domain._present()
     meshes = torch.broadcast_shapes(sources.shape[:1], at.shape[:1], present.shape[:1])[0]
     sources, at, present = (t.expand(meshes, *t.shape[1:]) for t in (sources, at, present))
@@ -59,17 +46,7 @@ def local_fit(u: Tensor, domain: Points, at: Tensor, order: int) -> Tensor:
         others = torch.where(is_nearest, 0, taper / torch.where(is_nearest, 1, gaps))
         total = (own + gap * others).sum(-1, keepdim=True).clamp_min(1e-300)
         own, others = own / total, others / total
-        scaled = (offsets * reach.rsqrt()[..., None]).unbind(-1)
-        monomials = torch.stack(
-            [
-                math.prod(
-                    [x**p for x, p in zip(scaled, e, strict=True) if p],
-                    start=torch.ones_like(squares),
-                )
-                for e in exponents[1:]
-            ],
-            -2,
-        )
+        monomials = (offsets * reach.rsqrt()[..., None]).mT
         steps = monomials - monomials[..., :1]
         drift = (steps * others[..., None, :]).sum(-1, keepdim=True)
         centred = steps - gap[..., None] * drift
@@ -79,11 +56,8 @@ def local_fit(u: Tensor, domain: Points, at: Tensor, order: int) -> Tensor:
         ridge = 1e-12 * gram.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) + 1e-100
         definite = gram + ridge.expand(gram.shape[:-1]).diag_embed()
         slopes, _ = torch.linalg.solve_ex(definite, weighted)  # `solve` would wait for a GPU
-        rows = [own + gap * others - (mean * slopes).sum(-2)]
-        for term, e in enumerate(exponents[1:wanted]):
-            factorial = math.prod([math.factorial(p) for p in e])
-            rows.append(slopes[..., term, :] * factorial * reach.pow(-sum(e) / 2))
-        return (torch.stack(rows, -2) @ values[sample, nearest].double()).to(u.dtype)
+        row = own + gap * others - (mean * slopes).sum(-2)
+        return (row[..., None] * values[sample, nearest].double()).sum(2).to(u.dtype)
 
-    entries = max(meshes * count, len(u) * neighbours * (u.shape[1] + len(exponents)))
-    return torch.cat(list(map_tiles(fit, at.shape[1], entries)), 1).permute(0, 3, 2, 1)
+    entries = max(meshes * count, len(u) * neighbours * (u.shape[1] + terms))
+    return torch.cat(list(map_tiles(fit, at.shape[1], entries)), 1).mT

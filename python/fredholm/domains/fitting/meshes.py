@@ -1,0 +1,227 @@
+"""The patches of a domain's meshes, and whatever else is worth keeping while its points live.
+
+Where tensors cannot be read, as in a compiled graph or under `vmap`, two ops choose the patches on
+every call instead. They do not know the cells.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..cells import Cells
+from ..constants import isolated
+from ..points import Points
+from .neighbours import Sites
+from .patches import Patches, patches_of, width_of
+from .polynomials import Shape
+
+Result = TypeVar("Result")
+
+
+def is_readable(*tensors: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return all(
+        type(t) in (Tensor, torch.nn.Parameter)
+        and not (t.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(t))
+        for t in tensors
+    )
+
+
+def is_fixed(t: Tensor) -> bool:
+    """Whether it can be read, and no derivative in it can be asked for."""
+    if not is_readable(t) or (t.requires_grad and torch.is_grad_enabled()):
+        return False
+    return forward_ad.unpack_dual(t).tangent is None
+
+
+class Kept:
+    """Results that hold until a domain's points or absences change. It holds no tensor of those."""
+
+    def __init__(self, domain: Points) -> None:
+        self._points, self._present = domain.points.detach().clone(), domain._present()
+        self._cells, self._results = domain._cells, dict[Hashable, Any]()
+        self._note(domain)
+
+    def get(self, key: Hashable, build: Callable[[], Result]) -> Result:
+        if key not in self._results:
+            self._results[key] = isolated(torch.no_grad()(build))
+        return self._results[key]
+
+    def suits(self, domain: Points) -> bool:
+        if len(self._cells) != len(domain._cells) or any(
+            a is not b for a, b in zip(self._cells, domain._cells, strict=True)
+        ):
+            return False
+        is_untouched = self._weights() is domain.weights and self._versions == _versions(domain)
+        if domain.points.is_cuda and is_untouched:  # where a comparison would be a wait
+            return True
+        points = domain.points.detach()
+        if (points.shape, points.dtype, points.device) != (
+            self._points.shape,
+            self._points.dtype,
+            self._points.device,
+        ):
+            return False
+        is_same = torch.equal(points, self._points) or torch.allclose(
+            points, self._points, 0, 0, equal_nan=True
+        )
+        if is_same := is_same and torch.equal(domain._present(), self._present):
+            self._note(domain)
+        return is_same
+
+    def _note(self, domain: Points) -> None:
+        self._weights, self._versions = weakref.ref(domain.weights), _versions(domain)
+
+
+def _versions(domain: Points) -> list[int]:
+    return [0 if t.is_inference() else t._version for t in (domain.points, domain.weights)]
+
+
+_kept = WeakIdKeyDictionary()
+
+
+def kept_for(domain: Points) -> Kept:
+    """By the tensor of the points, since users wrap the same one in new `Points`."""
+    with torch._C._DisableFuncTorch():
+        if (kept := _kept.get(domain.points)) is None or not kept.suits(domain):
+            kept = _kept[domain.points] = Kept(domain)
+    return kept
+
+
+def patches(domain: Points, degree: int, least: int) -> Patches:
+    """Of all meshes as one, through which the indices count."""
+    if is_readable(domain.points, domain.weights):
+        kept = kept_for(domain)
+        sites = _sites(domain, kept)
+        return kept.get(
+            ("patches", degree, least),
+            lambda: _joined(_stacked(sites, degree, least), domain.points.device),
+        )
+    indices, frames, is_round, degrees = _patches_op(*_arguments(domain), degree, least)
+    return _joined([indices, frames, is_round, degrees], domain.points.device)
+
+
+def nearest(domain: Points, at: Tensor) -> Tensor:
+    """(1 or batch, q): the number in its mesh of the nearest present point to each of `at`."""
+    if is_readable(domain.points, domain.weights, at):
+        return isolated(_nearest, _sites(domain, kept_for(domain)), at)
+    points, present = _arguments(domain)
+    meshes = torch.broadcast_shapes(points.shape[:1], at.shape[:1])
+    return _nearest_op(*[t.expand(*meshes, *t.shape[1:]) for t in (points, present, at.detach())])
+
+
+def _arguments(domain: Points) -> tuple[Tensor, Tensor]:
+    meshes = domain._meshes()
+    return domain.points.detach().expand(meshes, -1, -1), domain._present().expand(meshes, -1)
+
+
+def _sites(domain: Points, kept: Kept) -> list[Sites]:
+    return kept.get("sites", lambda: _sites_of(*_arguments(domain), domain._cells))
+
+
+def _sites_of(
+    points: Tensor, present: Tensor, cells: Sequence[Cells | None] = (None,)
+) -> list[Sites]:
+    each = zip(points.cpu().numpy(), present.cpu().numpy(), strict=True)
+    return [Sites(x, mask, cells[index % len(cells)]) for index, (x, mask) in enumerate(each)]
+
+
+def _stacked(sites: list[Sites], degree: int, least: int, dimension: int = 0) -> list[Any]:
+    """Each field as (meshes, n, ...). With `dimension`, the sizes do not depend on the points."""
+    found = [patches_of(one, degree, least) for one in sites]
+    d = sites[0].points.shape[1]
+    m = max(dimension, *[d if p.shape.frames is None else p.shape.frames.shape[2] for p in found])
+
+    def indices(p: Patches) -> Tensor:
+        missing = 1 + width_of(m, degree) - p.indices.shape[1]
+        return torch.cat([p.indices, p.indices[:, :1].expand(-1, missing)], 1)
+
+    def frames(p: Patches) -> Tensor:
+        own = p.shape.frames
+        own = torch.eye(d).double().expand(len(p.indices), d, d) if own is None else own
+        return functional.pad(own, (0, m - own.shape[2]))
+
+    has_frames = dimension or any(p.shape.frames is not None for p in found)
+    return [
+        torch.stack([indices(p) for p in found]),
+        torch.stack([frames(p) for p in found]) if has_frames else None,
+        torch.stack([p.shape.is_round for p in found]),
+        torch.stack([p.shape.degrees for p in found]),
+    ]
+
+
+def _joined(fields: list[Any], device: torch.device) -> Patches:
+    indices, *shape = (None if t is None else t.to(device) for t in fields)
+    assert indices is not None
+    starts = torch.arange(len(indices), device=device)[:, None, None] * indices.shape[1]
+    rest: list[Any] = [None if t is None else t.flatten(0, 1) for t in shape]
+    return Patches((indices + starts).flatten(0, 1), Shape(*rest))
+
+
+def _nearest(sites: list[Sites], at: Tensor) -> Tensor:
+    places = at.detach().cpu().double().numpy()
+    found = np.zeros((max(len(sites), len(places)) if len(places) else 0, at.shape[1]), np.int64)
+    for index, row in enumerate(found):
+        if len(own := sites[index % len(sites)]) > 0:
+            row[:] = own.firsts[own.nearest(places[index % len(places)])[:, 0]]
+    return torch.from_numpy(found).to(at.device)
+
+
+@torch.library.custom_op("fredholm::patches", mutates_args=())
+def _patches_op(
+    points: Tensor, present: Tensor, degree: int, least: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    found = isolated(lambda: _stacked(_sites_of(points, present), degree, least, points.shape[2]))
+    indices, frames, is_round, degrees = (t.to(points.device) for t in found)
+    return indices, frames, is_round, degrees
+
+
+@_patches_op.register_fake
+def _(points: Tensor, present: Tensor, degree: int, least: int) -> tuple[Tensor, ...]:
+    meshes, n, d = points.shape
+    return (
+        points.new_empty(meshes, n, 1 + width_of(int(d), degree), dtype=torch.int32),
+        points.new_empty(meshes, n, d, d, dtype=torch.float64),
+        points.new_empty(meshes, n, dtype=torch.bool),
+        points.new_empty(meshes, n, dtype=torch.int8),
+    )
+
+
+@torch.library.custom_op("fredholm::nearest_point", mutates_args=())
+def _nearest_op(points: Tensor, present: Tensor, at: Tensor) -> Tensor:
+    return isolated(lambda: _nearest(_sites_of(points, present), at))
+
+
+@_nearest_op.register_fake
+def _(points: Tensor, present: Tensor, at: Tensor) -> Tensor:
+    return at.new_empty(at.shape[:2], dtype=torch.int64)
+
+
+def _as_more_meshes(op: Any) -> Callable[..., Any]:
+    def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
+        def joined(t: Any, dim: int | None) -> Any:
+            if not isinstance(t, Tensor):
+                return t
+            each = t.expand(info.batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
+            return each.flatten(0, 1)
+
+        out = op(*map(joined, args, dims))
+        parts = [
+            t.unflatten(0, (info.batch_size, -1))
+            for t in ([out] if isinstance(out, Tensor) else out)
+        ]
+        return parts[0] if isinstance(out, Tensor) else tuple(parts), 0
+
+    return rule
+
+
+for _op in (_patches_op, _nearest_op):
+    _op.register_vmap(_as_more_meshes(_op))

@@ -1,0 +1,43 @@
+"""Moving functions from one domain to another."""
+
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..domains import Domain, Points
+from ..domains.checks import holds
+from ..domains.domain import check_function, check_query
+from ..domains.interpolation import interpolate
+from .registration import outside_graph
+from .stencil import stencil
+
+
+def resample(u: Tensor, domain: Domain, query: Domain) -> Tensor:
+    """Interpolates (batch, channels, *domain.shape) to (batch, channels, *query.shape).
+
+    The interpolant follows the domain: trigonometric on a left grid, the global polynomial on Gauss
+    and Clenshaw-Curtis nodes, piecewise cubic on the other grids, and on `Points` the cubic
+    that is fitted around the nearest one. Beyond the domain it continues, periodically on a left
+    grid. Nothing is filtered on the way to a coarser domain. The result is 0 at absent query
+    points.
+
+    >>> coarse, fine = fh.Grid(3, rule="gauss"), fh.Grid(3, rule="trapezoid")
+    >>> fh.resample(coarse.points.T[None] ** 2 + 1, coarse, fine)
+    tensor([[[1.0000, 1.2500, 2.0000]]], dtype=torch.float64)
+    """
+    run = outside_graph(interpolate) if isinstance(domain, Points) else interpolate
+    return run(u, domain, query, stencil)
+
+
+def moved(u: Tensor, domain: Domain, query: Domain) -> Tensor:
+    """`resample` with 0 at absent points, and without the fit if both have the same `Points`."""
+    check_function(u, domain)
+    check_query(u, domain, query)
+    same = (
+        isinstance(domain, Points)
+        and isinstance(query, Points)
+        and domain.shape == query.shape
+        and not (domain.points.requires_grad or query.points.requires_grad)
+        and forward_ad._current_level < 0  # or the points may have a tangent
+        and holds((domain.points == query.points).all(-1) & domain._present() | ~query._present())
+    )
+    return query._masked(u) if same or query is domain else resample(u, domain, query)
