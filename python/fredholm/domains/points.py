@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .cells import Cells
 from .checks import (
     Bounds,
     BoundsLike,
@@ -38,6 +40,8 @@ class Points(Domain):
     """
 
     _decided: Rounding | None = None
+    _cells: tuple[Cells | None, ...] = (None,)  # shared by all meshes, or one entry for each
+    _has_first_fit: bool = False  # set on domains from old checkpoints
 
     def __init__(self, points: Tensor, weights: Tensor, bounds: BoundsLike | None = None) -> None:
         _check_points("points", points)
@@ -99,7 +103,11 @@ class Points(Domain):
         tensor([1., 1., 1.])
         """
         _check_points("vertices", vertices)
-        return cls(vertices, mesh_weights(widened(vertices), cells), bounds)
+        mesh = cls(vertices, mesh_weights(widened(vertices), cells), bounds)
+        if holds(cells >= 0):
+            block = np.array(cells.cpu().tolist(), dtype=np.int64).reshape(cells.shape)
+            object.__setattr__(mesh, "_cells", (Cells(cells.shape[1] - 1, (block,)),))
+        return mesh
 
     def to(self, *args: Any, **kwargs: Any) -> "Points":
         """These points on another device or in another dtype, never below float32."""
@@ -107,7 +115,7 @@ class Points(Domain):
         check_real("the result of to()", points)
         if points.dtype != working_dtype(points.dtype):
             return self.to(points.device, torch.float32)
-        moved = unchecked_points((points, weights), self._box)
+        moved = self._with_tensors((points, weights), self._cells)
         if points.dtype == self.points.dtype:
             object.__setattr__(moved, "_decided", self._decided)
         return moved
@@ -183,9 +191,18 @@ class Points(Domain):
         pairs = ((self.points, 3), (self.weights, 2))
         if self._meshes() == 1:
             return self
-        return unchecked_points(
-            [t[rows] if t.dim() == d and len(t) != 1 else t for t, d in pairs], self._box
+        cells = self._cells
+        if len(cells) > 1:
+            cells = tuple(cells[i] for i in torch.arange(len(cells))[rows.cpu()].tolist())
+        return self._with_tensors(
+            [t[rows] if t.dim() == d and len(t) != 1 else t for t, d in pairs], cells
         )
+
+    def _with_tensors(self, leaves: Iterable[Tensor], cells: tuple[Cells | None, ...]) -> "Points":
+        domain = unchecked_points(leaves, self._box)
+        object.__setattr__(domain, "_cells", cells)
+        object.__setattr__(domain, "_has_first_fit", self._has_first_fit)
+        return domain
 
     def _check_serves(self, u: Tensor, name: str, role: str) -> None:
         if self.points.device != u.device:
