@@ -18,6 +18,7 @@ from ..cells import Cells
 Array = Any
 MISSING = -1
 _CONE = 0.65  # the least cosine between a probe's direction and that of the point it finds
+_CLOSE = 2  # the nearest points that are a step of the graph, besides those that probes find
 _PATIENCE = 4  # how much farther a probe goes than those that have found something
 
 
@@ -28,6 +29,7 @@ class Sites:
         firsts: for each site, the first of the mesh's points that lies there.
         owners: for each of the mesh's points, its site, or MISSING if it is absent.
         rounding: the relative error of a coordinate.
+        extent: a power of two near the size of the mesh.
     """
 
     def __init__(self, points: Array, present: Array, cells: Cells | None) -> None:
@@ -40,7 +42,7 @@ class Sites:
         self.firsts, self.owners = places[order[is_new]], np.full(len(points), MISSING)
         self.owners[places[order]] = np.cumsum(is_new) - 1
         self.points = x[order[is_new]]
-        self._unit = 2.0 ** np.frexp(np.ptp(x, axis=0).max() if len(x) else 1)[1]
+        self.extent = 2.0 ** np.frexp(np.ptp(x, axis=0).max() if len(x) else 1)[1]
         self._edges: Array = None
 
     def __len__(self) -> int:
@@ -48,13 +50,13 @@ class Sites:
 
     @cached_property
     def _tree(self) -> Any:
-        return spatial.cKDTree(self.points / self._unit, balanced_tree=False)
+        return spatial.cKDTree(self.points / self.extent, balanced_tree=False)
 
     def nearest(self, places: Array, count: int = 1) -> Array:
         """(places, count), or fewer if there are fewer sites."""
         ranks = range(1, min(count, len(self)) + 1)
         workers = torch.get_num_threads() if len(places) > 1000 else 1
-        scaled = np.nan_to_num(places / self._unit).clip(-1e100, 1e100)
+        scaled = np.nan_to_num(places / self.extent).clip(-1e100, 1e100)
         return self._tree.query(scaled, list(ranks), workers=workers)[1]
 
     def around(self, sites: Array, count: int) -> Array:
@@ -70,7 +72,7 @@ class Sites:
 
         Near ones count as much as far ones, or a long cell's curvature would outweigh its width.
         """
-        directions = unit(self.offsets(sites, others) / self._unit)
+        directions = unit(self.offsets(sites, others) / self.extent)
         return np.linalg.eigh(directions.transpose(0, 2, 1) @ directions)[1][..., ::-1].copy()
 
     def probe(self, sites: Array, axes: Array, enough: int) -> Array:
@@ -79,7 +81,9 @@ class Sites:
         The search ends soon after `enough` axes have one. Soon after one way has, the other ends.
         """
         x, directions = self.points[sites], np.stack([axes, -axes], 1).transpose(0, 1, 3, 2)
-        step = np.linalg.norm(self.offsets(sites, self.around(sites, 1))[:, 0] / self._unit, axis=1)
+        step = np.linalg.norm(
+            self.offsets(sites, self.around(sites, 1))[:, 0] / self.extent, axis=1
+        )
         found, when = np.full(directions.shape[:3], MISSING), np.full(directions.shape[:3], np.inf)
         while True:
             first = when.min(1)
@@ -88,8 +92,8 @@ class Sites:
             if not is_open.any():
                 return found
             row, direction = is_open.nonzero()[0], directions[is_open]
-            near = self.nearest(x[row] + direction * (step[row, None] * self._unit))[:, 0]
-            is_hit = (unit((self.points[near] - x[row]) / self._unit) * direction).sum(1) > _CONE
+            near = self.nearest(x[row] + direction * (step[row, None] * self.extent))[:, 0]
+            is_hit = (unit((self.points[near] - x[row]) / self.extent) * direction).sum(1) > _CONE
             found[is_open] = np.where(is_hit, near, MISSING)
             when[is_open] = np.where(is_hit, step[row], np.inf)
             step = np.maximum(2 * step, 1e-15)
@@ -111,12 +115,12 @@ class Sites:
         count = min(2 * dimension + 2, len(self) - 1)
         if self._edges is None:
             self._edges = np.full(
-                (len(self), 1 + count + 2 * self.points.shape[1]), MISSING, np.int32
+                (len(self), 1 + min(count, _CLOSE) + 2 * self.points.shape[1]), MISSING, np.int32
             )
         if len(new := sites[self._edges[sites, 0] == MISSING]) > 0:
             near = self.around(new, count)
             probed = self.probe(new, self.axes(new, near), dimension).reshape(len(new), -1)
-            self._edges[new] = np.concatenate([new[:, None], near, probed], 1)
+            self._edges[new] = np.concatenate([new[:, None], near[:, :_CLOSE], probed], 1)
         return self._matrix(self._edges[sites])
 
     @cached_property

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..tiles import tiles
 from .dimension import dimension_of
-from .neighbours import MISSING, Array, Sites, padded
+from .neighbours import MISSING, Array, Sites, padded, unit
 from .polynomials import Fit, Shape, whitening
 
 _AT_ONCE = 1 << 13
@@ -156,9 +156,12 @@ class _Contest:
         noise = sites.rounding * torch.from_numpy(np.abs(sites.points[own]))
         is_sound = (noise[..., None] * fit.axes.abs()).sum(1).amax(1) < _MOST_ROUNDING
         is_sound &= fit.axes.any(1).all(1)
+        size = offsets.abs().amax((1, 2))
+        is_sound &= _MOST_ROUNDING**2 * size > sites.rounding * sites.extent  # or they are copies
         if is_ball:
-            size = offsets.abs().amax((1, 2))
             is_sound &= fit.axes.abs().amax((1, 2)) * size < 2 / _THINNEST_BALL
+        if pick is None and m > 1:
+            is_sound &= _spreads(offsets[:, : 4 * m - 4], m)
         scores = fit.magnification().where(is_sound, math.inf).numpy()
         is_better = scores < self._scores[rows] / 2  # or the earlier, smaller patch stays
         is_better |= scores <= self._good
@@ -167,6 +170,13 @@ class _Contest:
         self.is_round[rows] = pick is None
         if frames is not None:
             self.frames[rows] = frames.numpy()[is_better]
+
+
+def _spreads(offsets: Tensor, dimension: int) -> Tensor:
+    """Whether the very nearest lie in all directions. If not, a ball would hold many layers."""
+    directions = torch.from_numpy(unit(offsets.numpy()))
+    spread = torch.linalg.eigvalsh(directions.mT @ directions)
+    return spread[:, -dimension] > 0.01 * spread[:, -1]
 
 
 def _closest(local: Tensor, is_given: Tensor, count: int) -> Tensor:

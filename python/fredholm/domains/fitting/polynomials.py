@@ -15,7 +15,9 @@ from torch import Tensor
 
 Exponents = list[tuple[int, ...]]
 
-_NEAR = 0.05  # the squared share of a patch's radius below which influence stops growing
+_NEAR = 0.4  # the squared share of a patch's least width below which influence stops growing
+_NOISE = 0.02  # as a share of that term, on a typical neighbour
+_MOST_CONDITION = 1e10
 _TANGENT_PASSES = 2
 
 
@@ -91,13 +93,18 @@ class Fit:
         self.axes = whitening(offsets, frames)
         local, is_used = offsets @ self.axes, offsets.detach().any(2)
         squares = local.square().sum(2)
-        self.reach = squares.amax(1)
+        self.reach, self._squares = squares.amax(1), squares
         size = offsets.detach().abs().amax((1, 2), keepdim=True).clamp(min=1e-300)
-        squares = torch.where(shape.is_round[:, None], (offsets / size).square().sum(2), squares)
+        distances = (offsets / size).square().sum(2)
+        squares = torch.where(shape.is_round[:, None], distances, squares)
         # Influence ends at the farthest, so it does not matter which of several such was chosen.
         margin = torch.where(is_used.all(1, keepdim=True), 1 + 2.0**-20, 2)
         squares = squares / (margin * squares.amax(1, keepdim=True)).clamp(min=1e-300)
-        influence = is_used * (1 - squares).square() / (squares + _NEAR)
+        # It falls with the plain distance. Otherwise the fit's error along a thin cell, divided by
+        # that cell's height, would reach the slope across it.
+        least = 1 / (self.axes * size).square().sum((1, 2)).clamp(min=1e-100)
+        least = torch.where(shape.is_round, distances.amax(1) / 8 + 1e-100, least)[:, None]
+        influence = is_used * (1 - squares).square() / (distances + _NEAR * least)
         influence = influence / influence.sum(1, keepdim=True).clamp(min=1e-300)
 
         exponents = multi_indices(local.shape[2], self.degree)[1:]
@@ -107,11 +114,15 @@ class Fit:
         terms = monomials(local, self.degree) * is_term[:, None]
         self._weighted = terms * influence[..., None]
         gram = self._weighted.mT @ terms + (~is_term).to(terms.dtype).diag_embed()
-        self._inverse = _inverse_factor(gram)
+        self._inverse, self._sizes = _inverse_factor(gram), gram.diagonal(0, 1, 2)
 
     def magnification(self) -> Tensor:
-        """About the factor by which noise in the values grows in the coefficients."""
-        return torch.linalg.matrix_norm(self._inverse).nan_to_num(math.inf, math.inf)
+        """About the factor by which the next term of the series, and noise, grow in the fit."""
+        errors = (self._squares / 2) ** (self.degree + 1) + _NOISE**2
+        growth = (errors.shape[1] * (self.weights().square().sum(2) * errors).sum(1)).sqrt()
+        # Rounding can let a singular matrix be factored, with weights that look harmless.
+        is_regular = (self._inverse.square().sum(1) * self._sizes).amax(1) < _MOST_CONDITION
+        return growth.where(is_regular & growth.isfinite(), math.inf)
 
     def weights(self, combinations: Tensor | None = None) -> Tensor:
         """(patches, neighbours, terms): each coefficient as a sum of the values' differences from
