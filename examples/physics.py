@@ -6,9 +6,11 @@ equation on an unstructured mesh. Exact solutions serve only for the test, on a 
 
 import argparse
 import math
+from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from scipy import spatial, special
 from torch import Tensor
 
@@ -40,14 +42,17 @@ def modes_on(mesh: fh.Points) -> tuple[Tensor, Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--picture", default="physics.png")
+    parser.add_argument("--picture", type=Path, default=Path("physics.png"))
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
-    if args.steps < 1:
-        parser.error("--steps must be at least 1.")
+    if args.steps < 1 or not args.picture.parent.is_dir():
+        parser.error(
+            f"--steps is {args.steps} and --picture {args.picture}; use at least 1, and a folder "
+            "that exists."
+        )
     torch.manual_seed(0)
 
     model = fh.nn.NeuralOperator(1, 1, 16, fh.bases.Legendre((8, 8)), n_layers=2, coupling="dense")
@@ -86,9 +91,7 @@ def main() -> None:
     print(f"test error {(fh.norm(found - exact, finer) / fh.norm(exact, finer)).mean():.4f}")
 
 
-def draw(path: str, mesh: fh.Points, triangles: np.ndarray, fields: dict[str, Tensor]) -> None:
-    from matplotlib.figure import Figure
-
+def draw(path: Path, mesh: fh.Points, triangles: np.ndarray, fields: dict[str, Tensor]) -> None:
     figure, (x, y) = Figure(figsize=(10, 2.8), layout="constrained"), mesh.points.cpu().T
     for axes, (title, field) in zip(figure.subplots(1, len(fields)), fields.items(), strict=True):
         values, most = field[0, 0].cpu(), float(field[0].abs().max())

@@ -177,7 +177,7 @@ def test_the_values_at_a_repeated_vertex_count_by_their_mean():
     [
         (torch.ones(5, 2), fh.gradient),
         (torch.tensor([[0.0, 0], [1, 0], [0, 1]]), fh.laplacian),
-        (1 + torch.arange(30)[:, None] * 2.0**-23, fh.gradient),
+        (1 + torch.arange(8)[:, None] * 2.0**-23, fh.gradient),
     ],
     ids=["one place", "too few", "rounding"],
 )

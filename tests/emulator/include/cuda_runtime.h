@@ -94,6 +94,7 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 // Fibers switch only at barriers and shuffles.
 inline void atomicAdd(double* to, double value) { *to += value; }
+inline void atomicAdd(float* to, float value) { *to += value; }
 
 template <class T>
 T __ldg(const T* from) {

@@ -105,8 +105,7 @@ def patches(domain: Points, degree: int, least: int) -> Patches:
             ("patches", degree, least),
             lambda: _joined(_stacked(sites, degree, least), domain.points.device),
         )
-    indices, frames, is_round, degrees = _patches_op(*_arguments(domain), degree, least)
-    return _joined([indices, frames, is_round, degrees], domain.points.device)
+    return _joined(_patches_op(*_arguments(domain), degree, least), domain.points.device)
 
 
 def nearest(domain: Points, at: Tensor) -> Tensor:
@@ -154,6 +153,7 @@ def _stacked(sites: list[Sites], degree: int, least: int, dimension: int = 0) ->
         torch.stack([indices(p) for p in found]),
         torch.stack([frames(p) for p in found]) if has_frames else None,
         torch.stack([p.shape.is_round for p in found]),
+        torch.stack([p.shape.is_full for p in found]),
         torch.stack([p.shape.degrees for p in found]),
     ]
 
@@ -176,23 +176,19 @@ def _nearest(sites: list[Sites], at: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("fredholm::patches", mutates_args=())
-def _patches_op(
-    points: Tensor, present: Tensor, degree: int, least: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _patches_op(points: Tensor, present: Tensor, degree: int, least: int) -> list[Tensor]:
     found = isolated(lambda: _stacked(_sites_of(points, present), degree, least, points.shape[2]))
-    indices, frames, is_round, degrees = (t.to(points.device) for t in found)
-    return indices, frames, is_round, degrees
+    return [t.to(points.device) for t in found]
 
 
 @_patches_op.register_fake
-def _(points: Tensor, present: Tensor, degree: int, least: int) -> tuple[Tensor, ...]:
+def _(points: Tensor, present: Tensor, degree: int, least: int) -> list[Tensor]:
     meshes, n, d = points.shape
-    return (
+    return [
         points.new_empty(meshes, n, 1 + width_of(int(d), degree), dtype=torch.int32),
         points.new_empty(meshes, n, d, d, dtype=torch.float64),
-        points.new_empty(meshes, n, dtype=torch.bool),
-        points.new_empty(meshes, n, dtype=torch.int8),
-    )
+        *[points.new_empty(meshes, n, dtype=kind) for kind in (torch.bool, torch.bool, torch.int8)],
+    ]
 
 
 @torch.library.custom_op("fredholm::nearest_point", mutates_args=())
@@ -218,7 +214,7 @@ def _as_more_meshes(op: Any) -> Callable[..., Any]:
             t.unflatten(0, (info.batch_size, -1))
             for t in ([out] if isinstance(out, Tensor) else out)
         ]
-        return parts[0] if isinstance(out, Tensor) else tuple(parts), 0
+        return parts[0] if isinstance(out, Tensor) else parts, 0
 
     return rule
 

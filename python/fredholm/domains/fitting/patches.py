@@ -42,7 +42,7 @@ def patches_of(sites: Sites, degree: int, least: int) -> Patches:
     (count, d), m = sites.points.shape, max(1, dimension_of(sites)) if len(sites) > 1 else 1
     table = np.full((count, width_of(m, degree)), MISSING, np.int32)
     frames = None if m == d else np.zeros((count, d, m))
-    is_round, degrees = np.zeros(count, bool), np.zeros(count, np.int8)
+    is_round, is_full, degrees = (np.zeros(count, kind) for kind in (bool, bool, np.int8))
     for start in range(0, count if count > 1 else 0, _AT_ONCE):
         pending = np.arange(start, min(count, start + _AT_ONCE))
         for own in range(degree, max(least, 1) - 1, -1):
@@ -50,6 +50,7 @@ def patches_of(sites: Sites, degree: int, least: int) -> Patches:
             done, is_done = pending[best.is_usable], best.is_usable
             table[done, : best.table.shape[1]] = best.table[is_done]
             is_round[done], degrees[done] = best.is_round[is_done], own
+            is_full[done] = (best.table[is_done] != MISSING).all(1)
             if frames is not None:
                 frames[done] = best.frames[is_done]
             if len(pending := pending[~is_done]) == 0:
@@ -69,9 +70,8 @@ def patches_of(sites: Sites, degree: int, least: int) -> Patches:
         out[present] = values[owners]
         return torch.from_numpy(out)
 
-    shape = Shape(
-        None if frames is None else at_points(frames), at_points(is_round), at_points(degrees)
-    )
+    tangents = None if frames is None else at_points(frames)
+    shape = Shape(tangents, at_points(is_round), at_points(is_full), at_points(degrees))
     return Patches(torch.from_numpy(indices), shape)
 
 
@@ -151,7 +151,9 @@ class _Contest:
             )
             offsets = torch.from_numpy(sites.offsets(own, others))
         each = partial(torch.full, (len(rows),))
-        fit = Fit(offsets, Shape(frames, each(pick is None), each(self._degree)), self._degree)
+        is_full = torch.from_numpy((others != MISSING).sum(1) == self._width)
+        shape = Shape(frames, each(pick is None), is_full, each(self._degree))
+        fit = Fit(offsets, shape, self._degree)
 
         noise = sites.rounding * torch.from_numpy(np.abs(sites.points[own]))
         is_sound = (noise[..., None] * fit.axes.abs()).sum(1).amax(1) < _MOST_ROUNDING

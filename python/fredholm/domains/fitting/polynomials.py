@@ -18,7 +18,6 @@ Exponents = list[tuple[int, ...]]
 _NEAR = 0.4  # the squared share of a patch's least width below which influence stops growing
 _NOISE = 0.02  # as a share of that term, on a typical neighbour
 _MOST_CONDITION = 1e10
-_TANGENT_PASSES = 2
 
 
 def multi_indices(dimension: int, degree: int) -> Exponents:
@@ -46,11 +45,12 @@ class Shape(NamedTuple):
 
     frames: Tensor | None  # (patches, d, m): roughly the tangents, padded with 0; None if m is d
     is_round: Tensor  # whether its points are the nearest ones, in the plain distance
+    is_full: Tensor  # whether it has all the neighbours that it can hold
     degrees: Tensor
 
     def __getitem__(self, rows: Tensor | slice) -> "Shape":  # type: ignore[override]
         frames = None if self.frames is None else self.frames[rows]
-        return Shape(frames, self.is_round[rows], self.degrees[rows])
+        return Shape(frames, self.is_round[rows], self.is_full[rows], self.degrees[rows])
 
 
 def whitening(offsets: Tensor, frames: Tensor | None) -> Tensor:
@@ -82,11 +82,10 @@ class Fit:
 
     def __init__(self, offsets: Tensor, shape: Shape, degree: int) -> None:
         self.degree, frames = degree, shape.frames
-        for _ in range(0 if frames is None else _TANGENT_PASSES):
-            self._solve(offsets, frames, shape)
-            assert frames is not None
-            tangents = offsets.mT @ self.weights()[..., : frames.shape[2]]
-            frames = _orthonormal(tangents)
+        if frames is not None:
+            # A first fit of the offsets themselves gives the tangents to the order of the fit.
+            self._solve(offsets, _principal(offsets, frames), shape)
+            frames = _orthonormal(offsets.mT @ self.weights()[..., : frames.shape[2]])
         self._solve(offsets, frames, shape)
 
     def _solve(self, offsets: Tensor, frames: Tensor | None, shape: Shape) -> None:
@@ -98,7 +97,7 @@ class Fit:
         distances = (offsets / size).square().sum(2)
         squares = torch.where(shape.is_round[:, None], distances, squares)
         # Influence ends at the farthest, so it does not matter which of several such was chosen.
-        margin = torch.where(is_used.all(1, keepdim=True), 1 + 2.0**-20, 2)
+        margin = torch.where(shape.is_full[:, None], 1 + 2.0**-20, 2)
         squares = squares / (margin * squares.amax(1, keepdim=True)).clamp(min=1e-300)
         # It falls with the plain distance. Otherwise the fit's error along a thin cell, divided by
         # that cell's height, would reach the slope across it.
@@ -145,6 +144,16 @@ class Fit:
                 column[term] = column[term] + math.prod(slopes, start=factor)
             columns.append(torch.stack(list(column.values()), 1))
         return torch.stack(columns, 2)
+
+
+def _principal(offsets: Tensor, frames: Tensor) -> Tensor:
+    """The commonest directions, by power steps from the frames, so that they follow the points."""
+    scaled = offsets / offsets.detach().abs().amax(2, keepdim=True).clamp(min=1e-300)
+    directions = scaled * scaled.square().sum(2, keepdim=True).clamp(min=1e-100).rsqrt()
+    spread = directions.mT @ directions
+    for _ in range(2):
+        frames = _orthonormal(spread @ (spread @ frames))
+    return frames
 
 
 def _orthonormal(vectors: Tensor) -> Tensor:
