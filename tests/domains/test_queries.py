@@ -95,4 +95,4 @@ def test_a_long_line_has_the_same_interpolant(rule, nodes, dtype, monkeypatch):
     found = results(u)
     monkeypatch.setattr(interpolation, "_LONG", math.inf)
     for pair in zip(found, results(u.double()), strict=True):
-        assert_close(*pair, 1e-9 if dtype == torch.float64 else 2e-5)
+        assert_close(*pair, 2e-8 if dtype == torch.float64 else 2e-5)

@@ -42,6 +42,11 @@ def is_fixed(t: Tensor) -> bool:
     return forward_ad.unpack_dual(t).tangent is None
 
 
+def without_modes(build: Callable[[], Result]) -> Result:
+    """Gives plain tensors without a graph, which any later call may use."""
+    return isolated(torch.no_grad()(lambda: build()))
+
+
 class Kept:
     """Results that hold until a domain's points or absences change. It holds no tensor of those."""
 
@@ -52,7 +57,7 @@ class Kept:
 
     def get(self, key: Hashable, build: Callable[[], Result]) -> Result:
         if key not in self._results:
-            self._results[key] = isolated(torch.no_grad()(build))
+            self._results[key] = without_modes(build)
         return self._results[key]
 
     def suits(self, domain: Points) -> bool:

@@ -10,11 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..constants import isolated
 from ..domain import Domain
 from ..points import Points
 from ..tiles import map_tiles, tiles
-from .meshes import is_fixed, is_readable, kept_for, nearest, patches
+from .meshes import is_fixed, is_readable, kept_for, nearest, patches, without_modes
 from .patches import Patches
 from .polynomials import Exponents, Fit, terms_at
 
@@ -122,7 +121,7 @@ def _for_query(
         if key not in results and len(results) >= _KEPT_GRIDS:
             results.pop(next(iter(results)), None)
     if (found := results.get(key)) is None:
-        found = results[key] = isolated(torch.no_grad()(build))
+        found = results[key] = without_modes(build)
     return found
 
 
