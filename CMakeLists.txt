@@ -56,6 +56,9 @@ function(add_instruction_set name vector_bytes)
   target_link_libraries(_C PRIVATE ${name})
 endfunction()
 
+# Ties between distances must fall the same way on every instruction set.
+set_source_files_properties(csrc/integral/nearest_cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
 # The baseline goes first: the linker keeps the first copy of any function that the sets share.
 add_instruction_set(baseline 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

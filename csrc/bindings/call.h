@@ -12,6 +12,7 @@
 #include "bindings/signals.h"
 #include "integral/args.h"
 #include "integral/formula_args.h"
+#include "integral/nearest_args.h"
 #include "mesh/args.h"
 #include "partition/args.h"
 #include "solver/args.h"

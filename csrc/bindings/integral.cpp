@@ -7,6 +7,7 @@ namespace fredholm {
 namespace {
 
 using PairsFields = std::tuple<Index, Index, Array, Array, Index, int, Array, Array, Array, Index>;
+using TreeFields = std::tuple<Array, Index, int>;
 using RowsFields = std::tuple<Array, Index, Index>;
 using CodeFields = std::tuple<Array, Index, Index, Index, Index>;
 using StageFields = std::tuple<Index, Index, int, double, Array, Array>;
@@ -27,8 +28,8 @@ Network make_network(const NetworkFields& fields) {
 }
 
 void radial(const Call& call, const PairsFields& pairs, Array x, Array y, Array scale, Array values,
-            Array grad, Array out, Array query_boxes, Array source_boxes, Index meshes, Index rows,
-            int dimension, int profile) {
+            Array grad, Array out, Array query_boxes, const TreeFields& source_boxes, Index meshes,
+            Index rows, int dimension, int profile) {
   const Radial args{make<Pairs>(pairs),
                     x,
                     y,
@@ -37,7 +38,7 @@ void radial(const Call& call, const PairsFields& pairs, Array x, Array y, Array 
                     grad,
                     out,
                     query_boxes,
-                    source_boxes,
+                    make<BoxTree>(source_boxes),
                     meshes,
                     rows,
                     dimension,
@@ -84,6 +85,18 @@ void search(const Call& call, Array x, Array y, Array query_cells, Array source_
   invoke(call, args);
 }
 
+void kd_order(const Call& call, Array points, Array order, Index meshes, Index count, Index leaf,
+              int dimension) {
+  invoke(call, KdOrder{points, order, meshes, count, leaf, dimension});
+}
+
+void nearest(const Call& call, Array x, Array y, const TreeFields& tree, Array offsets,
+             Array indices, Array radius_squared, Index meshes, Index queries, Index sources,
+             int dimension, Index most, Index edges) {
+  invoke(call, Nearest{x, y, make<BoxTree>(tree), offsets, indices, radius_squared, meshes, queries,
+                       sources, dimension, most, edges});
+}
+
 }  // namespace
 
 void bind_integral(pybind11::module_& module) {
@@ -96,6 +109,8 @@ void bind_integral(pybind11::module_& module) {
   module.def("cuda_half_backward_fits", &half_fits<cuda::half_backward_fits>);
 #endif
   module.def("search", &search);
+  module.def("kd_order", &kd_order);
+  module.def("nearest", &nearest);
 }
 
 }  // namespace fredholm

@@ -4,6 +4,7 @@
 
 #include "common/context.h"
 #include "common/profile.h"
+#include "integral/box_tree.h"
 
 namespace fredholm {
 
@@ -72,21 +73,44 @@ struct Radial {
   Pairs pairs;
   Array x, y, scale, values, grad, out;
   // Optional, (meshes, tiles, 2, boxed axes): each tile's least and greatest coordinates, if the
-  // profile is Wendland's, followed by those of its keys.
-  Array query_boxes, source_boxes;
+  // profile is Wendland's, followed by those of its keys. The sources' tiles are the leaves of a
+  // tree of such boxes.
+  Array query_boxes;
+  BoxTree source_boxes;
   Index meshes = 0;
   Index rows = 0;
   int dimension = 0;
   Profile profile = Profile::kGaussian;
 
-  // Whether every pair of two tiles has the factor 0 or lies outside the support.
+  // The first tile of sources from `tile` on that is not apart from the queries' tile, or a number
+  // that is at least `end`. It passes over whole branches of the tree, so that a query's tile does
+  // not test every tile of sources.
   template <class T>
-  [[nodiscard]] FH_INLINE bool apart(Index mesh, Index query_tile, Index source_tile) const {
-    if (!query_boxes) return false;
+  [[nodiscard]] FH_INLINE Index next_in_reach(Index mesh, Index query_tile, Index tile,
+                                              Index end) const {
+    if (!query_boxes) return tile;
+    FH_ROLLED
+    while (tile < end) {
+      int level = 0;  // of the largest branch that starts here
+      FH_ROLLED
+      while (level < source_boxes.top && (tile >> level & 1) == 0) ++level;
+      FH_ROLLED
+      for (; !apart<T>(mesh, query_tile, level, tile >> level); --level) {
+        if (level == 0) return tile;
+      }
+      tile += Index{1} << level;
+    }
+    return tile;
+  }
+
+  // Whether every pair of a tile of queries and a node of sources has the factor 0 or lies outside
+  // the support.
+  template <class T>
+  [[nodiscard]] FH_INLINE bool apart(Index mesh, Index query_tile, int level, Index node) const {
     const int spatial = profile == Profile::kWendland ? dimension : 0;
     const Index axes = spatial + pairs.rank;
     const T* q = query_boxes.as<T>() + (mesh * (pairs.queries / kTile) + query_tile) * 2 * axes;
-    const T* s = source_boxes.as<T>() + (mesh * (pairs.sources / kTile) + source_tile) * 2 * axes;
+    const T* s = source_boxes.box<T>(mesh, level, node, axes);
     T square = 0;
     for (int a = 0; a < spatial; ++a) {
       const T above = s[a] - q[axes + a];

@@ -133,7 +133,8 @@ void radial(const Radial& args, Context& context) {
       T* recent = sums.start(worker);
       Index added = 0;
       for (Index other = 0; other < source_tiles; ++other) {
-        if (args.apart<T>(mesh, own, other)) continue;
+        other = args.next_in_reach<T>(mesh, own, other, source_tiles);
+        if (other >= source_tiles) break;
         const TilePair<T> pair{args, mesh, own * kTile, other * kTile};
         args.grad ? pair.add_moments(recent, tiles[worker])
                   : pair.add_products(recent, tiles[worker]);

@@ -98,13 +98,15 @@ struct Plan {
   template <class Add, class Flush>
   FH_DEVICE void walk(const Task& t, const Add& add, const Flush& flush) const {
     const int thread = thread_index();
+    int added = 0;
 #pragma unroll 1
     for (Index other = split.begin(t.part), end = split.end(t.part); other < end; ++other) {
-      if (!args.template apart<T>(t.mesh, t.tile, other)) {
+      other = args.template next_in_reach<T>(t.mesh, t.tile, other, end);
+      if (other < end) {
         add(PairPatch<T>{args, t.mesh, t.tile * kTile + thread % 16 * 4,
                          other * kTile + thread / 16 * 4});
       }
-      if ((other + 1) % kRecent == 0 || other + 1 == end) flush();
+      if (++added % kRecent == 0 || other + 1 >= end) flush();
     }
   }
 };

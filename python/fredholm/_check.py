@@ -17,6 +17,7 @@ from . import (
     Points,
     __version__,
     bases,
+    find_neighbors,
     force_path,
     kernel_integral,
     kernels,
@@ -78,6 +79,10 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
     for copies, radius in itertools.product((1, 7), (None, 0.4)):
         name = f"a formula on {6 * copies} functions with radius={radius}"
         yield name, _Formula(copies, radius), few, "native"
+    for dimension, (count, radius) in itertools.product((1, 2, 3), ((5, None), (60, 0.6))):
+        name = f"the {count} nearest in {dimension} dimensions with radius={radius}"
+        points = Points(torch.rand(70, dimension), torch.rand(70) / 35)
+        yield name, _Nearest(count, radius), points, "native"
     for norm in (1, 2, 3, math.inf, Holder(0, 0.5)):
         yield f"leray_schauder with norm={norm}", _Blending(norm), few, "native"
     yield "solve", _Equation(), few, "native"
@@ -111,6 +116,16 @@ class _Formula(torch.nn.Module):
 
         u = torch.cat([u.roll(k, 2) for k in range(self.copies)])
         return kernel_integral(kernels.Linear(yukawa), u, domain, causal=True, radius=self.radius)
+
+
+class _Nearest(torch.nn.Module):
+    def __init__(self, count: int, radius: float | None) -> None:
+        super().__init__()
+        self.count, self.radius = count, radius
+
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        found = find_neighbors(domain, self.radius, count=self.count)
+        return kernel_integral(kernels.Gaussian(0.5), u, domain, neighbors=found)
 
 
 class _Blending(torch.nn.Module):

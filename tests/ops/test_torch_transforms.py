@@ -328,6 +328,8 @@ def test_raw_ops_refuse_mismatched_tensors(name):
 def test_opcheck_of_the_graph_ops():
     x, present = torch.rand(2, 5, 2), torch.ones(2, 5, dtype=torch.bool)
     torch.library.opcheck(torch.ops.fredholm.search, (x, x, present, present, 0.4))
+    for radius in (None, 0.4):
+        torch.library.opcheck(torch.ops.fredholm.nearest, (x, x, present, present, 3, radius))
     torch.library.opcheck(torch.ops.fredholm.reverse_graph, (GRAPH.offsets, GRAPH.indices, 3))
 
 

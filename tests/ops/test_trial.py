@@ -137,6 +137,18 @@ def test_a_wrong_search_is_dropped(monkeypatch):
         assert torch.equal(found.indices.cpu(), fh.find_neighbors(domain, 0.3).indices)
 
 
+def test_a_wrong_search_for_the_nearest_is_dropped(monkeypatch):
+    def shift(x, y, tree, offsets, indices, *rest):
+        if indices is not None:
+            indices.sub_(1).clamp_(min=0)
+
+    plant(monkeypatch, "nearest", shift)
+    domain = random_points(40, 2)
+    with pytest.warns(UserWarning, match="nearest"):
+        found = fh.find_neighbors(domain.to("cuda"), count=4)
+    assert torch.equal(found.indices.cpu(), fh.find_neighbors(domain, count=4).indices)
+
+
 def test_nan_in_the_data_is_no_disagreement(fastest):
     fastest("native")
     a = torch.randn(3, 4, 9, device="cuda")

@@ -28,6 +28,8 @@ VALUE_ERRORS = {
     "nu is 2": lambda: kernels.Matern(1, 2),
     "radius is -1": lambda: fh.kernel_integral(GAUSSIAN, U, GRID, radius=-1),
     "radius is nan": lambda: fh.find_neighbors(GRID, math.nan),
+    "radius and count are both None": lambda: fh.find_neighbors(GRID),
+    "count is 0": lambda: fh.find_neighbors(GRID, count=0),
     "radius is 1.0, and neighbors": lambda: fh.kernel_integral(
         GAUSSIAN, U, GRID, radius=1, neighbors=NEIGHBORS
     ),

@@ -116,6 +116,25 @@ def test_a_search_that_could_find_too_many_pairs_waits_once():
     assert len(waits_in(lambda: fh.find_neighbors(domain, 0.5))) == 1
 
 
+@pytest.mark.parametrize("radius", [None, 0.3])
+@pytest.mark.parametrize("count", [5, 60])
+def test_a_search_for_the_nearest_waits_once(count, radius):
+    points = torch.rand(2, 100, 3, device="cuda")
+    domain = fh.Points(points, points.new_ones(2, 100))
+    fh.find_neighbors(domain, count=1)  # the first search is compared with plain torch
+    with fh.record_paths() as taken:
+        assert len(waits_in(lambda: fh.find_neighbors(domain, radius, count=count))) == 1
+    assert taken == [("nearest", "native")]
+
+
+def test_a_compact_kernel_orders_its_points_without_waiting():
+    points, u = torch.rand(300, 2, device="cuda"), torch.randn(1, 1, 300, device="cuda")
+    domain, kernel = fh.Points(points, points.new_ones(300)), fh.kernels.Wendland(0.1)
+    with fh.force_path("native"):
+        fh.kernel_integral(kernel, u, domain)
+        assert waits_in(lambda: fh.kernel_integral(kernel, u, domain)) == []
+
+
 def accelerated_step(model, *inputs):
     model = fh.interop.accelerate(model).cuda()
 

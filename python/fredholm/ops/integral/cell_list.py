@@ -13,8 +13,10 @@ from torch import Tensor
 from ...domains.tiles import exact_distances, tiles
 from .. import backend
 
-_MAX_CELLS = 1 << 20  # per axis
+_MAX_CELLS = 1 << 26  # per axis; a place then errs by less than 1e-7 of a cell
 _AXES = 3  # cells divide only the longest ones
+_SAMPLE = 1024  # points that decide which those are
+_PHASE = (5**0.5 - 1) / 2  # keeps the creases away from the origin and from round numbers
 
 
 class CellList:
@@ -98,16 +100,23 @@ def agrees_with_twin(like: Tensor) -> bool:
 def _cells(points: Tensor, present: Tensor, width: Tensor) -> tuple[Tensor, list[int]]:
     """Each point's cell number, or a negative one if it is absent, and the strides of the numbers.
 
-    Cells are at least `width` wide on the longest axes, with an empty one at each end.
+    Cells are `width` wide on the longest axes, with an empty one at each end. To keep their numbers
+    in range, each axis is folded like a carpenter's rule. That never parts two close points, and
+    seldom brings two distant clusters together, whereas wider cells would fill up.
     """
-    low, high = points.aminmax(dim=1, keepdim=True)
-    extents, longest = (high - low).amax((0, 1)).topk(min(_AXES, points.shape[2]))
-    most = min(_MAX_CELLS, int((2**61 / len(points)) ** (1 / len(longest))) - 4)
-    sizes = (extents / most).maximum(width)
-    # Small numbers sort faster on the CPU. Elsewhere, reading the extents would be a wait.
-    needed = (extents / sizes).nan_to_num(0).tolist() if points.is_cpu else [most] * len(longest)
-    counts = [int(count) + 4 for count in needed]
-    places = ((points - low)[..., longest] / sizes).long() + 1
+    if points.shape[2] > _AXES:
+        points = points[..., _longest_axes(points, width)]
+    most = min(_MAX_CELLS, int((2**61 / len(points)) ** (1 / points.shape[2])) - 4)
+    # fmod is exact, so a far cluster loses nothing, but it is undefined for the largest quotients.
+    limit = 2.0**900 * width
+    within = (points.clamp(-limit, limit).fmod(2 * most * width) / width).nan_to_num(0)
+    shifted = within + _PHASE * most
+    places = (shifted - 2 * most * (shifted / (2 * most)).round()).abs().long()
+    needed = [most] * points.shape[2]
+    if points.is_cpu:  # small numbers sort faster; elsewhere, reading the extents would be a wait
+        low, high = places.flatten(0, 1).aminmax(dim=0)
+        places, needed = places - low, (high - low).tolist()
+    counts, places = [count + 4 for count in needed], places + 1
     cells = torch.arange(len(points), device=points.device)[:, None]
     for place, count in zip(places.unbind(2), counts, strict=True):
         cells = place.add(cells, alpha=count)
@@ -115,13 +124,22 @@ def _cells(points: Tensor, present: Tensor, width: Tensor) -> tuple[Tensor, list
     return torch.where(present, cells, -1), strides
 
 
+def _longest_axes(points: Tensor, width: Tensor) -> Tensor:
+    """Those along which a sample covers the most length. The gap to an outlier is not covered."""
+    sample = points[:, :: -(-points.shape[1] // _SAMPLE)].sort(dim=1).values
+    return sample.diff(dim=1).minimum(width).sum((0, 1)).topk(_AXES).indices
+
+
 def surely_near(
-    x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, radius: Tensor
+    x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, radius: Tensor, most: int
 ) -> Tensor:
-    """A quick lower bound on the pairs: those within boxes whose diagonal is the radius."""
+    """A quick lower bound on the pairs, at up to `most` for each query: those within boxes whose
+    diagonal is the radius.
+    """
     both = torch.cat([x, y], 1).double()
     total = both.shape[0] * both.shape[1]
-    boxes = ((both - both.amin(1, keepdim=True)) * (both.shape[2] ** 0.5 / radius)).floor()
+    # Measured from an outlier, the other points would be rounded into one box.
+    boxes = (both * (both.shape[2] ** 0.5 / radius)).round()
     owner = torch.arange(len(both), device=both.device)[:, None]
     for place in boxes.unbind(2):
         owner = _ranks(owner * total + _ranks(place))
@@ -130,7 +148,7 @@ def surely_near(
         owner.new_zeros(total).index_add_(0, part.flatten(), present.flatten().long())
         for part, present in zip(owners, (x_present, y_present), strict=True)
     )
-    return (queries * sources).sum()
+    return (queries * sources.clamp(max=most)).sum()
 
 
 def _ranks(values: Tensor) -> Tensor:

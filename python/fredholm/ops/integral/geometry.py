@@ -10,7 +10,7 @@ from ...domains.checks import working_dtype
 from ...kernels.description import Description
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
-from .neighbors import Neighbors, check_neighbors, neighbors_of
+from .neighbors import Neighbors, neighbors_of, sides_for
 from .pairs import Pairs
 from .sides import Side, centred, side_of
 
@@ -80,7 +80,7 @@ def geometry_of(
     sources = side_of(domain, like, volume)
     queries = sources if query is domain else side_of(query, like)
     if neighbors is not None:
-        check_neighbors(neighbors, queries, sources)
+        queries, sources = sides_for(neighbors, queries, sources)
     elif radius is not None:
         neighbors = neighbors_of(queries, sources, radius)
 

@@ -1,4 +1,4 @@
-"""The result of a radius search, for reuse."""
+"""The result of a search for neighbours, for reuse."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,17 +8,21 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ...domains import Domain, Points
-from ...domains.checks import check_positive
+from ...domains.checks import check_count, check_positive
 from ...domains.domain import check_domain, check_same_space
+from .nearest import nearest
 from .search import search
 from .sides import Side, count_samples, side_of
+
+_MOST_COUNT = 1 << 62  # an op's integers have 64 bits
 
 
 class Neighbors:
     """The pairs that `find_neighbors` found. It is a pytree.
 
     Query i has the sources `indices[offsets[i] : offsets[i + 1]]`, both int64 and for reading only.
-    With a mesh per sample, queries and sources count through all meshes.
+    With a mesh per sample, queries and sources count through all meshes. For the nearest points,
+    weights per sample count as a mesh per sample.
     """
 
     offsets: Tensor
@@ -38,18 +42,34 @@ class Neighbors:
         return f"Neighbors({len(self.offsets) - 1} queries, {len(self.indices)} pairs)"
 
 
-def find_neighbors(domain: Domain, radius: float, *, query: Domain | None = None) -> Neighbors:
-    """The domain's points within `radius` of each query point, for `kernel_integral(neighbors=)`.
+def find_neighbors(
+    domain: Domain,
+    radius: float | None = None,
+    *,
+    query: Domain | None = None,
+    count: int | None = None,
+) -> Neighbors:
+    """The domain's points near each query point, for `kernel_integral(neighbors=)`.
 
-    A point is its own neighbour, and absent points have none. The search uses a cell list, so its
-    time is about linear in the points and the pairs. The result lies on the points' device.
+    With `radius`, they are all points within that distance, in no particular order. With `count`,
+    they are that many nearest ones, or fewer if there are fewer, and within `radius` if both are
+    given. Those come nearest first, and of two at the same distance the earlier comes first.
+
+    A point counts as its own neighbour. Absent points have no neighbours and are nobody's. The time
+    is about linear in the points and the pairs, however the points cluster. The result lies on the
+    points' device.
 
     >>> fh.find_neighbors(fh.Grid(4, rule="left"), 0.25).offsets
     tensor([ 0,  2,  5,  8, 10])
+    >>> fh.find_neighbors(fh.Grid(4, rule="left"), count=2).indices
+    tensor([0, 1, 1, 0, 2, 1, 3, 2])
     """
     check_domain("domain", domain)
     if query is not None:
         check_same_space(domain, query)
+    if radius is None and count is None:
+        raise ValueError("radius and count are both None. Give one of them, or both.")
+    radius = None if radius is None else check_positive("radius", radius)
     given = [d.points for d in (domain, query) if isinstance(d, Points)]
     meshes = {t.shape[0] for t in given if t.dim() == 3} - {1}
     if len({t.device for t in given}) > 1 or len(meshes) > 1:
@@ -60,32 +80,74 @@ def find_neighbors(domain: Domain, radius: float, *, query: Domain | None = None
     like = given[0] if given else torch.empty(0, device="cpu")
     sources = side_of(domain, like)
     queries = sources if query is None or query is domain else side_of(query, like)
-    return neighbors_of(queries, sources, check_positive("radius", radius))
+    if count is not None:
+        return _nearest_of(queries, sources, check_count("count", count), radius)
+    assert radius is not None
+    return neighbors_of(queries, sources, radius)
 
 
 def neighbors_of(queries: Side, sources: Side, radius: float) -> Neighbors:
-    meshes = count_samples(queries.points, sources.points)
-    points, masks = [], []
-    for side in (queries, sources):
-        x = side.points.detach().expand(meshes, -1, -1)
-        present = side.anywhere
-        points.append(x if x.device.type == "mps" else x.double())
-        masks.append(
-            torch.ones_like(x[..., 0], dtype=torch.bool)
-            if present is None
-            else present[..., 0].expand(meshes, -1)
+    x, y, x_present, y_present = _searched(queries, sources)
+    graph = search(x, y, x_present, y_present, radius)
+    return _unflatten(graph, [y.shape[0] * y.shape[1], queries is sources])
+
+
+def _nearest_of(queries: Side, sources: Side, count: int, radius: float | None) -> Neighbors:
+    samples = _count_samples(queries, sources)
+    if any(
+        t.shape[0] not in (1, samples) for t in (queries.points, queries.weights, sources.points)
+    ):
+        raise ValueError(
+            f"domain has weights for {sources.weights.shape[0]} samples and query for "
+            f"{queries.weights.shape[0]}, but each must have one or the same number."
         )
-    graph = search(*points, *masks, radius)
-    return _unflatten(graph, [meshes * sources.points.shape[1], queries is sources])
+    x, y, x_present, y_present = _searched(*_for_each_sample(queries, sources))
+    graph = nearest(x, y, x_present, y_present, min(count, _MOST_COUNT), radius)
+    is_symmetric = False  # a point need not be among the nearest of its own nearest
+    return _unflatten(graph, [y.shape[0] * y.shape[1], is_symmetric])
 
 
-def check_neighbors(neighbors: Any, queries: Side, sources: Side) -> None:
+def _searched(queries: Side, sources: Side) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The points of both sides, and then their masks."""
+    meshes = count_samples(queries.points, sources.points)
+
+    def cloud(side: Side) -> tuple[Tensor, Tensor]:
+        x, present = side.points.detach().expand(meshes, -1, -1), side.anywhere
+        x = x if x.device.type == "mps" else x.double()
+        if present is None:
+            return x, torch.ones_like(x[..., 0], dtype=torch.bool)
+        return x, present[..., 0].expand(meshes, -1)
+
+    y, y_present = cloud(sources)
+    x, x_present = (y, y_present) if queries is sources else cloud(queries)
+    return x, y, x_present, y_present
+
+
+def _count_samples(queries: Side, sources: Side) -> int:
+    return count_samples(sources.present, queries.points, sources.points)
+
+
+def _for_each_sample(queries: Side, sources: Side) -> tuple[Side, Side]:
+    """With a mesh for each sample that has weights of its own. The sources that it lacks would
+    otherwise take places among its nearest.
+    """
+    samples = _count_samples(queries, sources)
+    own, other = (Side(s.points.expand(samples, -1, -1), *s[1:]) for s in (queries, sources))
+    return other if queries is sources else own, other
+
+
+def sides_for(neighbors: Any, queries: Side, sources: Side) -> tuple[Side, Side]:
+    """Both sides with as many meshes as `neighbors` counts through. Raises if it does not suit."""
     if not isinstance(neighbors, Neighbors):
         raise TypeError(
             f"neighbors is a {type(neighbors).__name__}, but it must come from fh.find_neighbors."
         )
-    meshes = count_samples(queries.points, sources.points)
     found = (neighbors.offsets.shape[0] - 1, neighbors._sources)
+    samples = _count_samples(queries, sources)
+    shares_points = samples != count_samples(queries.points, sources.points)
+    if shares_points and found[1] == samples * sources.points.shape[1]:
+        queries, sources = _for_each_sample(queries, sources)
+    meshes = count_samples(queries.points, sources.points)
     needed = (meshes * queries.points.shape[1], meshes * sources.points.shape[1])
     if found != needed:
         raise ValueError(
@@ -97,6 +159,7 @@ def check_neighbors(neighbors: Any, queries: Side, sources: Side) -> None:
             f"neighbors is on {neighbors.offsets.device} but u is on {sources.points.device}. Use "
             "neighbors.to(u.device)."
         )
+    return queries, sources
 
 
 def _unflatten(leaves: Iterable[Any], context: list[Any]) -> Neighbors:

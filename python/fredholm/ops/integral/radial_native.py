@@ -1,15 +1,19 @@
 """Lays out a radial sum for the kernels.
 
 Over all pairs they work in tiles of 64 points, and skip two tiles whose bounding boxes rule out
-every pair. For a compact profile, sorting the points along a space-filling curve makes those boxes
-small. That uses the support without a neighbour list, whatever share of the pairs it covers.
+every pair. For a compact profile, the k-d order makes those boxes small, and a tree over them lets
+a tile pass over whole branches. That uses the support without a neighbour list, whatever share of
+the pairs it covers.
 """
+
+import math
 
 import torch
 from torch import Tensor
 
 from ...kernels.profiles import PROFILES
 from .. import backend
+from .kd_tree import BoxTree, are_one, box_tree, kd_order, levels_above
 from .pairs import Pairs
 
 _TILE = 64  # Radial::kTile
@@ -32,7 +36,7 @@ def run_radial(
     out = x.new_empty(1, m, rows if grad is None else 2 * dimension)
     given = (None if t is None else t.contiguous() for t in (x, y, scale, values, grad))
     sizes = (1, rows, dimension, PROFILES.index(name))
-    backend.call("radial", x, pairs.fields(m, n), *given, out, None, None, *sizes)
+    backend.call("radial", x, pairs.fields(m, n), *given, out, None, BoxTree(), *sizes)
     return out
 
 
@@ -42,9 +46,9 @@ class Layout:
     def __init__(self, x: Tensor, y: Tensor, scale: Tensor, pairs: Pairs, name: str) -> None:
         meshes, self._queries, _ = x.shape
         compact = name == "wendland"
-        self._x_order, self._y_order = (
-            _curve_order(p * scale).mT if compact and p.shape[1] > _TILE else None for p in (x, y)
-        )
+        self._x_order = self._y_order = _order_of(x, scale) if compact else None
+        if compact and not are_one(x, y):
+            self._y_order = _order_of(y, scale)
         x, y = _tiled(x.mT, self._x_order, "replicate"), _tiled(y.mT, self._y_order, "replicate")
         x_boxed, y_boxed = ([x], [y]) if compact else ([], [])
         if pairs.query_keys is not None and pairs.source_keys is not None:
@@ -54,7 +58,10 @@ class Layout:
             y_boxed.append(other.chunk(2, 1)[0])
             pairs = Pairs(own.mT, other.mT)
         self._points = (pairs.fields(x.shape[2], y.shape[2]), x, y, scale.contiguous())
-        self._boxes, self._code = (_boxes(x_boxed), _boxes(y_boxed)), PROFILES.index(name)
+        self._code = PROFILES.index(name)
+        # Keys alone rule out about half of the pairs, so a tree would save nothing.
+        top = levels_above(y.shape[2] // _TILE) if compact else 0
+        self.query_boxes, self.source_boxes = _boxes(x_boxed, top=0), _boxes(y_boxed, top=top)
 
     def run(self, values: Tensor, grad: Tensor | None = None) -> Tensor:
         """Arguments and result are (meshes, rows, points)."""
@@ -66,7 +73,8 @@ class Layout:
         grad = None if grad is None else _tiled(grad, self._x_order, "constant")
         out = x.new_empty(meshes, values.shape[1] if grad is None else 2 * dimension, padded)
         sizes = (meshes, values.shape[1], dimension, self._code)
-        backend.call("radial", x, *self._points, values, grad, out, *self._boxes, *sizes)
+        boxes = (self.query_boxes.boxes, self.source_boxes)
+        backend.call("radial", x, *self._points, values, grad, out, *boxes, *sizes)
         out = out[:, : rows if grad is None else None, : self._queries]
         if self._x_order is None:
             return out
@@ -85,23 +93,16 @@ def _tiled(t: Tensor, order: Tensor | None, padding: str) -> Tensor:
     return out
 
 
-def _boxes(parts: list[Tensor]) -> Tensor | None:
+def _boxes(parts: list[Tensor], top: int) -> BoxTree:
     if not parts:
+        return BoxTree()
+    low, high = torch.cat(parts, 1).unflatten(2, (-1, _TILE)).aminmax(dim=3)
+    return box_tree(low.mT, high.mT, top)
+
+
+def _order_of(points: Tensor, scale: Tensor) -> Tensor | None:
+    """(meshes, 1, points), if there are several tiles."""
+    if points.shape[1] <= _TILE:
         return None
-    ends = torch.cat(parts, 1).unflatten(2, (-1, _TILE)).aminmax(dim=3)
-    return torch.stack([end.mT for end in ends], 2).contiguous()
-
-
-def _curve_order(points: Tensor) -> Tensor:
-    """(meshes, points, 1): the Morton order of the first three coordinates."""
-    low, high = points[..., :3].aminmax(dim=1, keepdim=True)
-    extent = (high - low).amax(2, keepdim=True)
-    bits = ((points[..., :3] - low) / extent * (2**20 - 1)).nan_to_num(0).long()
-    for group in (16, 8, 4, 2, 1):  # until each bit has two zeros above it
-        mask = sum(1 << (bit // group * 3 * group + bit % group) for bit in range(20))
-        bits = (bits | bits << 2 * group) & mask
-    return (
-        (bits << torch.arange(bits.shape[2], device=bits.device))
-        .sum(2, keepdim=True)
-        .argsort(dim=1, stable=True)
-    )
+    scaled = (points * scale).nan_to_num(math.inf, math.inf, math.inf)
+    return kd_order(scaled, _TILE)[:, None]

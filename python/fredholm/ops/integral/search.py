@@ -16,19 +16,23 @@ MAX_EDGES = 1 << 32
 
 
 def reach_of(x: Tensor, y: Tensor, radius: float) -> Tensor:
-    """A little more than the radius, as (1,). It keeps nodes that lie exactly a radius apart,
-    however their coordinates were rounded.
+    """A little more than the radius, as (1,), for (meshes, points, d). It keeps nodes that lie
+    exactly a radius apart, however their coordinates were rounded.
     """
-    sizes = [t.detach().abs().flatten() for t in (x, y)]
-    rounding = 2.0**-50 * torch.cat([x.new_zeros(1), *sizes]).amax(0, keepdim=True)
+    sizes = [_usual_size(t.detach()) for t in (x, y) if t.numel() > 0]
+    rounding = 2.0**-50 * torch.stack([x.new_zeros(()), *sizes]).amax(0, keepdim=True)
     return radius + rounding.nan_to_num(0).clamp(1e-11 * radius, radius / 128)
 
 
-@torch.library.custom_op("fredholm::search", mutates_args=())
-def search(
-    x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, radius: float
-) -> tuple[Tensor, Tensor]:
-    """Offsets and indices of the present pairs with |x - y| <= radius, for (meshes, points, d)."""
+def _usual_size(points: Tensor) -> Tensor:
+    """The largest coordinate, unless it is an outlier's, which must not widen the others' reach."""
+    sizes = points.abs().amax(2)
+    places = torch.arange(32, device=points.device) * (points.shape[1] - 1) // 31
+    upper_quartile = sizes[:, places].sort(dim=1).values[:, 24]
+    return sizes.amax().minimum(4 * upper_quartile.amax())
+
+
+def check_shapes(x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor) -> None:
     if (
         x.dim() != 3
         or y.shape[::2] != x.shape[::2]
@@ -39,6 +43,28 @@ def search(
             f"x and y have shapes {tuple(x.shape)} and {tuple(y.shape)}, which do not suit each "
             "other or their masks."
         )
+
+
+def check_finite(x_finite: int, y_finite: int) -> None:
+    if not (x_finite and y_finite):
+        raise ValueError(
+            f"the {'domain' if x_finite else 'query'} has a point that is not finite. Give "
+            "that point the weight 0."
+        )
+
+
+def unknown_graph(x: Tensor) -> tuple[Tensor, Tensor]:
+    """What a search from the queries x gives while it is traced."""
+    offsets = x.new_empty(x.shape[0] * x.shape[1] + 1, dtype=torch.int64)
+    return offsets, offsets.new_empty(torch.library.get_ctx().new_dynamic_size())
+
+
+@torch.library.custom_op("fredholm::search", mutates_args=())
+def search(
+    x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, radius: float
+) -> tuple[Tensor, Tensor]:
+    """Offsets and indices of the present pairs with |x - y| <= radius, for (meshes, points, d)."""
+    check_shapes(x, y, x_present, y_present)
     reach, unit = reach_of(x, y, radius), 2.0 ** (math.frexp(radius)[1] - 1)
     if x.dtype == torch.float64 and not 1e-100 < unit < 1e100:  # or squares would leave the range
         x, y, reach = x / unit, y / unit, reach / unit
@@ -51,10 +77,7 @@ def search(
 def _(
     x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, radius: float
 ) -> tuple[Tensor, Tensor]:
-    edges = torch.library.get_ctx().new_dynamic_size()
-    return x.new_empty(x.shape[0] * x.shape[1] + 1, dtype=torch.int64), x.new_empty(
-        edges, dtype=torch.int64
-    )
+    return unknown_graph(x)
 
 
 @torch.library.custom_op("fredholm::search_with_rim", mutates_args=())
@@ -100,7 +123,7 @@ class _Search:
         if not is_empty:
             paths.record("search", "native" if is_native else "reference")
             if is_native and len(x) * x.shape[1] * y.shape[1] > MAX_EDGES:
-                self.least = surely_near(x, y, x_present, y_present, reach)
+                self.least = surely_near(x, y, x_present, y_present, reach, y.shape[1])
         # A search that will be refused has no queries, so that it takes no time.
         x_present = x_present & (self.finite[0] & self.finite[1] & (self.least <= MAX_EDGES))
         self.finder = (
@@ -115,11 +138,7 @@ class _Search:
         """Raises if the search is refused, and otherwise reads the `wanted` integers too."""
         numbers = [*self.finite, self.offsets[-1].maximum(self.least), *wanted]
         x_finite, y_finite, self.edges, *values = torch.stack(numbers).tolist()
-        if not (x_finite and y_finite):
-            raise ValueError(
-                f"the {'domain' if x_finite else 'query'} has a point that is not finite. Give "
-                "that point the weight 0."
-            )
+        check_finite(x_finite, y_finite)
         if self.edges > MAX_EDGES:
             raise ValueError(
                 f"radius is {self.radius:g}, which joins {self.edges:.2g} pairs or more; the limit "
