@@ -134,10 +134,10 @@ class NearestQuery {
         --level;
         const Candidate left = of_box(level, 2 * node);
         const Candidate right = of_box(level, 2 * node + 1);
-        const bool goes_right = right.beats(left);
-        node = 2 * node + (goes_right ? 1 : 0);
-        pending = 2 * pending + ((goes_right ? left : right).beats(bound) ? 1 : 0);
-        is_open = (goes_right ? right : left).beats(bound);
+        const int open = (left.beats(bound) ? 1 : 0) + (right.beats(bound) ? 1 : 0);
+        node = 2 * node + (right.beats(left) ? 1 : 0);
+        pending = 2 * pending + (open == 2 ? 1 : 0);
+        is_open = open > 0;
       }
       if (is_open) {
         const double* sources = row(args_.y, args_.sources, node * Nearest::kLeaf);
