@@ -149,6 +149,16 @@ def test_a_wrong_search_for_the_nearest_is_dropped(monkeypatch):
     assert torch.equal(found.indices.cpu(), fh.find_neighbors(domain, count=4).indices)
 
 
+def test_a_slice_does_not_make_a_compact_kernel_take_all_pairs(fastest, monkeypatch):
+    fastest("matmul")
+    monkeypatch.setattr(probe, "MOST_NUMBERS", 1000)
+    u, domain = torch.randn(1, 1, 200).cuda(), random_points(200, 2).to("cuda")
+    with fh.record_paths() as taken:
+        for kernel in (fh.kernels.Gaussian(0.1), fh.kernels.Wendland(0.1)):
+            fh.kernel_integral(kernel, u, domain)
+    assert taken == [("radial", "matmul"), ("radial", "native")]
+
+
 def test_nan_in_the_data_is_no_disagreement(fastest):
     fastest("native")
     a = torch.randn(3, 4, 9, device="cuda")

@@ -99,9 +99,8 @@ def layout_of(points, support):
     return Layout(points[None], points[None], scale, Pairs(), "wendland")
 
 
-def tiles_taken(points, support):
+def tiles_taken(layout, support):
     """For each tile of queries, on average: the boxes that it tests, and the tiles that it sums."""
-    layout = layout_of(points, support)
     own, (boxes, leaves, top) = layout.query_boxes.boxes[0], layout.source_boxes
     levels = boxes[0].split([leaves >> level for level in range(top + 1)])
     tile, node, tests = torch.arange(len(own)), torch.zeros(len(own), dtype=torch.int64), 0
@@ -119,14 +118,32 @@ def tiles_taken(points, support):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_work_of_wendland(shape, dimension):
     support = (4 / 50_000) ** (1 / dimension)
-    usual, taken = (tiles_taken(cloud(s, 50_000, dimension), support) for s in ("even", shape))
+    layouts = (layout_of(cloud(s, 50_000, dimension), support) for s in ("even", shape))
+    usual, taken = (tiles_taken(layout, support) for layout in layouts)
     assert usual[1] < 3**dimension
     assert taken[0] < 1.5 * usual[0] and taken[1] < 1.5 * usual[1]
 
 
 def test_the_boxes_that_wendland_tests_grow_like_the_logarithm():
-    few, many = (tiles_taken(cloud("even", n, 2), 2 / n**0.5)[0] for n in (16_000, 256_000))
+    few, many = (
+        tiles_taken(layout_of(cloud("even", n, 2), 2 / n**0.5), 2 / n**0.5)[0]
+        for n in (16_000, 256_000)
+    )
     assert many < 1.5 * few
+
+
+@pytest.mark.parametrize("call", ["integral", "solve"])
+def test_padding_is_no_cluster_for_wendland(call, monkeypatch):
+    def results(count):
+        domain = fh.Points(points[:count], (torch.arange(count) < 3000) / 3000)
+        function = fh.kernel_integral if call == "integral" else lambda *a: fh.solve(*a).value
+        return function(fh.kernels.Wendland(0.02), u[..., :count], domain)[..., :3000]
+
+    points, u, layouts, run = torch.rand(9000, 2), torch.randn(1, 1, 9000), [], Layout.run
+    expected = results(3000)
+    monkeypatch.setattr(Layout, "run", lambda own, *args: (layouts.append(own), run(own, *args))[1])
+    assert_close(results(9000), expected)
+    assert max(tiles_taken(layout, 0.02)[1] for layout in layouts) < 9
 
 
 def test_wendland_never_looks_below_a_box_out_of_reach(device):

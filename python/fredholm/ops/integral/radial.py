@@ -65,6 +65,14 @@ def _matmul(
     return radial_matmul.radial_moments(grad, x, y, scale, values, pairs, name)
 
 
+def _order(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> tuple[str, ...]:
+    """A trial times a slice, where a sum over all pairs may win. For a compact profile it would
+    lose by far on the whole, since only the native path skips what lies outside the support.
+    """
+    is_sliced = len(x) * x.shape[1] * y.shape[1] > 4 * probe.MOST_NUMBERS
+    return ("native",) if is_sliced and rest[4] == "wendland" else ("native", "matmul")
+
+
 def _cut(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> tuple[Any, ...]:
     pairs, rows = Pairs(*rest[:4]), values.shape[2]
     most = probe.MOST_NUMBERS // rows if pairs.offsets is not None else 4 * probe.MOST_NUMBERS
@@ -179,6 +187,7 @@ radial: Op = define(
         _reference,
         {"native": partial(_native, None), "matmul": partial(_matmul, None)},
         Probe(_cut, data=(3,)),
+        _order,
     ),
     vjp=_vjp,
     jvp=_jvp,
@@ -191,6 +200,7 @@ radial_moments: Op = define(
         _moments_reference,
         {"native": _native, "matmul": _matmul},
         Probe(_cut_moments, data=(0, 4)),
+        lambda grad, *args: _order(*args),
     ),
     vjp=_moments_vjp,
     jvp=_moments_jvp,

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ....domains.checks import holds_without_waiting
 from ... import paths
 from ..containment import contained
 from ..pairs import Pairs
@@ -28,6 +29,8 @@ class RadialPlan(Plan):
         profile = self.description.profile
         assert profile is not None and sources.u is not None
         x, y, scale = profile.in_units(queries.points, sources.points)
+        if profile.name == "wendland" and pairs.offsets is None:
+            x, y = _absent_apart(x, y, scale, queries, sources)
         dtype, values = sources.u.dtype, (sources.u * sources.weights).to(x.dtype)
         keys = [None if t is None else t.to(x.dtype) for t in pairs[:2]]
         rest = (*keys, pairs.offsets, pairs.indices, profile.name, self.geometry.is_symmetric)
@@ -40,6 +43,24 @@ class RadialPlan(Plan):
         rows = values.mT.flatten().view(batch * channels, count)  # torch 2.11 exports no reshape
         out = radial(x, y, scale, rows.T[None], *rest).to(dtype)
         return out[0].unflatten(1, (batch, channels)).transpose(0, 1)
+
+
+def _absent_apart(
+    x: Tensor, y: Tensor, scale: Tensor, queries: Side, sources: Side
+) -> tuple[Tensor, Tensor]:
+    """Strings the absent points out along a line, beyond each other's support.
+
+    They all lie at one place, where a compact kernel would take every pair of them.
+    """
+
+    def strung_out(points: Tensor, present: Tensor | None) -> Tensor:
+        if present is None or holds_without_waiting(present):
+            return points
+        return points + (~present).cumsum(1) * ~present * (2 / scale.detach()).nan_to_num(0, 0)
+
+    moved = strung_out(y, sources.anywhere)
+    is_shared = x is y and queries.present is sources.present
+    return moved if is_shared else strung_out(x, queries.anywhere), moved
 
 
 class WithoutGradients(Shortcut):
@@ -72,7 +93,10 @@ class LaidOutPlan(WithoutGradients):
         profile, (x, y) = self.description.profile, self.geometry.coordinates(like.dtype)
         assert profile is not None and profile.name is not None
         self._meshes = count_samples(x, y)
-        x, y, scale = profile.in_units(*[t.expand(self._meshes, -1, -1) for t in (x, y)])
+        x, y, scale = profile.in_units(x, y)
+        if profile.name == "wendland":
+            x, y = _absent_apart(x, y, scale, self.geometry.queries, self.geometry.sources)
+        x, y = (t.expand(self._meshes, -1, -1) for t in (x, y))
         self._layout = Layout(x, y, scale, self.geometry.keys, profile.name)
 
     def _product(self, weighted: Tensor) -> Tensor:
