@@ -15,7 +15,18 @@ import torch
 import fredholm as fh
 from fredholm.ops import backend
 
-from . import darcy, equations, formulas, host, integral, inversion, partition, report, spectral
+from . import (
+    darcy,
+    equations,
+    formulas,
+    host,
+    integral,
+    inversion,
+    partition,
+    report,
+    search,
+    spectral,
+)
 from .case import Case, Cases, Options
 from .compare import Comparison
 from .precision import BFLOAT16, FLOAT32, PRECISIONS, TF32, Precision
@@ -24,7 +35,7 @@ from .timing import Machine, measure_machine
 
 GROUPS: dict[str, Callable[[Options], Cases]] = {
     name: group
-    for module in (spectral, host, integral, formulas, partition, equations, inversion)
+    for module in (spectral, host, integral, formulas, search, partition, equations, inversion)
     for name, group in module.GROUPS.items()
 }
 

@@ -71,6 +71,10 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
         assert f"{row['ratio']:.2f}" in result.stdout
     # Only what measures `accelerate` against the original, or our memory alone, lacks plain torch.
     lacking = {row["case"] for row in rows} - {row["case"] for row in rows if row["best"]}
+    # So do the searches among many points, where it is quadratic. One among few points has it.
+    searches = {row["case"] for row in rows if row["group"] == "search"}
+    assert searches - lacking == {"nearest, 100 points"}
+    lacking -= searches
     assert lacking == {"the same FNO after accelerate", "64 points, after accelerate", "6 points"}
     assert plot.read_bytes().startswith(b"\x89PNG")
 
