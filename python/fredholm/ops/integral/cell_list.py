@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...domains.tiles import exact_distances, tiles
 from .. import backend
+from .kd_tree import are_one
 
 _MAX_CELLS = 1 << 26  # per axis; a place then errs by less than 1e-7 of a cell
 _AXES = 3  # cells divide only the longest ones
@@ -25,11 +26,16 @@ class CellList:
     def __init__(
         self, x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, reach: Tensor
     ) -> None:
-        both, present = torch.cat([x, y], 1).double(), torch.cat([x_present, y_present], 1)
+        is_shared = are_one(x, y)
+        both = (y if is_shared else torch.cat([x, y], 1)).double()
         # A little wider than the radius, so that rounding cannot put a neighbour two cells away.
-        cells, strides = _cells(both, present, reach.double() * (1 + 1e-6))
+        cells, strides = _cells(both, reach.double() * (1 + 1e-6))
         (x_cells, x_order), (y_cells, y_order) = (
-            part.flatten().sort(stable=True) for part in cells.split([x.shape[1], y.shape[1]], 1)
+            part.where(present, -1).flatten().sort(stable=True)
+            for part, present in (
+                (cells[:, : x.shape[1]], x_present),
+                (cells[:, -y.shape[1] :], y_present),
+            )
         )
         shifts = [
             sum(step * stride for step, stride in zip(steps, strides, strict=False)) - 1
@@ -97,8 +103,8 @@ def agrees_with_twin(like: Tensor) -> bool:
     return torch.equal(*pairs)
 
 
-def _cells(points: Tensor, present: Tensor, width: Tensor) -> tuple[Tensor, list[int]]:
-    """Each point's cell number, or a negative one if it is absent, and the strides of the numbers.
+def _cells(points: Tensor, width: Tensor) -> tuple[Tensor, list[int]]:
+    """Each point's cell number, and the strides of the numbers.
 
     Cells are `width` wide on the longest axes, with an empty one at each end. To keep their numbers
     in range, each axis is folded like a carpenter's rule. That never parts two close points, and
@@ -121,7 +127,7 @@ def _cells(points: Tensor, present: Tensor, width: Tensor) -> tuple[Tensor, list
     for place, count in zip(places.unbind(2), counts, strict=True):
         cells = place.add(cells, alpha=count)
     strides = [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
-    return torch.where(present, cells, -1), strides
+    return cells, strides
 
 
 def _longest_axes(points: Tensor, width: Tensor) -> Tensor:
@@ -136,14 +142,14 @@ def surely_near(
     """A quick lower bound on the pairs, at up to `most` for each query: those within boxes whose
     diagonal is the radius.
     """
-    both = torch.cat([x, y], 1).double()
+    both = (y if are_one(x, y) else torch.cat([x, y], 1)).double()
     total = both.shape[0] * both.shape[1]
     # Measured from an outlier, the other points would be rounded into one box.
     boxes = (both * (both.shape[2] ** 0.5 / radius)).round()
     owner = torch.arange(len(both), device=both.device)[:, None]
     for place in boxes.unbind(2):
         owner = _ranks(owner * total + _ranks(place))
-    owners = owner.split([x.shape[1], y.shape[1]], 1)
+    owners = owner[:, : x.shape[1]], owner[:, -y.shape[1] :]
     queries, sources = (
         owner.new_zeros(total).index_add_(0, part.flatten(), present.flatten().long())
         for part, present in zip(owners, (x_present, y_present), strict=True)

@@ -71,5 +71,5 @@ def kd_order_by_sorting(points: Tensor, leaf: int) -> Tensor:
 
 
 def are_one(x: Tensor, y: Tensor) -> bool:
-    """Whether both show the same memory in the same way, so that one tree serves both."""
+    """Whether both show the same memory in the same way, so that one set-up serves both."""
     return (x.data_ptr(), x.shape, x.stride()) == (y.data_ptr(), y.shape, y.stride())
