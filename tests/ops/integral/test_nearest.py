@@ -183,6 +183,16 @@ def test_a_shared_query_of_a_mesh_with_weights_per_sample():
     assert out.flatten().tolist() == [0, 2, 4, 5]
 
 
+def test_a_query_with_weights_per_sample_shares_the_lists_of_one_mesh():
+    grid = fh.Grid(4, rule="left")
+    query = fh.Points(torch.tensor([[0.2], [0.7]]), torch.tensor([[1.0, 0], [1, 1]]))
+    found = fh.find_neighbors(grid, query=query, count=1)
+    assert as_lists(found) == [[1], [3]]
+    u, one = 4 * torch.arange(8.0).view(2, 1, 4), fh.kernels.Linear(lambda x, y: 1)
+    out = fh.kernel_integral(one, u, grid, query=query, neighbors=found)
+    assert out.flatten().tolist() == [1, 0, 5, 7]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"count": 4}, {"count": 4, "radius": 0.2}, {"radius": 0.2}])
 def test_a_search_inside_a_compiled_function(options):

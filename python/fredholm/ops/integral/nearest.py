@@ -177,9 +177,9 @@ def _agrees_with_twin(device: torch.device) -> bool:
             torch.randint(12, (2, count, dimension), generator=draws, device="cpu").to(device)
             for count in (70, 150)
         )
-        clouds = [Cloud(t.double(), t[..., 0] != 5) for t in (x, y)]
-        squared = clouds[0].points.new_full((1,), 30.5)
-        ours, twin = Tree(*clouds, most), AllDistances(*clouds, most)
+        queries, sources = (Cloud(t.double(), t[..., 0] != 5) for t in (x, y))
+        squared = queries.points.new_full((1,), 30.5)
+        ours, twin = Tree(queries, sources, most), AllDistances(queries, sources, most)
         counts = twin.counts(squared)
         if not torch.equal(ours.counts(squared), counts):
             return False

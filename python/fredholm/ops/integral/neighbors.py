@@ -93,13 +93,11 @@ def neighbors_of(queries: Side, sources: Side, radius: float) -> Neighbors:
 
 
 def _nearest_of(queries: Side, sources: Side, count: int, radius: float | None) -> Neighbors:
-    samples = _count_samples(queries, sources)
-    if any(
-        t.shape[0] not in (1, samples) for t in (queries.points, queries.weights, sources.points)
-    ):
+    own, other = (count_samples(side.points, side.weights) for side in (queries, sources))
+    if own != other and 1 not in (own, other):
         raise ValueError(
-            f"domain has weights for {sources.weights.shape[0]} samples and query for "
-            f"{queries.weights.shape[0]}, but each must have one or the same number."
+            f"domain has weights for {other} samples and query for {own}, but each must have one "
+            "or the same number."
         )
     x, y, x_present, y_present = _searched(*_for_each_sample(queries, sources))
     graph = nearest(x, y, x_present, y_present, min(count, _MOST_COUNT), radius)
