@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from .._user_code import is_exactly
 from ..bases import Basis, Custom
 from ..domains import Domain
-from ..domains.checks import check_count, check_parameter, widened
+from ..domains.checks import check_count, check_flag, check_parameter, widened, working_dtype
 from ..ops.precision import requested_precision
 from ..ops.spectral.analysis import check_basis, checked_domain
 from ..ops.spectral.mlp import mlp
@@ -49,11 +49,16 @@ class NeuralOperator(nn.Module):
     Args:
         coupling, rank: as in `FiniteRank`.
         dimension: the number of coordinates, needed only for a `Custom` basis without samples.
+        scale_coordinates: whether the lifting sees the coordinates mapped from the domain's bounds
+            to the unit box, so that their unit and origin do not matter. A `state_dict` does not
+            record it.
 
     >>> model = fh.nn.NeuralOperator(1, 2, 16, fh.bases.Fourier((12, 12)))
     >>> model(torch.randn(4, 1, 32, 32)).shape
     torch.Size([4, 2, 32, 32])
     """
+
+    scale_coordinates = False  # for models that were pickled without it
 
     def __init__(
         self,
@@ -66,6 +71,7 @@ class NeuralOperator(nn.Module):
         coupling: str | None = None,
         rank: int | None = None,
         dimension: int | None = None,
+        scale_coordinates: bool = False,
     ) -> None:
         super().__init__()
         self.in_channels = check_count("in_channels", in_channels)
@@ -73,6 +79,8 @@ class NeuralOperator(nn.Module):
         width = check_count("hidden_channels", hidden_channels)
         depth = check_count("n_layers", n_layers)
         self.dimension = _dimension(basis, dimension)
+        check_flag("scale_coordinates", scale_coordinates)
+        self.scale_coordinates = scale_coordinates
         self._first_basis = (basis,)  # in a tuple, since the layers own it
         self.lifting = PointwiseNetwork(in_channels + self.dimension, 2 * width, width)
         for linear in (self.lifting.first, self.lifting.second):
@@ -103,13 +111,27 @@ class NeuralOperator(nn.Module):
                 f"domain has {domain._dimension} dimensions but the model was built for "
                 f"{self.dimension}. Build it with dimension={domain._dimension}."
             )
-        coordinates = domain._coordinates(u).mT.unflatten(2, domain.shape)
+        points = _in_unit_box(domain, u) if self.scale_coordinates else domain._coordinates(u)
+        coordinates = points.mT.unflatten(2, domain.shape)
         v = torch.cat([widened(u), coordinates.expand(u.shape[0], *coordinates.shape[1:])], 1)
         v = self.lifting(domain._masked(v))
         *earlier, last = self.layers
         for layer in earlier:
             v = layer(v, domain, None)
         return self.projection(last(v, domain, query)).to(u.dtype)
+
+
+def _in_unit_box(domain: Domain, like: Tensor) -> Tensor:
+    """(1 or batch, n, d). They are rounded only after the shift, so a far box keeps its digits."""
+    if domain.bounds is None:
+        raise ValueError(
+            "domain has bounds=None, but scale_coordinates=True needs a box. Use "
+            "fh.Points(points, weights, bounds=(low, high))."
+        )
+    points = domain._coordinates(like if like.is_mps else like.new_empty(0, dtype=torch.float64))
+    axes = zip(points.unbind(2), domain.bounds, strict=True)
+    scaled = torch.stack([(x - low) / (high - low) for x, (low, high) in axes], 2)
+    return scaled.to(working_dtype(like.dtype))
 
 
 def _dimension(basis: Basis, given: int | None) -> int:
