@@ -31,7 +31,7 @@ settings.load_profile("quick")
 
 
 # A GPU machine may lack these. A test that needs a missing one is skipped.
-OPTIONAL = ("neuralop", "pywt", "matplotlib", "safetensors", "cmake", "ninja", "nvidia")
+OPTIONAL = ("neuralop", "pywt", "matplotlib", "safetensors", "meshio", "cmake", "ninja", "nvidia")
 QUICK_CASES = 5
 
 

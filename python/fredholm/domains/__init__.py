@@ -1,9 +1,10 @@
 """Domains: points with quadrature weights, and what plain torch computes on them."""
 
+from .batches import collate
 from .domain import Domain, integrate
 from .grid import Grid
 from .node_count import quadrature_nodes
 from .points import Points
 from .sharded import Sharded
 
-__all__ = ["Domain", "Grid", "Points", "Sharded", "integrate", "quadrature_nodes"]
+__all__ = ["Domain", "Grid", "Points", "Sharded", "collate", "integrate", "quadrature_nodes"]

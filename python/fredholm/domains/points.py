@@ -1,6 +1,6 @@
 """Scattered points with weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .arrays import copied, real_tensor
 from .cells import Cells
 from .checks import (
     Bounds,
@@ -33,19 +34,33 @@ class Points(Domain):
             values are ignored; pad unequal meshes with such points.
         bounds: the box that holds the points: one (low, high) pair, or one per axis. Spectral ops
             need it.
+        normals: unit vectors of the shape of `points`, on a curve or a surface. They are kept as
+            `.normals`, which is None without them.
+
+    Each may be a tensor or a numpy array. A batch of meshes is indexed like the first axis of a
+    tensor, as in `meshes[3]` or `meshes[rows]`.
 
     >>> y = torch.tensor([[0.0], [0.25], [1.0]])
     >>> fh.integrate(y.T[None], fh.Points(y, torch.tensor([0.125, 0.5, 0.375])))
     tensor([[0.5000]])
     """
 
+    normals: Tensor | None = None
     _decided: Rounding | None = None
     _cells: tuple[Cells | None, ...] = (None,)  # shared by all meshes, or one entry for each
     _has_first_fit: bool = False  # set on domains from old checkpoints
 
-    def __init__(self, points: Tensor, weights: Tensor, bounds: BoundsLike | None = None) -> None:
+    def __init__(
+        self,
+        points: Tensor | np.ndarray,
+        weights: Tensor | np.ndarray,
+        bounds: BoundsLike | None = None,
+        *,
+        normals: Tensor | np.ndarray | None = None,
+    ) -> None:
+        points = real_tensor("points", points, beside=weights)
+        weights = real_tensor("weights", weights, beside=points)
         _check_points("points", points)
-        check_real("weights", weights)
         if (
             weights.dim() not in (1, 2)
             or weights.shape[-1] != points.shape[-2]
@@ -65,7 +80,11 @@ class Points(Domain):
                 "them."
             )
         box = None if bounds is None else check_bounds(bounds, points.shape[-1])
-        self._fill(widened(points), _checked_weights(points, widened(weights), box), box)
+        weights = _checked_weights(points, widened(weights), box)
+        if normals is not None:
+            normals = real_tensor("normals", normals, beside=points)
+            self.normals = _checked_normals(normals, widened(points), weights)
+        self._fill(widened(points), weights, box)
         self._rounding()  # now, since a compiled function cannot read the points
 
     @classmethod
@@ -109,16 +128,56 @@ class Points(Domain):
             object.__setattr__(mesh, "_cells", (Cells(cells.shape[1] - 1, (block,)),))
         return mesh
 
+    @classmethod
+    def stack(cls, domains: Sequence["Points"]) -> "Points":
+        """A mesh per sample, each padded at its end with absent points.
+
+        The meshes must have the same bounds, and either all or none of them have normals.
+
+        >>> meshes = [fh.Points(torch.rand(n, 2), torch.ones(n)) for n in (1, 3)]
+        >>> fh.Points.stack(meshes).weights
+        tensor([[1., 0., 0.],
+                [1., 1., 1.]])
+        """
+        _check_stackable(domains)
+        own = [domain._at(0) for domain in domains]
+        columns = zip(*[mesh._leaves() for mesh in own], strict=True)
+        leaves = [padded_stack(column, axis=0) for column in columns]
+        cells = tuple([mesh._cells[0] for mesh in own])
+        stacked = own[0]._with_tensors(leaves, cells if any(cells) else (None,))
+        stacked._rounding()
+        return stacked
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor | np.ndarray) -> "Points":
+        if self.points.dim() == 2 and self.weights.dim() == 1:
+            raise TypeError(
+                f"{self} is one mesh, but only a batch of meshes can be indexed. All samples can "
+                "share it as it is. For some of its points, build new Points."
+            )
+        if isinstance(index, np.ndarray):
+            index = copied(index)
+        rows = torch.arange(self._meshes(), device="cpu")
+        if isinstance(index, tuple) or (rows := rows[_on_cpu(index)]).dim() > 1:
+            raise IndexError(
+                f"index is {index!r}, but a batch of meshes has one axis. Use an integer, a slice, "
+                "a list of integers or a mask."
+            )
+        chosen = self._at(int(rows) if rows.dim() == 0 else rows)
+        chosen._rounding()
+        return chosen
+
     def to(self, *args: Any, **kwargs: Any) -> "Points":
         """These points on another device or in another dtype, never below float32."""
-        points, weights = (t.to(*args, **kwargs) for t in (self.points, self.weights))
+        leaves = [t.to(*args, **kwargs) for t in self._leaves()]
+        points = leaves[0]
         check_real("the result of to()", points)
         if points.dtype != working_dtype(points.dtype):
             return self.to(points.device, torch.float32)
-        moved = self._with_tensors((points, weights), self._cells)
-        if points.dtype == self.points.dtype:
-            object.__setattr__(moved, "_decided", self._decided)
-        return moved
+        return self._moved(leaves)
+
+    def pin_memory(self) -> "Points":
+        """These points in page-locked memory. A DataLoader calls it if it has pin_memory=True."""
+        return self._moved([t.contiguous().pin_memory() for t in self._leaves()])
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -188,15 +247,31 @@ class Points(Domain):
         return torch.broadcast_shapes((1,), self.points.shape[:-2], self.weights.shape[:-1])[0]
 
     def _of_samples(self, rows: Tensor) -> "Points":
-        pairs = ((self.points, 3), (self.weights, 2))
-        if self._meshes() == 1:
-            return self
+        return self if self._meshes() == 1 else self._at(rows)
+
+    def _at(self, rows: int | Tensor) -> "Points":
+        """One mesh without its batch axis, or a batch of some. What all meshes share stays so."""
+        leaves, meshes = [], self._meshes()
+        for t, axes in zip(self._leaves(), (3, 2, 3), strict=False):
+            if t.dim() == axes and len(t) == meshes:
+                t = t[rows]
+            elif t.dim() == axes and isinstance(rows, int):
+                t = t[0]
+            leaves.append(t)
         cells = self._cells
         if len(cells) > 1:
-            cells = tuple(cells[i] for i in torch.arange(len(cells))[rows.cpu()].tolist())
-        return self._with_tensors(
-            [t[rows] if t.dim() == d and len(t) != 1 else t for t, d in pairs], cells
-        )
+            places = [rows] if isinstance(rows, int) else torch.arange(meshes)[rows.cpu()].tolist()
+            cells = tuple([cells[place] for place in places]) or (None,)
+        return self._with_tensors(leaves, cells)
+
+    def _leaves(self) -> list[Tensor]:
+        return [self.points, self.weights, *([] if self.normals is None else [self.normals])]
+
+    def _moved(self, leaves: list[Tensor]) -> "Points":
+        moved = self._with_tensors(leaves, self._cells)
+        if moved.points.dtype == self.points.dtype:
+            object.__setattr__(moved, "_decided", self._decided)
+        return moved
 
     def _with_tensors(self, leaves: Iterable[Tensor], cells: tuple[Cells | None, ...]) -> "Points":
         domain = unchecked_points(leaves, self._box)
@@ -228,6 +303,74 @@ def filled(t: Tensor, present: Tensor | None, otherwise: Tensor | float = 0.0) -
     is_found, first = present.to(torch.uint8).max(1, keepdim=True)
     stand_in = t.detach().expand(samples, -1, -1).gather(1, first.expand(samples, 1, t.shape[2]))
     return torch.where(present, t, stand_in.where(stand_in.isfinite() & (is_found != 0), otherwise))
+
+
+def padded_stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    """Stacks them after filling `axis` with zeros up to the longest."""
+    longest = max([t.shape[axis] for t in tensors])
+    later_axes = [0, 0] * (tensors[0].dim() - 1 - axis % tensors[0].dim())
+    pad = torch.nn.functional.pad
+    return torch.stack([pad(t, [*later_axes, 0, longest - t.shape[axis]]) for t in tensors])
+
+
+def _on_cpu(index: Any) -> Any:
+    return index.cpu() if isinstance(index, Tensor) else index
+
+
+def _check_stackable(domains: Sequence[Points]) -> None:
+    if not isinstance(domains, Sequence):
+        raise TypeError(f"domains is a {type(domains).__name__}, but it must be a list of Points.")
+    if len(domains) == 0:
+        raise ValueError("domains is empty. Give at least one mesh.")
+    first = domains[0]
+    for index, domain in enumerate(domains):
+        if not isinstance(domain, Points):
+            raise TypeError(
+                f"domains[{index}] is a {type(domain).__name__}, but it must be fh.Points. For a "
+                "grid, use fh.Points(grid.points, grid.weights, grid.bounds)."
+            )
+        if domain._meshes() != 1:
+            raise ValueError(
+                f"domains[{index}] is a batch of {domain._meshes()} meshes, but each entry must be "
+                "one. Give its meshes one by one."
+            )
+        for name, own, wanted, remedy in (
+            ("dimension", domain._dimension, first._dimension, "All must lie in one space"),
+            ("device", domain.points.device, first.points.device, "Move them with .to()"),
+            ("bounds", domain.bounds, first.bounds, "Build all with one box that holds them all"),
+            ("normals", _has_normals(domain), _has_normals(first), "Give them to all or to none"),
+        ):
+            if own != wanted:
+                raise ValueError(
+                    f"domains[{index}] has {name}={own} but domains[0] has {name}={wanted}. "
+                    f"{remedy}."
+                )
+
+
+def _has_normals(domain: Points) -> str:
+    return "None" if domain.normals is None else "a tensor"
+
+
+def _checked_normals(normals: Tensor, points: Tensor, weights: Tensor) -> Tensor:
+    """Raises on bad values. Where they cannot be read, it makes the bad normals NaN."""
+    if normals.shape != points.shape or normals.device != points.device:
+        raise ValueError(
+            f"normals has shape {tuple(normals.shape)} on {normals.device} but points has "
+            f"{tuple(points.shape)} on {points.device}. Give one vector per point, on its device."
+        )
+    normals = normals.to(points.dtype)
+    lengths = torch.linalg.vector_norm(normals.detach(), dim=-1)
+    is_unit = (lengths - 1).abs() < 1e-2  # files and half precision keep only a few digits
+    usable = is_unit | (weights == 0)
+    verdict = holds(usable)
+    if verdict is None:
+        return torch.where(is_unit[..., None] | (lengths[..., None] == 0), normals, torch.nan)
+    if not verdict:
+        raise ValueError(
+            f"normals contains a vector of length {lengths.expand_as(usable)[~usable][0].item()}, "
+            "but each must have length 1. Use torch.nn.functional.normalize(normals, dim=-1)."
+        )
+    return normals
 
 
 def _check_points(name: str, points: Tensor) -> None:
@@ -266,19 +409,21 @@ def _checked_weights(points: Tensor, weights: Tensor, bounds: Bounds | None) -> 
 
 def unchecked_points(leaves: Iterable[Any], box: str) -> Points:
     domain = Points.__new__(Points)
-    points, weights = leaves
+    points, weights, *normals = leaves
+    if normals:
+        (domain.normals,) = normals
     domain._fill(points, weights, box_from_key(box) or None)
     return domain
 
 
 def _flatten_with_keys(domain: Points) -> tuple[list[tuple[Any, Tensor]], str]:
-    leaves = [(pytree.GetAttrKey(name), getattr(domain, name)) for name in ("points", "weights")]
-    return leaves, domain._box
+    named = zip(("points", "weights", "normals"), domain._leaves(), strict=False)
+    return [(pytree.GetAttrKey(name), leaf) for name, leaf in named], domain._box
 
 
 pytree.register_pytree_node(
     Points,
-    lambda domain: ([domain.points, domain.weights], domain._box),
+    lambda domain: (domain._leaves(), domain._box),
     unchecked_points,
     flatten_with_keys_fn=_flatten_with_keys,
     serialized_type_name="fredholm.Points",

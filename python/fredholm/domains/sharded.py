@@ -37,11 +37,12 @@ class Sharded(Domain):
             raise RuntimeError(
                 "torch.distributed has no process group. Call init_process_group first."
             )
-        tensors = (local.points, local.weights)
+        tensors = local._leaves()
         own = {
             "bounds": local.bounds,
             "dimension": local._dimension,
             "batch axes": (tuple(local.points.shape[:-2]), tuple(local.weights.shape[:-1])),
+            "normals": None if local.normals is None else "a tensor",
             "dtypes": [t.dtype for t in tensors],
             "requires_grad": [t.requires_grad for t in tensors],
         }
@@ -50,7 +51,8 @@ class Sharded(Domain):
         _check_alike(found)
         self.local, self.group = local, group
         self._counts = [count for count, _ in found]
-        self.points, self.weights, self.shape = *tensors, local.shape
+        self.points, self.weights, self.normals = local.points, local.weights, local.normals
+        self.shape = local.shape
         self.bounds, self._dimension, self._box = local.bounds, local._dimension, local._box
 
     def __repr__(self) -> str:
@@ -82,11 +84,11 @@ class Sharded(Domain):
 
     def _fetched(self, u: Tensor, ranks: range) -> tuple[Tensor, Points]:
         """The function and the points of those ranks together, on every rank."""
-        values, points, weights = (
+        values, *leaves = (
             torch.cat([broadcast(t, axis, self._counts[r], r, self.group) for r in ranks], axis)
-            for t, axis in ((u, -1), (self.points, -2), (self.weights, -1))
+            for t, axis in zip((u, *self.local._leaves()), (-1, -2, -1, -2), strict=False)
         )
-        return values, unchecked_points((points, weights), self._box)
+        return values, unchecked_points(leaves, self._box)
 
 
 def _check_alike(found: list[tuple[int, dict[str, Any]]]) -> None:

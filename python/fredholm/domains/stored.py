@@ -43,8 +43,8 @@ def whole_numbers(name: str, saved: Tensor) -> Tensor:
 class DomainKeeper(nn.Module):
     """A module whose `domain` comes with its checkpoint.
 
-    The domain is saved as `domain.settings`, and for `Points` also as `domain.points` and
-    `domain.weights`. They are not buffers, which half() would round.
+    The domain is saved as `domain.settings`, and for `Points` also as `domain.points`,
+    `domain.weights` and any `domain.normals`. They are not buffers, which half() would round.
     """
 
     def __init__(self) -> None:
@@ -55,9 +55,9 @@ class DomainKeeper(nn.Module):
         if isinstance(domain, Points):
             with torch.inference_mode(False):
                 points, weights = (t.detach().clone() for t in (domain.points, domain.weights))
-                domain = _stored(
-                    points, weights, domain.bounds, has_first_fit=domain._has_first_fit
-                )
+                normals = None if domain.normals is None else domain.normals.detach().clone()
+                copy = Points(points, weights, domain.bounds, normals=normals)
+                domain = _with_fit(copy, is_first=domain._has_first_fit)
         self.domain = domain
 
     def _domain_on(self, device: torch.device) -> Domain | None:
@@ -88,6 +88,8 @@ class DomainKeeper(nn.Module):
                 "points": domain.points.clone(),
                 "weights": domain.weights.clone(),
             }
+            if isinstance(domain, Points) and domain.normals is not None:
+                fields["normals"] = domain.normals.clone()
         destination.update({f"{prefix}domain.{name}": field for name, field in fields.items()})
 
 
@@ -107,13 +109,13 @@ def take_domain(state_dict: dict[str, Tensor], prefix: str) -> Domain | None:
         settings = _settings_of_first_format(start, fields)
     if "rule" in settings:
         return Grid(**settings)
-    return _stored(fields["points"], fields["weights"], **settings)
+    is_first = settings.pop("has_first_fit", True)  # as in each checkpoint that does not say
+    domain = Points(fields["points"], fields["weights"], **settings, normals=fields.get("normals"))
+    return _with_fit(domain, is_first=is_first)
 
 
-def _stored(points: Tensor, weights: Tensor, bounds: Any, *, has_first_fit: bool = True) -> Points:
-    """A checkpoint that does not name its interpolant has the first one."""
-    domain = Points(points, weights, bounds)
-    object.__setattr__(domain, "_has_first_fit", has_first_fit)
+def _with_fit(domain: Points, *, is_first: bool) -> Points:
+    object.__setattr__(domain, "_has_first_fit", is_first)
     return domain
 
 
