@@ -78,7 +78,7 @@ VALUE_ERRORS = {
     "outside bounds": lambda: fh.Points(X + 1, W, (0, 1)),
     "flat box": lambda: fh.Points.from_samples(X * torch.tensor([1, 0])),
     "indices from 0 to 6.*6 vertices": lambda: fh.Points.from_mesh(X, torch.tensor([[0, 1, 6]])),
-    "Split other cells": lambda: fh.Points.from_mesh(X, torch.tensor([[0, 1, 2, 3]])),
+    "Name the type.*'quad'": lambda: fh.Points.from_mesh(X, torch.tensor([[0, 1, 2, 3]])),
     "tolerance is 0": lambda: fh.quadrature_nodes(0, 1, rule="left"),
     "more than 16384 nodes": lambda: fh.quadrature_nodes(1e-9, 1, rule="gauss"),
     "channels-last": lambda: fh.integrate(U.movedim(1, -1), GRID),

@@ -1,6 +1,6 @@
 """Scattered points with weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .arrays import copied, real_tensor
-from .cells import Cells
+from .cells import Cells, kept_cells, read_cells
 from .checks import (
     Bounds,
     BoundsLike,
@@ -21,8 +21,10 @@ from .checks import (
     working_dtype,
 )
 from .domain import Domain, box_from_key, box_key
+from .normals import mesh_normals
 from .rounding import Rounding, points_rounding
-from .volumes import mesh_weights, voronoi_volumes
+from .samples import voronoi_volumes
+from .volumes import mesh_weights
 
 
 class Points(Domain):
@@ -110,22 +112,38 @@ class Points(Domain):
 
     @classmethod
     def from_mesh(
-        cls, vertices: Tensor, cells: Tensor, bounds: BoundsLike | None = None
+        cls,
+        vertices: Tensor | np.ndarray,
+        cells: Tensor | np.ndarray | Mapping[str, Tensor | np.ndarray],
+        bounds: BoundsLike | None = None,
     ) -> "Points":
-        """Shares each simplex's length, area or volume equally among its vertices.
+        """Shares each cell's length, area or volume among its nodes, differentiably.
 
-        `vertices` is (n, d) or (batch, n, d), and `cells` is (count, k) indices with k = 2 for
-        segments, 3 for triangles and 4 for tetrahedra. The weights are differentiable.
+        Curves in the plane and surfaces in space also get `normals`. They point outward where the
+        mesh is closed, and otherwise follow the order of the cells' corners.
 
-        >>> corners = torch.tensor([[0.0, 0.0], [3.0, 0.0], [0.0, 2.0]])
-        >>> fh.Points.from_mesh(corners, torch.tensor([[0, 1, 2]])).weights
-        tensor([1., 1., 1.])
+        Args:
+            vertices: (n, d) or (batch, n, d). Those in no cell become absent points.
+            cells: (count, k) indices of simplices, with k = 2 for segments, 3 for triangles and 4
+                for tetrahedra. Or {type: indices}, as in meshio's `cells_dict`, with line,
+                triangle, quad, tetra, hexahedron, wedge, pyramid and their second-order forms,
+                such as triangle6. Only the cells of the highest dimension count.
+
+        >>> corners = torch.tensor([[0.0, 0.0], [3.0, 0.0], [3.0, 2.0], [0.0, 2.0]])
+        >>> fh.Points.from_mesh(corners, torch.tensor([[0, 1, 3]])).weights
+        tensor([1., 1., 0., 1.])
+        >>> fh.Points.from_mesh(corners, {"quad": torch.tensor([[0, 1, 2, 3]])}).weights
+        tensor([1.5000, 1.5000, 1.5000, 1.5000])
         """
+        vertices = widened(real_tensor("vertices", vertices))
         _check_points("vertices", vertices)
-        mesh = cls(vertices, mesh_weights(widened(vertices), cells), bounds)
-        if holds(cells >= 0):
-            block = np.array(cells.cpu().tolist(), dtype=np.int64).reshape(cells.shape)
-            object.__setattr__(mesh, "_cells", (Cells(cells.shape[1] - 1, (block,)),))
+        _check_box_has_every_axis("vertices", vertices, bounds)
+        blocks = read_cells(cells, vertices)
+        weights, normals = mesh_weights(vertices, blocks), mesh_normals(vertices, blocks)
+        mesh = cls(vertices, weights, bounds)
+        # Not through the constructor, which a subclass may have written without normals.
+        object.__setattr__(mesh, "normals", normals)
+        object.__setattr__(mesh, "_cells", (kept_cells(blocks),))
         return mesh
 
     @classmethod
@@ -374,11 +392,30 @@ def _checked_normals(normals: Tensor, points: Tensor, weights: Tensor) -> Tensor
 
 
 def _check_points(name: str, points: Tensor) -> None:
-    check_real(name, points)
     if points.dim() not in (2, 3) or points.shape[-1] == 0:
         raise ValueError(
             f"{name} has shape {tuple(points.shape)}, but it must be (n, d) or (batch, n, d). "
             f"On a line, pass {name}[..., None]."
+        )
+
+
+def _check_not_transposed(name: str, points: Tensor) -> None:
+    count, dimension = points.shape[-2:]
+    if dimension > max(count, 3) and count > 0:
+        raise ValueError(
+            f"{name} has shape {tuple(points.shape)}, which is {count} points in {dimension} "
+            f"dimensions. It must be (n, d) or (batch, n, d), so pass {name}.mT."
+        )
+
+
+def _check_box_has_every_axis(name: str, points: Tensor, bounds: BoundsLike | None) -> None:
+    """Mesh files give plane meshes a third coordinate, which a box of two axes overlooks."""
+    if points.shape[-1] != 3 or not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        return
+    if isinstance(bounds[0], tuple | list) and holds(points[..., 2] == 0):
+        raise ValueError(
+            f"bounds is {bounds!r}, with two axes, but {name} has a third coordinate that is 0 "
+            f"everywhere. Pass {name}[..., :2]."
         )
 
 

@@ -1,100 +1,124 @@
-"""Quadrature weights from geometry: Voronoi cells of samples, and simplices of a mesh."""
+"""The weights of a mesh's vertices: the lengths, areas or volumes of its cells, shared out."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from .checks import Bounds, holds
-from .tiles import exact_distances, tiles
+from .cells import Block
+from .checks import holds
+from .elements import ELEMENTS
+from .tiles import tiles
+
+_FIRST_LOOK = 16  # cells of each type, which nearly always show that a mesh is not flat
 
 
-def mesh_weights(vertices: Tensor, cells: Tensor) -> Tensor:
-    count, dimension = vertices.shape[-2:]
-    if not isinstance(cells, Tensor) or cells.dtype not in (torch.int32, torch.int64):
-        kind = cells.dtype if isinstance(cells, Tensor) else type(cells).__name__
-        raise TypeError(f"cells is {kind}, but it must be a tensor of int32 or int64 indices.")
-    if cells.dim() != 2 or not 2 <= cells.shape[1] <= dimension + 1:
+def mesh_weights(vertices: Tensor, blocks: list[Block]) -> Tensor:
+    """For vertices (..., n, d). A mesh without volume raises, or gets NaN where it cannot."""
+    weights = vertices.new_zeros(vertices.shape[:-1])
+    for block in blocks:
+        shares = _shares(vertices, block).to(vertices.dtype)
+        weights = weights.index_add(-1, block.indices.flatten(), shares.flatten(-2))
+    is_finite = holds(weights.isfinite())
+    if is_finite is None:
+        return torch.where((weights != 0).any(-1, keepdim=True), weights, torch.nan)
+    if not is_finite:
         raise ValueError(
-            f"cells has shape {tuple(cells.shape)}, but simplices in {dimension} dimensions are "
-            f"(count, k) with 2 <= k <= {dimension + 1}. Split other cells into simplices."
+            f"vertices gives some cells the size {weights[~weights.isfinite()][0].item()}. Remove "
+            "the cells whose vertices are not finite, or use float64 if the sizes overflow."
         )
-    if holds((cells >= 0) & (cells < count)) is False:
-        raise ValueError(
-            f"cells has indices from {int(cells.min())} to {int(cells.max())}, but there are "
-            f"{count} vertices. Indices count from 0."
-        )
-    cells = cells.to(vertices.device)
-    corners = cells.shape[1]
-    edges = vertices[..., cells[:, 1:], :] - vertices[..., cells[:, :1], :]
-    edges = edges if edges.is_mps else edges.double()  # or the square of a tiny length vanishes
-    # Gram-Schmidt keeps the digits of thin cells that a Gram determinant would lose.
+    _check_not_flat(vertices.detach(), blocks)
+    return weights
+
+
+def offsets_in_cells(vertices: Tensor, indices: Tensor) -> Tensor:
+    """From each cell's first node to its others: (..., count, nodes - 1, d)."""
+    offsets = vertices[..., indices[:, 1:], :] - vertices[..., indices[:, :1], :]
+    return offsets if offsets.is_mps else offsets.double()  # or a tiny length's square vanishes
+
+
+def tangents(slopes: Tensor, offsets: Tensor) -> Tensor:
+    """At the places of an element's table of slopes: (..., count, places, dimension, d)."""
+    table = slopes[..., 1:].flatten(0, 1).to(offsets)
+    return (offsets.mT @ table.T).mT.unflatten(-2, slopes.shape[:2])
+
+
+def _shares(vertices: Tensor, block: Block) -> Tensor:
+    """(..., count, nodes per cell)"""
+    count, nodes = block.indices.shape
+    if nodes == block.dimension + 1:
+        sizes = _spanned(offsets_in_cells(vertices, block.indices)) / math.factorial(nodes)
+        return sizes[..., None].expand(*sizes.shape, nodes)
+    element, shares = ELEMENTS[block.kind], []
+    for piece in tiles(count, math.prod(vertices.shape[:-2]) * 9 * len(element.weights)):
+        offsets = offsets_in_cells(vertices, block.indices[piece])
+        densities = _densities(tangents(element.slopes, offsets))
+        sizes = (densities @ element.weights.to(offsets)).abs()
+        claims = densities.abs() @ element.claims.to(offsets)
+        total = claims.sum(-1)
+        shares.append(claims * (sizes / torch.where(total > 0, total, 1))[..., None])
+    return torch.cat(shares, -2)
+
+
+def _densities(frames: Tensor) -> Tensor:
+    """The Jacobian determinants. Their signs count, because a concave cell's map folds over."""
+    if frames.shape[-2] == 1:
+        return _spanned(frames)
+    if frames.shape[-2:] == (3, 3):
+        first, second, third = frames.unbind(-2)
+        return (torch.linalg.cross(first, second) * third).sum(-1)
+    if frames.shape[-2] == 3:
+        return _spanned(frames)
+    products = (frames @ frames.mean(-3, keepdim=True).mT).detach()
+    turn = products[..., 0, 0] * products[..., 1, 1] - products[..., 0, 1] * products[..., 1, 0]
+    return _spanned(frames) * turn.sign()
+
+
+def _spanned(edges: Tensor) -> Tensor:
+    """The volume of the parallelotope of (..., k, d) edges.
+
+    Gram-Schmidt keeps the digits of thin cells that a Gram determinant would lose.
+    """
     size = torch.ones_like(edges[..., 0, 0])
-    for _ in range(corners - 1):
+    for _ in range(edges.shape[-2]):
         edge, edges = edges[..., :1, :], edges[..., 1:, :]
         length = torch.linalg.vector_norm(edge, dim=-1, keepdim=True)
         direction = edge / torch.where(length > 0, length, 1)
         edges = edges - (edges * direction).sum(-1, keepdim=True) * direction
         size = size * length[..., 0, 0]
-    shares = (size / math.factorial(corners)).to(vertices.dtype).repeat_interleave(corners, -1)
-    return vertices.new_zeros(vertices.shape[:-1]).index_add(-1, cells.flatten(), shares)
+    return size
 
 
-def voronoi_volumes(points: Tensor, bounds: Bounds | None) -> Tensor:
-    """The volume of each point's cell within the box. Equal points share their cell."""
-    if len(points) == 0:
-        raise ValueError("points is empty, so there are no cells to measure. Give some points.")
-    sites, owner, repeats = points.double().unique(dim=0, return_inverse=True, return_counts=True)
-    low, high = sites.aminmax(dim=0) if bounds is None else sites.new_tensor(bounds).T
-    if not (low < high).all():
-        raise ValueError(
-            f"points span the flat box from {low.tolist()} to {high.tolist()}, which has no "
-            "volume. Pass bounds, or use Points.from_mesh for curves and surfaces."
-        )
-    sites = sites.clamp(low, high)
-    if sites.shape[1] == 1:
-        volumes = torch.cat([low, (sites[1:, 0] + sites[:-1, 0]) / 2, high]).diff()
+def _check_not_flat(vertices: Tensor, blocks: list[Block]) -> None:
+    some = [b._replace(indices=b.indices[:: -(-len(b.indices) // _FIRST_LOOK)]) for b in blocks]
+    if _has_volume(vertices, some).all() or _has_volume(vertices, blocks).all():
+        return
+    kinds = [block.kind for block in blocks]
+    if kinds == ["tetra"]:
+        cause = "If they are quadrilaterals, pass {'quad': cells}."
+    elif kinds == ["triangle"]:
+        cause = "If they are second-order lines, pass {'line3': cells}."
+    elif any(kind.startswith(("quad", "hexahedron")) for kind in kinds):
+        cause = "Check that the corners of each face are listed in order around it."
     else:
-        volumes = _cast_rays(sites - low, high - low)
-        volumes *= (high - low).prod() / volumes.sum()
-    return (volumes / repeats)[owner]
+        cause = "Check that the indices belong to these vertices, and that no axis is missing."
+    raise ValueError(
+        f"cells holds {' and '.join(kinds)} cells that all have no volume on vertices of shape "
+        f"{tuple(vertices.shape)}. {cause}"
+    )
 
 
-def _directions(dimension: int) -> Tensor:
-    """Unit vectors spread over the sphere, none of them along a face of the box."""
-    if dimension == 2:
-        angle = (torch.arange(128, device="cpu").double() + 0.5) * (math.pi / 64)
-        return torch.stack([angle.cos(), angle.sin()], 1)
-    uniform = torch.quasirandom.SobolEngine(dimension, scramble=True, seed=0).draw(256)
-    normal = torch.special.ndtri(uniform.double().clamp(1e-6, 1 - 1e-6))
-    return torch.nn.functional.normalize(torch.cat([normal, -normal]), dim=1)
-
-
-def _cast_rays(sites: Tensor, extent: Tensor) -> Tensor:
-    """Volumes up to a factor: the mean of reach**d over rays from a site to its cell's wall."""
-    count, dimension = sites.shape
-    rays = _directions(dimension).to(sites.device)
-    volumes = sites.new_empty(count)
-    pending = torch.arange(count, device=sites.device)
-    neighbours = 16 * dimension
-    while len(pending) > 0:
-        neighbours = min(neighbours, count)
-        unsure = []
-        for piece in tiles(len(pending), max(count, neighbours * len(rays))):
-            own = sites[pending[piece]]
-            distance, nearest = exact_distances(own, sites).topk(neighbours, largest=False)
-            offsets = sites[nearest] - own[:, None]
-            # One over the distance along each ray to a bisector, and to the box.
-            bisectors = (
-                2 * offsets @ rays.T / distance.square().clamp_min(1e-300)[..., None]
-            ).amax(1)
-            faces = (
-                rays.abs() / torch.where(rays > 0, extent - own[:, None], own[:, None]).abs()
-            ).amax(-1)
-            reach = 1 / torch.maximum(bisectors, faces)
-            volumes[pending[piece]] = reach.pow(dimension).mean(1)
-            # A site more than twice as far as the wall cannot cut the cell.
-            unsure.append((2 * reach.amax(1) > distance[:, -1]) & (neighbours < count))
-        pending = pending[torch.cat(unsure)]
-        neighbours *= 4
-    return volumes
+def _has_volume(vertices: Tensor, blocks: list[Block]) -> Tensor:
+    """For each mesh, whether some cell is thicker than the rounding of its coordinates."""
+    found = []
+    for block in blocks:
+        nodes = vertices[..., block.indices, :]
+        # Each axis has its own rounding, so a thin layer along an axis is not flat.
+        scale = nodes.abs().amax(-2, keepdim=True).clamp_min(torch.finfo(nodes.dtype).tiny)
+        scaled = (nodes / scale).flatten(-3, -2)
+        own = torch.arange(block.indices.numel(), device=nodes.device).view_as(block.indices)
+        sizes = _shares(scaled, block._replace(indices=own)).sum(-1)
+        longest = offsets_in_cells(scaled, own).abs().amax((-1, -2))
+        noise = torch.finfo(nodes.dtype).eps * longest ** (block.dimension - 1)
+        found.append(sizes > 4 * noise / math.factorial(block.dimension))
+    return torch.cat(found, -1).any(-1)
