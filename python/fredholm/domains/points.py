@@ -14,6 +14,7 @@ from .checks import (
     Bounds,
     BoundsLike,
     check_bounds,
+    check_flag,
     check_real,
     holds,
     holds_without_waiting,
@@ -23,7 +24,7 @@ from .checks import (
 from .domain import Domain, box_from_key, box_key
 from .normals import mesh_normals
 from .rounding import Rounding, points_rounding
-from .samples import voronoi_volumes
+from .samples import sample_weights
 from .volumes import mesh_weights
 
 
@@ -90,25 +91,39 @@ class Points(Domain):
         self._rounding()  # now, since a compiled function cannot read the points
 
     @classmethod
-    def from_samples(cls, points: Tensor, bounds: BoundsLike | None = None) -> "Points":
-        """Weights each point by the volume of its Voronoi cell, for samples that fill a box.
+    def from_samples(
+        cls,
+        points: Tensor | np.ndarray,
+        bounds: BoundsLike | None = None,
+        *,
+        fills_box: bool | None = None,
+    ) -> "Points":
+        """Weights each point by the volume of its Voronoi cell. The weights are constants.
 
-        The cells are cut to `bounds`, or else to the smallest box around the points. They are exact
-        in one dimension and within a few percent otherwise; they always sum to the box's volume.
-        The weights are constants. The cost grows with the square of the number of points.
+        The cells are cut to `bounds`, or else to the smallest box around the points, and equal
+        points share theirs. In up to three dimensions they are exact and take n log n time. In
+        more they are estimates, at a cost that grows with the square of the number of points.
+
+        Args:
+            fills_box: with True, the weights sum to the box's volume. With False, they leave out
+                the space that the points leave empty, such as the hole in a plate. None acts as
+                True, but warns if the points seem to fill only part of the box.
 
         >>> fh.Points.from_samples(torch.tensor([[0.0], [0.25], [1.0]])).weights
         tensor([0.1250, 0.5000, 0.3750])
+        >>> square = fh.Grid((21, 21), rule="trapezoid").points
+        >>> corner = square[square.amin(1) <= 0.5]  # an L of area 0.75
+        >>> round(fh.Points.from_samples(corner, fills_box=False).weights.sum().item(), 2)
+        0.75
         """
+        points = widened(real_tensor("points", points))
         _check_points("points", points)
-        checked = cls(points, points.new_ones(points.shape[:-1]), bounds)
-        volumes = torch.empty_like(checked.weights)
-        meshes = checked.points.detach()
-        for out, mesh in zip(
-            *((volumes, meshes) if points.dim() == 3 else ([volumes], [meshes])), strict=True
-        ):
-            out.copy_(voronoi_volumes(mesh, checked.bounds))
-        return cls(points, volumes, bounds)
+        _check_not_transposed("points", points)
+        _check_box_has_every_axis("points", points, bounds)
+        if fills_box is not None:
+            check_flag("fills_box", fills_box)
+        box = Points(points, points.new_ones(points.shape[:-1]), bounds).bounds
+        return cls(points, sample_weights(points, box, fills_box=fills_box), bounds)
 
     @classmethod
     def from_mesh(

@@ -1,69 +1,111 @@
-"""Quadrature weights from geometry: Voronoi cells of samples, and simplices of a mesh."""
+"""The weights of samples that come without cells."""
 
-import math
+import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .arrays import on_host
 from .checks import Bounds
-from .tiles import exact_distances, tiles
+from .rays import cast_rays
+
+_DISTINCT = 2.0**-40  # of the box; float64 cannot place a cell between points that are nearer
+_MOST_VOID = 0.03  # the share of the box in cells at voids that passes without a warning
 
 
-def voronoi_volumes(points: Tensor, bounds: Bounds | None) -> Tensor:
-    """The volume of each point's cell within the box. Equal points share their cell."""
-    if len(points) == 0:
+def sample_weights(points: Tensor, bounds: Bounds | None, *, fills_box: bool | None) -> Tensor:
+    """Those of `Points.from_samples`, for finite (n, d) or (batch, n, d) points."""
+    count, dimension = points.shape[-2:]
+    if count == 0:
         raise ValueError("points is empty, so there are no cells to measure. Give some points.")
-    sites, owner, repeats = points.double().unique(dim=0, return_inverse=True, return_counts=True)
-    low, high = sites.aminmax(dim=0) if bounds is None else sites.new_tensor(bounds).T
+    if fills_box is False and dimension > 3:
+        raise ValueError(
+            f"fills_box is False, but points has {dimension} dimensions, and voids are found in "
+            "at most 3. Pass your own weights to fh.Points."
+        )
+    meshes = on_host(points).reshape(-1, count, dimension)
+    weights, void_share = np.empty(meshes.shape[:2]), 0.0
+    for own, mesh in zip(weights, meshes, strict=True):
+        sites, extent, owners = _sites(mesh.astype(float), bounds)
+        if dimension > 3:
+            volumes, share = _estimated(sites, extent, points.device), 0.0
+        else:
+            measure = _on_line if dimension == 1 else _in_space
+            volumes, share = measure(sites, extent, fills_box=fills_box)
+        own[:], void_share = (volumes / np.bincount(owners))[owners], max(void_share, share)
+    if fills_box is None and void_share > _MOST_VOID:
+        warnings.warn(
+            f"points seems to fill only part of its box: {void_share:.0%} of the weight goes to "
+            "points beside empty space, such as a hole. Pass fills_box=False to leave that space "
+            "out, or fills_box=True if it belongs to the domain.",
+            stacklevel=3,
+        )
+    result = torch.from_numpy(weights).to(points.dtype).view(points.shape[:-1])
+    if not ((result > 0) & result.isfinite()).all():
+        raise ValueError(
+            f"points has cells with volumes from {weights.min()} to {weights.max()}, which "
+            f"{points.dtype} cannot hold. Rescale the points, or give them in float64."
+        )
+    return result.to(points.device)
+
+
+def _sites(points: np.ndarray, bounds: Bounds | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct points from the box's low corner, its extent, and the site of each point."""
+    low, high = (points.min(0), points.max(0)) if bounds is None else np.array(bounds).T
     if not (low < high).all():
         raise ValueError(
             f"points span the flat box from {low.tolist()} to {high.tolist()}, which has no "
-            "volume. Pass bounds, or use Points.from_mesh for curves and surfaces."
+            "volume. Leave out a constant coordinate, pass bounds, or use Points.from_mesh for "
+            "curves and surfaces."
         )
-    sites = sites.clamp(low, high)
-    if sites.shape[1] == 1:
-        volumes = torch.cat([low, (sites[1:, 0] + sites[:-1, 0]) / 2, high]).diff()
-    else:
-        volumes = _cast_rays(sites - low, high - low)
-        volumes *= (high - low).prod() / volumes.sum()
-    return (volumes / repeats)[owner]
+    places = points.clip(low, high) - low
+    keys = places if len(low) == 1 else np.round(places / (_DISTINCT * (high - low)))
+    order = np.lexsort(keys.T)
+    is_new = np.r_[True, (keys[order[1:]] != keys[order[:-1]]).any(1)]
+    owners = np.empty_like(order)
+    owners[order] = is_new.cumsum() - 1
+    return places[order[is_new]], high - low, owners
 
 
-def _directions(dimension: int) -> Tensor:
-    """Unit vectors spread over the sphere, none of them along a face of the box."""
-    if dimension == 2:
-        angle = (torch.arange(128, device="cpu").double() + 0.5) * (math.pi / 64)
-        return torch.stack([angle.cos(), angle.sin()], 1)
-    uniform = torch.quasirandom.SobolEngine(dimension, scramble=True, seed=0).draw(256)
-    normal = torch.special.ndtri(uniform.double().clamp(1e-6, 1 - 1e-6))
-    return torch.nn.functional.normalize(torch.cat([normal, -normal]), dim=1)
+def _on_line(
+    sites: np.ndarray, extent: np.ndarray, *, fills_box: bool | None
+) -> tuple[np.ndarray, float]:
+    """The lengths for ascending sites, and the share of the interval in voids."""
+    from .voids import is_void_gap  # SciPy takes a while to import
+
+    gaps = np.diff(sites[:, 0], prepend=0, append=extent[0])
+    is_void = is_void_gap(gaps)
+    shares = np.r_[gaps[0], gaps[1:-1] / 2, gaps[-1]]
+    lengths = shares[:-1] + shares[1:]
+    if fills_box is False and len(sites) > 1:
+        is_void[[0, -1]] = gaps[[0, -1]] > gaps[[1, -2]]  # the ends are held to a stricter test
+        shares[is_void] = 0
+        lengths = shares[:-1] + shares[1:]
+        # A lone site is still present.
+        lengths = np.where(lengths > 0, lengths, lengths[lengths > 0].min())
+    return lengths, float(gaps[is_void].sum() / extent[0])
 
 
-def _cast_rays(sites: Tensor, extent: Tensor) -> Tensor:
-    """Volumes up to a factor: the mean of reach**d over rays from a site to its cell's wall."""
-    count, dimension = sites.shape
-    rays = _directions(dimension).to(sites.device)
-    volumes = sites.new_empty(count)
-    pending = torch.arange(count, device=sites.device)
-    neighbours = 16 * dimension
-    while len(pending) > 0:
-        neighbours = min(neighbours, count)
-        unsure = []
-        for piece in tiles(len(pending), max(count, neighbours * len(rays))):
-            own = sites[pending[piece]]
-            distance, nearest = exact_distances(own, sites).topk(neighbours, largest=False)
-            offsets = sites[nearest] - own[:, None]
-            # One over the distance along each ray to a bisector, and to the box.
-            bisectors = (
-                2 * offsets @ rays.T / distance.square().clamp_min(1e-300)[..., None]
-            ).amax(1)
-            faces = (
-                rays.abs() / torch.where(rays > 0, extent - own[:, None], own[:, None]).abs()
-            ).amax(-1)
-            reach = 1 / torch.maximum(bisectors, faces)
-            volumes[pending[piece]] = reach.pow(dimension).mean(1)
-            # A site more than twice as far as the wall cannot cut the cell.
-            unsure.append((2 * reach.amax(1) > distance[:, -1]) & (neighbours < count))
-        pending = pending[torch.cat(unsure)]
-        neighbours *= 4
-    return volumes
+def _in_space(
+    sites: np.ndarray, extent: np.ndarray, *, fills_box: bool | None
+) -> tuple[np.ndarray, float]:
+    """The volumes, and the share of the box in cells at voids where a warning may need it."""
+    from scipy.spatial import KDTree
+
+    from .voids import void_share, volumes_without_voids
+    from .voronoi import Voronoi
+
+    order = KDTree(sites, balanced_tree=False).indices  # near sites together, for the cache
+    volumes = np.empty(len(sites))
+    if fills_box is False:
+        volumes[order] = volumes_without_voids(sites[order], extent)
+        return volumes, 0.0
+    diagram = Voronoi(sites[order], np.zeros_like(extent), extent)
+    volumes[order] = diagram.volumes
+    return volumes, 0.0 if fills_box else void_share(diagram)
+
+
+def _estimated(sites: np.ndarray, extent: np.ndarray, device: torch.device) -> np.ndarray:
+    volumes = on_host(cast_rays(*[torch.from_numpy(a).to(device) for a in (sites, extent)]))
+    return volumes * (extent.prod() / volumes.sum())
