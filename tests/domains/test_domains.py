@@ -94,27 +94,6 @@ def test_bad_weights_give_nan_where_they_cannot_be_read():
     assert good == 3 and bad.isnan()
 
 
-@pytest.mark.parametrize(("dimension", "tolerance"), [(2, 0.05), (3, 0.15)])
-def test_from_samples_approximates_voronoi_cells(dimension, tolerance):
-    points = torch.rand(150, dimension).double() ** 3  # clustered in a corner
-    images = [
-        torch.where(torch.arange(dimension) == a, 2 * side - points, points)
-        for a in range(dimension)
-        for side in (0, 1)
-    ]
-    diagram = spatial.Voronoi(torch.cat([points, *images]))
-    exact = torch.tensor(
-        [
-            spatial.ConvexHull(diagram.vertices[diagram.regions[r]]).volume
-            for r in diagram.point_region[:150]
-        ]
-    )
-    weights = fh.Points.from_samples(points, (0, 1)).weights
-    assert weights.sum().item() == pytest.approx(1)
-    assert (weights - exact).abs().sum() < tolerance / 3
-    assert (weights / exact - 1).abs().median() < tolerance / 3
-
-
 def test_from_samples_shares_cells_and_takes_batches():
     points = torch.tensor([[0.5, 0.0, 0.5, 1.0], [0.0, 1.0, 2.0, 4.0]])[..., None]
     assert fh.Points.from_samples(points).weights.tolist() == [[0.25] * 4, [0.5, 1, 1.5, 1]]

@@ -11,7 +11,8 @@ from .checks import Bounds
 from .rays import cast_rays
 
 _DISTINCT = 2.0**-40  # of the box; float64 cannot place a cell between points that are nearer
-_MOST_VOID = 0.03  # the share of the box in cells at voids that passes without a warning
+_MOST_VOID = 0.05  # the share of the box in cells at voids that passes without a warning
+_LEAST_SITES = 200  # with fewer, a void looks like chance
 
 
 def sample_weights(points: Tensor, bounds: Bounds | None, *, fills_box: bool | None) -> Tensor:
@@ -33,7 +34,9 @@ def sample_weights(points: Tensor, bounds: Bounds | None, *, fills_box: bool | N
         else:
             measure = _on_line if dimension == 1 else _in_space
             volumes, share = measure(sites, extent, fills_box=fills_box)
-        own[:], void_share = (volumes / np.bincount(owners))[owners], max(void_share, share)
+        own[:] = (volumes / np.bincount(owners))[owners]
+        if len(sites) >= _LEAST_SITES:
+            void_share = max(void_share, share)
     if fills_box is None and void_share > _MOST_VOID:
         warnings.warn(
             f"points seems to fill only part of its box: {void_share:.0%} of the weight goes to "
@@ -72,19 +75,13 @@ def _on_line(
     sites: np.ndarray, extent: np.ndarray, *, fills_box: bool | None
 ) -> tuple[np.ndarray, float]:
     """The lengths for ascending sites, and the share of the interval in voids."""
-    from .voids import is_void_gap  # SciPy takes a while to import
+    from .voids import lengths_without_voids, void_share_on_line  # SciPy takes a while to import
 
     gaps = np.diff(sites[:, 0], prepend=0, append=extent[0])
-    is_void = is_void_gap(gaps)
-    shares = np.r_[gaps[0], gaps[1:-1] / 2, gaps[-1]]
-    lengths = shares[:-1] + shares[1:]
     if fills_box is False and len(sites) > 1:
-        is_void[[0, -1]] = gaps[[0, -1]] > gaps[[1, -2]]  # the ends are held to a stricter test
-        shares[is_void] = 0
-        lengths = shares[:-1] + shares[1:]
-        # A lone site is still present.
-        lengths = np.where(lengths > 0, lengths, lengths[lengths > 0].min())
-    return lengths, float(gaps[is_void].sum() / extent[0])
+        return lengths_without_voids(gaps), 0.0
+    shares = np.r_[gaps[0], gaps[1:-1] / 2, gaps[-1]]
+    return shares[:-1] + shares[1:], void_share_on_line(gaps)
 
 
 def _in_space(

@@ -11,6 +11,7 @@ from .voronoi import Voronoi
 
 _VOID = 2.0  # times the usual reach, beyond which a cell is cut
 _CLEAR_VOID = 3.0  # the same for a warning, which chance must not raise
+_LEAST_RIM = 12  # cells; where samples thin out gradually, only a few are long
 _GAPS_AROUND = 16  # on each side of a gap on a line
 _VOID_GAP = 20.0  # times their mean; random points have one in about a million gaps
 
@@ -22,6 +23,8 @@ def void_share(diagram: Voronoi) -> float:
     order = usual.argsort()
     middle = np.searchsorted(diagram.volumes[order].cumsum(), diagram.volumes.sum() / 2)
     is_long = diagram.reaches > _CLEAR_VOID * np.maximum(usual, usual[order[middle]])
+    if is_long.sum() < _LEAST_RIM:
+        return 0.0
     return float(diagram.volumes[is_long].sum() / diagram.volumes.sum())
 
 
@@ -44,8 +47,22 @@ def volumes_without_voids(sites: np.ndarray, extent: np.ndarray) -> np.ndarray:
     return volumes
 
 
-def is_void_gap(gaps: np.ndarray) -> np.ndarray:
-    """For the lengths into which sites divide an interval."""
+def void_share_on_line(gaps: np.ndarray) -> float:
+    """`void_share` for the lengths into which sites divide an interval."""
+    is_long = gaps > _VOID_GAP * gaps[~_is_void_gap(gaps)].max()
+    return float(gaps[is_long].sum() / gaps.sum())
+
+
+def lengths_without_voids(gaps: np.ndarray) -> np.ndarray:
+    """`volumes_without_voids` for the lengths into which sites divide an interval."""
+    shares = np.where(_is_void_gap(gaps), 0, gaps / 2)
+    ends = gaps[[0, -1]]
+    shares[[0, -1]] = np.where(ends <= gaps[[1, -2]], ends, 0)
+    lengths = shares[:-1] + shares[1:]
+    return np.where(lengths > 0, lengths, lengths[lengths > 0].min())  # a lone site stays present
+
+
+def _is_void_gap(gaps: np.ndarray) -> np.ndarray:
     places, total = np.arange(len(gaps)), np.r_[0, gaps.cumsum()]
     first, last = (
         np.maximum(places - _GAPS_AROUND, 0),
