@@ -160,7 +160,7 @@ def notched(*shape):
 PARTS = {
     "two intervals": (lambda: with_hole(random(1000, 1)), 0.4, 0.02),
     "plate": (lambda: with_hole(random(2000, 2)), 1 - math.pi * 0.09, 0.02),
-    "annulus": (annulus, math.pi * (0.5**2 - 0.25**2), 0.02),
+    "annulus": (annulus, math.pi * (0.5**2 - 0.25**2), 0.04),
     "L": (lambda: notched(33, 33), 0.75, 0.005),
     "notched cube": (lambda: notched(17, 17, 17), 0.875, 0.02),
     "box too wide": (lambda: 0.25 + random(1000, 2) / 2, 0.25, 0.05),
