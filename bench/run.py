@@ -22,6 +22,7 @@ from . import (
     host,
     integral,
     inversion,
+    meshes,
     partition,
     report,
     search,
@@ -35,7 +36,17 @@ from .timing import Machine, measure_machine
 
 GROUPS: dict[str, Callable[[Options], Cases]] = {
     name: group
-    for module in (spectral, host, integral, formulas, search, partition, equations, inversion)
+    for module in (
+        spectral,
+        host,
+        integral,
+        formulas,
+        search,
+        meshes,
+        partition,
+        equations,
+        inversion,
+    )
     for name, group in module.GROUPS.items()
 }
 

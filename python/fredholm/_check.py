@@ -19,6 +19,7 @@ from . import (
     bases,
     find_neighbors,
     force_path,
+    gradient,
     kernel_integral,
     kernels,
     leray_schauder,
@@ -85,6 +86,7 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
         yield name, _Nearest(count, radius), points, "native"
     for norm in (1, 2, 3, math.inf, Holder(0, 0.5)):
         yield f"leray_schauder with norm={norm}", _Blending(norm), few, "native"
+    yield "gradient", _Gradient(), few, "native"
     yield "solve", _Equation(), few, "native"
     yield (
         "solve at low rank",
@@ -116,6 +118,11 @@ class _Formula(torch.nn.Module):
 
         u = torch.cat([u.roll(k, 2) for k in range(self.copies)])
         return kernel_integral(kernels.Linear(yukawa), u, domain, causal=True, radius=self.radius)
+
+
+class _Gradient(torch.nn.Module):
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        return gradient(u, domain) / 30
 
 
 class _Nearest(torch.nn.Module):

@@ -8,7 +8,7 @@ from scipy import spatial
 
 import fredholm as fh
 from fredholm.domains.fitting import meshes as fitted
-from meshes import angles, bare, error, exact, layers, triangles
+from hard_meshes import angles, bare, error, exact, layers, triangles
 from oracles import RULES, assert_close, random_points
 
 TURN = torch.tensor([[0.8, 0.6], [-0.6, 0.8]], dtype=torch.float64)

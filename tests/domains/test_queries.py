@@ -7,7 +7,7 @@ import torch
 
 import fredholm as fh
 from fredholm.domains import interpolation
-from meshes import bare, error, exact
+from hard_meshes import bare, error, exact
 from oracles import assert_close
 
 

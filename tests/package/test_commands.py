@@ -74,7 +74,8 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     # So do the searches among many points, where it is quadratic. One among few points has it.
     searches = {row["case"] for row in rows if row["group"] == "search"}
     assert searches - lacking == {"nearest, 100 points"}
-    lacking -= searches
+    # The rows for meshes compare two of our own calls.
+    lacking -= searches | {row["case"] for row in rows if row["group"] in ("growth", "sobolev")}
     assert lacking == {"the same FNO after accelerate", "64 points, after accelerate", "6 points"}
     assert plot.read_bytes().startswith(b"\x89PNG")
 
@@ -121,6 +122,13 @@ def test_neural_field_example_recovers_the_kernel(tmp_path):
     kernel, states = errors_in(result.stdout)
     assert kernel < 0.1 and states < 0.02
     assert (tmp_path / "neural_field.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_physics_example_learns_from_the_residual_alone(tmp_path):
+    result = run(EXAMPLES / "physics.py", "--steps", 250, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split()[-1]) < 0.2
+    assert (tmp_path / "physics.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_inversion_example_recovers_the_states_within_its_bound(tmp_path):

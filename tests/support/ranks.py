@@ -73,6 +73,7 @@ SHARDED = {
     ),
     "mlp": lambda: fh.nn.OperatorLayer(kernel(lambda: fh.kernels.MLP(network(8, 2)))()),
     "callable": kernel(lambda: fh.kernels.Nonlinear(lambda x, y, a, b: (x * a - y * b).sin())),
+    "gradient": lambda: lambda u, d: fh.gradient(u, d).flatten(1, 2),
     "singular": kernel(
         lambda: fh.kernels.Linear(lambda x, y: 1 / (x - y).norm(dim=-1)), skip_self=True
     ),
