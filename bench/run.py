@@ -34,19 +34,10 @@ from .precision import BFLOAT16, FLOAT32, PRECISIONS, TF32, Precision
 from .results import Results
 from .timing import Machine, measure_machine
 
+_MODULES = (spectral, host, integral, formulas, search, meshes, partition, equations, inversion)
 GROUPS: dict[str, Callable[[Options], Cases]] = {
     name: group
-    for module in (
-        spectral,
-        host,
-        integral,
-        formulas,
-        search,
-        meshes,
-        partition,
-        equations,
-        inversion,
-    )
+    for module in _MODULES
     for name, group in module.GROUPS.items()
 }
 

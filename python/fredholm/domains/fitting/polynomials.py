@@ -168,7 +168,7 @@ def _orthonormal(vectors: Tensor) -> Tensor:
 
 
 def terms_at(offsets: Tensor, axes: Tensor, reach: Tensor, degree: int) -> Tensor:
-    """The monomials at one offset from each centre. Beyond a patch, all but the linear ones fade."""
+    """The monomials at one offset from each centre. Beyond a patch, the nonlinear ones fade."""
     local = (offsets[..., None] * axes).sum(-2)
     terms, m = monomials(local, degree), local.shape[-1]
     beyond = (local.square().sum(-1) / reach.clamp(min=1e-100) - 1).clamp(0, 1e30)
