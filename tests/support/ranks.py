@@ -128,6 +128,16 @@ def only_coefficients_travel():
     assert sizes == [3 * 2 * 9] * 2
 
 
+def normals_travel():
+    normals = nn.functional.normalize(torch.randn(COUNT, 2), dim=1)
+    points, weights, u = torch.rand(COUNT, 2), torch.rand(COUNT), torch.randn(1, 1, COUNT)
+    part = fh.Sharded(fh.Points(points[own()], weights[own()], normals=normals[own()]))
+    assert torch.equal(part.normals, normals[own()])
+    assert torch.equal(part._fetched(u[..., own()], range(2))[1].normals, normals)
+    with pytest.raises(ValueError, match="the normals None on rank 1"):
+        fh.Sharded(fh.Points(points, weights, normals=None if dist.get_rank() else normals))
+
+
 def refusals():
     points, u = torch.rand(5, 2), torch.ones(1, 1, 5)
     mesh, gaussian = (
@@ -219,6 +229,7 @@ CASES = {
         for meshes in ((), (3,))
     },
     "only_coefficients_travel": only_coefficients_travel,
+    "normals_travel": normals_travel,
     "refusals": refusals,
     **{
         f"{wrapper}-{name}": lambda name=name, wrapper=wrapper: parallel_case(name, wrapper)

@@ -111,7 +111,7 @@ class Points(Domain):
 
         >>> fh.Points.from_samples(torch.tensor([[0.0], [0.25], [1.0]])).weights
         tensor([0.1250, 0.5000, 0.3750])
-        >>> square = fh.Grid((21, 21), rule="trapezoid").points
+        >>> square = fh.Grid((41, 41), rule="trapezoid").points
         >>> corner = square[square.amin(1) <= 0.5]  # an L of area 0.75
         >>> round(fh.Points.from_samples(corner, fills_box=False).weights.sum().item(), 2)
         0.75
