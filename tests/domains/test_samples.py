@@ -130,6 +130,16 @@ def test_units_and_origins_do_not_matter(scale, shift, fills_box):
     assert_close(weights / scale**2, weights_of(points, fills_box=fills_box), rtol=1e-4, atol=0)
 
 
+def test_a_cell_too_small_for_float32_stays_present():
+    assert (weights_of(torch.tensor([[0], [1e-45], [1]])) > 0).all()
+
+
+def test_cells_too_stretched_for_float64_raise_rather_than_overlap():
+    points = torch.stack([(5 * random(200)).round() * 1e6, random(200) * 1e-6], 1)
+    with pytest.raises(ValueError, match=r"times as long as wide.*Rescale"):
+        weights_of(points, None)
+
+
 def test_four_dimensions_are_estimated():
     points = fh.Grid([3] * 4, rule="gauss").points
     assert_close(weights_of(points), product_volumes(points), rtol=0.05, atol=0)

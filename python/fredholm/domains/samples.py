@@ -44,13 +44,14 @@ def sample_weights(points: Tensor, bounds: Bounds | None, *, fills_box: bool | N
             "out, or fills_box=True if it belongs to the domain.",
             stacklevel=3,
         )
-    result = torch.from_numpy(weights).to(points.dtype).view(points.shape[:-1])
-    if not ((result > 0) & result.isfinite()).all():
+    limits, largest = torch.finfo(points.dtype), weights.max(1)
+    if not ((largest >= limits.tiny) & (largest <= limits.max)).all():
         raise ValueError(
             f"points has cells with volumes from {weights.min()} to {weights.max()}, which "
             f"{points.dtype} cannot hold. Rescale the points, or give them in float64."
         )
-    return result.to(points.device)
+    # A cell that is too small for the precision must not make its point absent.
+    return torch.from_numpy(weights.clip(limits.tiny)).to(points).view(points.shape[:-1])
 
 
 def _sites(points: np.ndarray, bounds: Bounds | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

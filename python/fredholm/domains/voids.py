@@ -31,8 +31,7 @@ def void_share(diagram: Voronoi) -> float:
 def volumes_without_voids(sites: np.ndarray, extent: np.ndarray) -> np.ndarray:
     """The Voronoi volumes in the box from 0 to `extent`. A cell at a void ends at its site."""
     # In a wider box, the outside is a void even where the samples come near a face.
-    margin = extent.max() / 2
-    diagram = Voronoi(sites, np.full_like(extent, -margin), extent + margin)
+    diagram = Voronoi(sites, -extent / 2, 1.5 * extent)
     usual, volumes = _usual_reaches(diagram), diagram.volumes.copy()
     room = np.minimum(sites, extent - sites).min(1)
     for own, cells in diagram.cells(

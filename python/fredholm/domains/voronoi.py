@@ -16,7 +16,8 @@ _CELLS_AT_ONCE = {2: 4096, 3: 1024}  # so that their edges stay in the cache
 _RESOLVED = 1e-5  # of the box's diagonal; Qhull sees only the squares of distances
 _JOGGLE = 1e-5  # of the gap to the nearest site; it breaks the ties that make Qhull slow
 _MOST_ASPECT = 1e3  # of a cell whose neighbours the joggle cannot change
-_MOST_OVERLAP = 1e-8  # of the box's volume
+_SUSPECT_OVERLAP = 1e-8  # of the box's volume
+_MOST_OVERLAP = 1e-5
 
 
 class Voronoi:
@@ -42,9 +43,15 @@ class Voronoi:
         self.graph += self._nearest(np.flatnonzero(is_crowded))
         self._measure()
         # A missed neighbour makes a cell too large, and nothing makes one too small.
-        if self.volumes.sum() > (1 + _MOST_OVERLAP) * (high - low).prod():
+        box = (high - low).prod()
+        if self.volumes.sum() > (1 + _SUSPECT_OVERLAP) * box:
             self._is_unsure[:] = True
             self._measure()
+        if self.volumes.sum() > (1 + _MOST_OVERLAP) * box:
+            raise ValueError(
+                f"points has cells that are up to {(self.reaches / self._gaps).max():.0e} times as "
+                "long as wide, which float64 cannot measure. Rescale the axes to like units."
+            )
 
     def cells(self, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Polytopes]]:
         """Yields some of the chosen indices at a time, with their cells."""
