@@ -127,7 +127,7 @@ def test_neural_field_example_recovers_the_kernel(tmp_path):
 def test_physics_example_learns_from_the_residual_alone(tmp_path):
     result = run(EXAMPLES / "physics.py", "--steps", 250, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert float(result.stdout.split()[-1]) < 0.2
+    assert float(result.stdout.split()[-1]) < 0.08
     assert (tmp_path / "physics.png").read_bytes().startswith(b"\x89PNG")
 
 
