@@ -65,7 +65,7 @@ CALLS = {
     "logdet": lambda u, d: fh.logdet(smooth(), d, u),
 }
 # They take no function on a domain.
-OTHERS = {"certify", "force_path", "quadrature_nodes", "record_paths"}
+OTHERS = {"certify", "collate", "force_path", "quadrature_nodes", "record_paths"}
 
 LAYOUTS = {
     "plain": lambda u: u,
