@@ -43,12 +43,12 @@ void copy_shape(const Tensor& to, const Tensor& from) {
 // `like`, on the storage's device.
 Tensor on_storage(c10::Storage storage, const Tensor& like) {
   const auto key = storage.device().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
-  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
-                                                           c10::DispatchKeySet(key), like.dtype());
+  const auto keys = c10::DispatchKeySet(key) |
+                    (like.key_set() & c10::DispatchKeySet(c10::DispatchKey::ZeroTensor));
+  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   copy_shape(tensor, like);
   tensor._set_conj(like.is_conj());
   tensor._set_neg(like.is_neg());
-  tensor._set_zero(like._is_zerotensor());
   return tensor;
 }
 

@@ -241,7 +241,7 @@ class Points(Domain):
         present = self._present()[..., None]
         if holds_without_waiting(present):
             return points
-        if len(points) == 1:  # a shared point stays if any sample has it
+        if len(points) == 1 != len(present):  # a shared point stays if any sample has it
             present = present.any(0, keepdim=True)
         if self.bounds is None:
             return filled(points, present)
@@ -328,14 +328,14 @@ class Points(Domain):
 
 def filled(t: Tensor, present: Tensor | None, otherwise: Tensor | float = 0.0) -> Tensor:
     """(samples, n, features) with a constant at the absent points: the features of the sample's
-    first present point, or `otherwise` where those are missing or not finite.
+    first present point, with 0 for any that is not finite, or `otherwise` if there is none.
     """
     if present is None or t.shape[1] == 0:
         return t
     samples = present.shape[0] if t.shape[0] == 1 else t.shape[0]
-    is_found, first = present.to(torch.uint8).max(1, keepdim=True)
+    is_found, first = present.max(1, keepdim=True)
     stand_in = t.detach().expand(samples, -1, -1).gather(1, first.expand(samples, 1, t.shape[2]))
-    return torch.where(present, t, stand_in.where(stand_in.isfinite() & (is_found != 0), otherwise))
+    return torch.where(present, t, stand_in.nan_to_num(0, 0, 0).where(is_found, otherwise))
 
 
 def padded_stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
