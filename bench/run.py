@@ -36,9 +36,7 @@ from .timing import Machine, measure_machine
 
 _MODULES = (spectral, host, integral, formulas, search, meshes, partition, equations, inversion)
 GROUPS: dict[str, Callable[[Options], Cases]] = {
-    name: group
-    for module in _MODULES
-    for name, group in module.GROUPS.items()
+    name: group for module in _MODULES for name, group in module.GROUPS.items()
 }
 
 # Page faults on large temporaries would otherwise move the baselines' CPU times threefold.

@@ -49,6 +49,9 @@ CALLS = {
     "synthesize": synthesize,
     "integrate": fh.integrate,
     "norm": lambda u, d: fh.norm(u, d, 1.5),
+    "gradient": fh.gradient,
+    "divergence": lambda u, d: fh.divergence(torch.stack([u] * d.points.shape[-1], 2), d),
+    "laplacian": fh.laplacian,
     "resample": lambda u, d: fh.resample(u, d, fh.Grid([3] * d.points.shape[-1], rule="gauss")),
     "kernel_integral": lambda u, d: fh.kernel_integral(fh.kernels.Matern(0.3, 1.5), u, d),
     "kernel_integral mlp": mlp,
@@ -64,6 +67,8 @@ CALLS = {
     "solve": lambda u, d: fh.solve(smooth(), u, d).value,
     "logdet": lambda u, d: fh.logdet(smooth(), d, u),
 }
+# These need enough points, or a solution.
+MAY_REFUSE = ("resample", "gradient", "divergence", "laplacian", "logdet", "solve")
 # They take no function on a domain.
 OTHERS = {"certify", "collate", "force_path", "quadrature_nodes", "record_paths"}
 
@@ -124,7 +129,7 @@ def test_the_twins_answer_or_a_clear_error(name, batch, channels, shape, kind, l
         if not is_clear(error):
             raise
         is_valid = dtype in TOLERANCE and kind != "other size" and bad is None and u.numel() > 0
-        assert not is_valid or name in ("resample", "logdet", "solve"), error
+        assert not is_valid or name in MAY_REFUSE, error
         return
     torch.testing.assert_close(u, before, equal_nan=True, rtol=0, atol=0)
     assert dtype in TOLERANCE

@@ -80,6 +80,7 @@ class DomainKeeper(nn.Module):
             settings = {"shape": domain.shape, "rule": domain.rule, "bounds": domain.bounds}
             fields = {"settings": encoded(settings)}
         else:
+            assert isinstance(domain, Points)
             # Copies, or safetensors would drop them wherever a shared module appears again.
             fields = {
                 "settings": encoded(

@@ -34,7 +34,9 @@ class Patches(NamedTuple):
 
 def width_of(dimension: int, degree: int) -> int:
     """The most neighbours in a patch. The centre pads a patch that has fewer."""
-    return (3 if dimension > 1 else 2) * (math.comb(dimension + degree, degree) - 1) + 1
+    if dimension == 1:  # an even number, so that it is symmetric on a regular line
+        return 2 * degree + 2
+    return 3 * (math.comb(dimension + degree, degree) - 1) + 1
 
 
 def patches_of(sites: Sites, degree: int, least: int) -> Patches:
@@ -96,28 +98,29 @@ class _Contest:
         self.frames = np.zeros((len(chosen), sites.points.shape[1], dimension))
         self.is_round, self._scores = np.zeros(len(chosen), bool), np.full(len(chosen), np.inf)
         self._open = np.arange(len(chosen))
-        for _ in self._rounds():
+        for enter in self._rounds():
+            enter()
             if len(open_ := np.flatnonzero(self._scores > self._good)) == 0:
                 break
             self._open = open_
         self.is_usable = self._scores <= _TOLERATED * self._good
 
-    def _rounds(self) -> Iterator[None]:
+    def _rounds(self) -> Iterator[Callable[[], None]]:
         sites, width = self._sites, self._width
         is_small = len(sites) <= width
         if sites.cells is None:
-            yield self._enter_nearest(width, None if not is_small else _closest)
+            yield partial(self._enter_nearest, width, _closest if is_small else None)
             if is_small:
                 return
         first = self._open
         for number, ring in enumerate(sites.rings(self._chosen[first], self._m), 1):
             for pick in (_closest, _scattered)[: 1 if number < _RINGS else 2]:
                 rows = ring[np.searchsorted(first, self._open)]
-                yield self._enter_ring(rows, pick, is_last=number == _RINGS)
+                yield partial(self._enter_ring, rows, pick, is_last=number == _RINGS)
             if number == _RINGS:
                 break
         for count in (8 * width, 64 * width):  # for clusters, and for cells that do not connect
-            yield self._enter_nearest(count, _scattered)
+            yield partial(self._enter_nearest, count, _scattered)
 
     def _enter_nearest(self, count: int, pick: Callable[..., Tensor] | None) -> None:
         for piece in tiles(len(self._open), 4 * count):

@@ -32,7 +32,8 @@ def multi_indices(dimension: int, degree: int) -> Exponents:
 
 def monomials(x: Tensor, degree: int) -> Tensor:
     """From (..., m) to (..., terms), without the constant."""
-    axes, found = x.unbind(-1), {}
+    axes = x.unbind(-1)
+    found: dict[tuple[int, ...], Tensor] = {}
     for e in multi_indices(x.shape[-1], degree)[1:]:
         axis = next(a for a, power in enumerate(e) if power)
         lower = (*e[:axis], e[axis] - 1, *e[axis + 1 :])
@@ -48,7 +49,7 @@ class Shape(NamedTuple):
     is_full: Tensor  # whether it has all the neighbours that it can hold
     degrees: Tensor
 
-    def __getitem__(self, rows: Tensor | slice) -> "Shape":  # type: ignore[override]
+    def of(self, rows: Tensor | slice) -> "Shape":
         frames = None if self.frames is None else self.frames[rows]
         return Shape(frames, self.is_round[rows], self.is_full[rows], self.degrees[rows])
 
@@ -98,11 +99,11 @@ class Fit:
         squares = torch.where(shape.is_round[:, None], distances, squares)
         # Influence ends at the farthest, so it does not matter which of several such was chosen.
         margin = torch.where(shape.is_full[:, None], 1 + 2.0**-20, 2)
-        squares = squares / (margin * squares.amax(1, keepdim=True)).clamp(min=1e-300)
+        squares = squares / (margin * _greatest(squares)).clamp(min=1e-300)
         # It falls with the plain distance. Otherwise the fit's error along a thin cell, divided by
         # that cell's height, would reach the slope across it.
         least = 1 / (self.axes * size).square().sum((1, 2)).clamp(min=1e-100)
-        least = torch.where(shape.is_round, distances.amax(1) / 8 + 1e-100, least)[:, None]
+        least = torch.where(shape.is_round, _greatest(distances)[:, 0] / 8 + 1e-100, least)[:, None]
         influence = is_used * (1 - squares).square() / (distances + _NEAR * least)
         influence = influence / influence.sum(1, keepdim=True).clamp(min=1e-300)
 
@@ -144,6 +145,12 @@ class Fit:
                 column[term] = column[term] + math.prod(slopes, start=factor)
             columns.append(torch.stack(list(column.values()), 1))
         return torch.stack(columns, 2)
+
+
+def _greatest(values: Tensor) -> Tensor:
+    """Of each row. Those that tie up to rounding share the gradient, as on a symmetric mesh."""
+    is_top = values >= values.detach().amax(1, keepdim=True) * (1 - 1e-12)
+    return (values * is_top).sum(1, keepdim=True) / is_top.sum(1, keepdim=True)
 
 
 def _principal(offsets: Tensor, frames: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ Differences keep constants exact in float32, however large the weights of a thin
 import math
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -111,11 +112,8 @@ def _for_query(
 ) -> tuple[Tensor, Tensor]:
     """Kept while both domains live and stay the same."""
     if isinstance(query, Points):
-        results = (
-            kept_for(domain)
-            .get("queries", weakref.WeakKeyDictionary)
-            .setdefault(kept_for(query), {})
-        )
+        queries: Any = kept_for(domain).get("queries", weakref.WeakKeyDictionary)
+        results = queries.setdefault(kept_for(query), {})
     else:
         results, key = kept_for(domain).get("grids", dict), (query, *key)
         if key not in results and len(results) >= _KEPT_GRIDS:
@@ -168,7 +166,7 @@ def _by_tiles(
     def on_tile(piece: slice) -> tuple[Tensor, ...]:
         rows = piece if own is None else own[piece]
         near = points[found.indices[rows]]
-        return function(Fit(near[:, 1:] - near[:, :1], found.shape[rows], degree), piece)
+        return function(Fit(near[:, 1:] - near[:, :1], found.shape.of(rows), degree), piece)
 
     count = len(found.indices if own is None else own)
     if is_readable(points):
