@@ -53,8 +53,10 @@ struct Registers {
       case Opcode::kSub: return map<2>(step, rows, [](V a, V b) { return a - b; });
       case Opcode::kMul: return map<2>(step, rows, [](V a, V b) { return a * b; });
       case Opcode::kDiv: return map<2>(step, rows, [](V a, V b) { return a / b; });
+      // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself
       case Opcode::kMax: return map<2>(step, rows, [](V a, V b) { return b != b ? b : (a < b ? b : a); });
       case Opcode::kMin: return map<2>(step, rows, [](V a, V b) { return b != b ? b : (b < a ? b : a); });
+      // NOLINTEND(misc-redundant-expression)
       case Opcode::kLt: return map<2>(step, rows, [=](V a, V b) { return a < b ? one : V{}; });
       case Opcode::kLe: return map<2>(step, rows, [=](V a, V b) { return a <= b ? one : V{}; });
       case Opcode::kEq: return map<2>(step, rows, [=](V a, V b) { return a == b ? one : V{}; });
