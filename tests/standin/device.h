@@ -31,7 +31,9 @@ inline void wait(const std::string& name) {
   if (state.on_wait != nullptr) state.on_wait(name.c_str());
   const std::string message = "called a synchronizing CUDA operation (" + name + ")";
   TORCH_CHECK(state.sync_debug_mode != SyncDebugMode::kError, message);
-  if (state.sync_debug_mode == SyncDebugMode::kWarn) TORCH_WARN(message);
+  if (state.sync_debug_mode == SyncDebugMode::kWarn) {
+    TORCH_WARN(message);
+  }
 }
 
 inline void require_card(c10::Device device) {
@@ -67,7 +69,8 @@ class Block {
 
 struct Allocator final : c10::Allocator {
   c10::DataPtr allocate(std::size_t bytes) override {
-    return Block::adopt({c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator()});
+    return Block::adopt({c10::Storage::use_byte_size_t(), static_cast<std::int64_t>(bytes),
+                         c10::GetCPUAllocator()});
   }
   void copy_data(void* to, const void* from, std::size_t bytes) const override {
     default_copy_data(to, from, bytes);
@@ -173,7 +176,8 @@ inline void install_device() {
   // Importing torch has fixed which object holds the hooks, so that object changes its class.
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
-  c10::impl::registerDeviceGuard(c10::kCUDA, new Guard);
+  static const auto* const guard = new Guard;  // torch uses it until the process has ended
+  c10::impl::registerDeviceGuard(c10::kCUDA, guard);
   c10::SetAllocator(c10::kCUDA, allocator, /*priority=*/UINT8_MAX);
 }
 

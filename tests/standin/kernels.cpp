@@ -113,7 +113,8 @@ Tensor rounded_to_tf32(const Tensor& factor) {
   constexpr std::uint32_t kDropped = (1U << 13) - 1;
   Tensor copy = factor.clone();
   auto* numbers = static_cast<float*>(copy.data_ptr());
-  for (float* x = numbers; x != numbers + copy.nbytes() / sizeof(float); ++x) {
+  const std::size_t count = copy.nbytes() / sizeof(float);
+  for (float* x = numbers; x != numbers + count; ++x) {
     if (std::isnan(*x)) continue;
     std::uint32_t bits = 0;
     std::memcpy(&bits, x, sizeof bits);
