@@ -372,5 +372,5 @@ def test_text_beside_an_operation_does_not_reach_the_source():
 
 def test_rows_that_lack_features_are_refused(device):
     x, y = torch.ones(1, 2, 3, device=device), torch.ones(1, 2, 2, device=device)
-    with pytest.raises(ValueError, match="lack"):
+    with pytest.raises(ValueError, match=r"y has shape .* but it must be"):
         summed(KERNELS["yukawa"], x, y)
