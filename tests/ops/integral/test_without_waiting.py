@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fredholm as fh
+from fredholm.ops.integral import select
 from integral_oracles import sequential
 from oracles import assert_close
 
@@ -22,6 +23,12 @@ class Singular(nn.Module):
 
     def forward(self, x, y):
         return (x - y) ** -self.power
+
+
+@pytest.fixture(autouse=True, params=["formula", "tiled"])
+def _path_of_functions(request, monkeypatch):
+    if request.param == "tiled":
+        monkeypatch.setattr(select, "has_back_end", lambda like: False)
 
 
 def trained(value):
@@ -99,7 +106,7 @@ def test_nan_at_the_substitute_reaches_only_its_own_neighbours():
 
 def test_a_closure_that_changes_before_backward_gives_nan():
     scale, held = torch.ones((), device="cuda", requires_grad=True), [1]
-    kernel = fh.kernels.Linear(lambda x, y: (held[0] * scale * x * y).sin())
+    kernel = fh.kernels.Linear(lambda x, y: (held[0] * scale * x * y).sin().cumsum(-1))
     out = fh.kernel_integral(kernel, torch.ones(1, 1, 9, device="cuda"), fh.Grid(9, rule="left"))
     held[0] = 2
     assert torch.autograd.grad(out.sum(), scale)[0].isnan()
