@@ -41,7 +41,9 @@ def prepare(
     description = kernel._describe()
     geometry = geometry_of(description, domain, query, like, reach, volume)
     if description.holds_singularity:
-        description = without_singularity(description, geometry.queries[0], geometry.sources[0])
+        description = without_singularity(
+            description, geometry.queries.points, geometry.sources.points
+        )
     return select(description, geometry, like)(description, geometry, precision)
 
 
