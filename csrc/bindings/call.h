@@ -17,6 +17,7 @@
 #include "partition/args.h"
 #include "solver/args.h"
 #include "spectral/args.h"
+#include "summation/args.h"
 
 // An Array is None, or anything with a data_ptr() method.
 template <>
@@ -35,6 +36,8 @@ namespace fredholm {
 // None or the Recording that shall keep the call.
 using Call = std::tuple<std::string, bool, int, int, std::uintptr_t, int, pybind11::function,
                         pybind11::object>;
+
+using BlocksFields = std::tuple<Array, Array, Index>;
 
 inline Context context_of(const Call& call) {
   const auto& [backend, is_double, threads, device, stream, precision, allocate, recording] = call;
@@ -98,5 +101,6 @@ void bind_partition(pybind11::module_& module);
 void bind_replay(pybind11::module_& module);
 void bind_solver(pybind11::module_& module);
 void bind_spectral(pybind11::module_& module);
+void bind_summation(pybind11::module_& module);
 
 }  // namespace fredholm

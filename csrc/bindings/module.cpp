@@ -23,4 +23,5 @@ PYBIND11_MODULE(FH_MODULE, module) {
   fredholm::bind_replay(module);
   fredholm::bind_solver(module);
   fredholm::bind_spectral(module);
+  fredholm::bind_summation(module);
 }

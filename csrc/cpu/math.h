@@ -34,6 +34,23 @@ struct Math {
 #endif
   }
 
+  // 1 / sqrt(x), but 0 at 0. The hardware's estimate has 14 bits, and each Newton step doubles them.
+  static FH_INLINE Value inverse_root(Value x) {
+#if defined(__AVX512F__)
+    constexpr int kZeroOrInfinite = 0x0a;
+    const auto step = [=](Value y) FH_LAMBDA { return y * (T(1.5) - (x * y) * (y * T(0.5))); };
+    if constexpr (sizeof(T) == 4) {
+      const Value y = _mm512_maskz_rsqrt14_ps(0xffff, x);
+      return _mm512_mask_mov_ps(step(y), _mm512_fpclass_ps_mask(x, kZeroOrInfinite), Value{});
+    } else {
+      const Value y = _mm512_maskz_rsqrt14_pd(0xff, x);
+      return _mm512_mask_mov_pd(step(step(y)), _mm512_fpclass_pd_mask(x, kZeroOrInfinite), Value{});
+    }
+#else
+    return x == 0 ? x : T(1) / sqrt(x);
+#endif
+  }
+
   static FH_INLINE Value divide(Value a, T b) { return a / b; }
 
   // a, negated if the sign bit of b is set.

@@ -44,6 +44,16 @@ FH_INLINE T quick_sqrt(T x) {
 }
 
 template <class T>
+FH_INLINE T quick_inverse_root(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) return rsqrtf(x);
+  if constexpr (sizeof(T) == 8) return rsqrt(x);
+#else
+  return T(1) / std::sqrt(x);
+#endif
+}
+
+template <class T>
 struct Math {
   using Scalar = T;
 
@@ -63,6 +73,7 @@ struct Math {
 
   static FH_INLINE Value abs(Value a) { return std::fabs(a.x); }
   static FH_INLINE Value sqrt(Value a) { return quick_sqrt(a.x); }
+  static FH_INLINE Value inverse_root(Value a) { return a.x == 0 ? T(0) : quick_inverse_root(a.x); }
   static FH_INLINE Value divide(Value a, T b) { return a.x / b; }
   static FH_INLINE Value sign(Value a) { return a.x == 0 ? T(0) : std::copysign(T(1), a.x); }
   static FH_INLINE Value times_sign(Value a, Value b) { return std::signbit(b.x) ? -a.x : a.x; }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "integral/args.h"
+#include "integral/blocks.h"
 
 namespace fredholm {
 
@@ -80,6 +81,7 @@ struct Code {
 
 struct Formula {
   Pairs pairs;  // all of them or a graph, without keys or factors
+  Blocks blocks;  // if there are any, only their pairs count, and only their queries are written
   Rows x, y, out;
   Index samples = 0;
   Index block_length = 0;

@@ -1,6 +1,6 @@
 // Sums a formula over pairs, by interpreting its instructions on blocks that stay in L1.
 //
-// Over all pairs, a block's rows are sources and its vectors run along the queries. Dot products of
+// Without a graph, a block's rows are sources and its vectors run along the queries. Dot products of
 // the points' blocks, and the sums of those blocks, are then products of matrices. On a graph, a
 // block is a run of edges. One dispatch serves hundreds of pairs either way.
 #include "integral/formula_cpu.h"
@@ -117,14 +117,31 @@ struct Tile {
   }
 };
 
-template <class T>
-void over_all_pairs(const Formula& args, Context& context) {
-  constexpr Index kRow = Registers<T>::kRow;
+// A row of queries with all sources of its sample, or with the runs of its task.
+struct Job {
+  Run queries, runs, all;
+};
+
+Job job_at(const Formula& args, Index index, Index row) {
+  if (args.blocks.tasks) {
+    const Blocks::Task task = args.blocks.task(index % args.blocks.count);
+    const Index first = task.queries.begin + index / args.blocks.count * row;
+    return {{first, smaller(first + row, task.queries.end)}, task.runs, {}};
+  }
   const Index m = args.pairs.queries;
   const Index n = args.pairs.sources;
-  const Index per_sample = ceil_div(m, kRow);
-  const Index tasks = args.samples * per_sample;
-  const int workers = count_workers(context, tasks, args.samples * m * n * args.code.count);
+  const Index sample = index / ceil_div(m, row);
+  const Index first = sample * m + index % ceil_div(m, row) * row;
+  return {{first, smaller(first + row, (sample + 1) * m)}, {0, 1}, {sample * n, (sample + 1) * n}};
+}
+
+template <class T>
+void over_tiles(const Formula& args, Context& context) {
+  constexpr Index kRow = Registers<T>::kRow;
+  const Index jobs = args.blocks.tasks ? args.blocks.count * (Blocks::kMostQueries / kRow)
+                                       : args.samples * ceil_div(args.pairs.queries, kRow);
+  const Index pairs = args.samples * args.pairs.queries * args.pairs.sources;
+  const int workers = count_workers(context, jobs, pairs * args.code.count);
   const PerWorker<T> memory(context, workers, args.code.vectors * kLanes<T>);
   const PerWorker<T> queries(context, workers, args.x.width * kRow);
   const LongSums<T> sums(context, workers, args.out.width * kRow);
@@ -134,21 +151,25 @@ void over_all_pairs(const Formula& args, Context& context) {
   parallel_for(context, workers, workers, [&](int worker, Index /*begin*/, Index /*end*/) {
     [[maybe_unused]] const FlushingToZero flushing;
     clear(memory[worker], memory.stride);
-    for (Index task = worker; task < tasks && !context.interrupted(); task += workers) {
-      const Index sample = task / per_sample;
-      const Index first = sample * m + task % per_sample * kRow;
-      const Index count = smaller(kRow, (sample + 1) * m - first);
+    for (Index index = worker; index < jobs && !context.interrupted(); index += workers) {
+      const Job job = job_at(args, index, kRow);
+      const Index first = job.queries.begin;
+      const Index count = job.queries.size();
+      if (count <= 0) continue;
       for (Index i = 0; i < kRow; ++i) {  // the last query fills the row
         const T* row = args.x.data.as<T>() + (first + smaller(i, count - 1)) * args.x.width;
         for (Index k = 0; k < args.x.width; ++k) queries[worker][k * kRow + i] = row[k];
       }
       Tile<T> tile{args, {memory[worker]}, queries[worker], sums.start(worker), nullptr, 0};
       interpret<T>(args, tile, 0, args.code.prologue, 1);
-      for (Index j = 0, added = 0; j < n; j += args.code.rows) {
-        tile.y = args.y.data.as<T>() + (sample * n + j) * args.y.width;
-        tile.count = smaller(args.code.rows, n - j);
-        interpret<T>(args, tile, args.code.prologue, args.code.count, tile.count);
-        sums.tile_done(worker, ++added);
+      for (Index run = job.runs.begin, added = 0; run < job.runs.end; ++run) {
+        const Run sources = args.blocks.tasks ? args.blocks.sources(run) : job.all;
+        for (Index j = sources.begin; j < sources.end; j += args.code.rows) {
+          tile.y = args.y.data.as<T>() + j * args.y.width;
+          tile.count = smaller(args.code.rows, sources.end - j);
+          interpret<T>(args, tile, args.code.prologue, args.code.count, tile.count);
+          sums.tile_done(worker, ++added);
+        }
       }
       sums.tile_done(worker, 0);
       T* out = args.out.data.as<T>() + first * args.out.width;
@@ -274,7 +295,7 @@ void over_edges(const Formula& args, Context& context) {
 
 template <class T>
 void formula(const Formula& args, Context& context) {
-  (args.pairs.offsets ? over_edges<T> : over_all_pairs<T>)(args, context);
+  (args.pairs.offsets ? over_edges<T> : over_tiles<T>)(args, context);
 }
 
 }  // namespace

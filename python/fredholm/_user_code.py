@@ -90,9 +90,10 @@ def _is_plain(t: Tensor | None) -> bool:
     return torch.compiler.is_compiling() and not hasattr(t, "__tensor_flatten__")
 
 
-def call_on_copies(function: Callable[..., Any], *args: Any) -> Any:
-    """function(*args), with each tensor among them cloned."""
-    return function(*[each.clone() if isinstance(each, Tensor) else each for each in args])
+def call_on_copies(function: Callable[..., Any], *args: Any, **named: Tensor) -> Any:
+    """The call, with each tensor among its arguments cloned."""
+    copies = [each.clone() if isinstance(each, Tensor) else each for each in args]
+    return function(*copies, **{name: t.clone() for name, t in named.items()})
 
 
 _refusing_float64: weakref.WeakSet[nn.Module] = weakref.WeakSet()

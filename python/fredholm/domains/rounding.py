@@ -57,8 +57,13 @@ def points_rounding(points: Tensor) -> Rounding | None:
 
 def middle(points: Tensor) -> Tensor:
     """A constant in the bulk of each mesh, which no outlier moves: (meshes, 1, d)."""
+    return some_points(points).sort(dim=1).values[:, 15:16]
+
+
+def some_points(points: Tensor) -> Tensor:
+    """31 of each mesh as constants, however many it has."""
     places = torch.arange(31, device=points.device) * (points.shape[1] - 1) // 30
-    return points.detach()[:, places].sort(dim=1).values[:, 15:16]
+    return points.detach()[:, places]
 
 
 def _some(points: Tensor, most: int) -> Tensor:

@@ -5,6 +5,7 @@ from .attention import Attention
 from .callables import Linear, Nonlinear, Urysohn
 from .hammerstein import Hammerstein
 from .kernel import Kernel
+from .laplace import Laplace
 from .mlp import MLP
 from .radial import Cauchy, Gaussian, Matern, Wendland
 from .ridge import Ridge
@@ -17,6 +18,7 @@ __all__ = [
     "Gaussian",
     "Hammerstein",
     "Kernel",
+    "Laplace",
     "Linear",
     "Matern",
     "Nonlinear",

@@ -18,6 +18,12 @@ class Profile(NamedTuple):
     lengthscale: float | tuple[float, ...] | Tensor
     is_bump: bool  # whether it is known to lie between 0 and 1
 
+    @property
+    def is_isotropic(self) -> bool:
+        """Whether all axes share one lengthscale."""
+        given = self.lengthscale
+        return given.numel() == 1 if isinstance(given, Tensor) else not isinstance(given, tuple)
+
 
 class Network(NamedTuple):
     net: nn.Module
@@ -40,7 +46,7 @@ class Ridges(NamedTuple):
 class Description(NamedTuple):
     """The integrand is gain (x - y)^(-exponent) kernel(x, y, u(x), g(u(y))).
 
-    At most one of the four forms is given. Without any, only calling `kernel` tells its values.
+    At most one of the five forms is given. Without any, only calling `kernel` tells its values.
     """
 
     kernel: "Kernel"
@@ -49,6 +55,8 @@ class Description(NamedTuple):
     network: Network | None = None
     softmax: Softmax | None = None
     ridges: Ridges | None = None
+    layer: str | None = None  # of the potential for Laplace's equation
+    reads_normals: bool = False  # whether `kernel` takes those of the sources, as a keyword
     g: Callable[[Tensor], Tensor] | None = None
     exponent: Callable[[Tensor], Tensor] | None = None  # gives it on the device of its argument
     holds_singularity: bool = False  # whether `kernel` has that factor in it after all
@@ -74,6 +82,11 @@ class Description(NamedTuple):
     @property
     def is_radial(self) -> bool:
         return self.profile is not None and self.exponent is None
+
+    @property
+    def is_number_of_gap(self) -> bool:
+        """Whether it is known to be one real number that no translation changes."""
+        return self.is_radial or (self.layer is not None and self.exponent is None)
 
     @property
     def ties_sources(self) -> bool:

@@ -37,9 +37,11 @@ class Hammerstein(Kernel):
         self.kernel = kernel
         self.g = g
 
-    def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
+    def forward(
+        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **normals: Tensor
+    ) -> Tensor:
         values = call_on_copies(self.g, u_y)
-        k = call_on_copies(self.kernel, x, y, None, values)
+        k = call_on_copies(self.kernel, x, y, None, values, **normals)
         k = in_precision(k, values.dtype)
         k, values = (t.to(torch.result_type(k, values)) for t in (k, values))
         return (k @ values[..., None])[..., 0] if k.dim() > x.dim() else k * values
@@ -48,4 +50,9 @@ class Hammerstein(Kernel):
         inner = self.kernel._describe()
         if self._is(Hammerstein):
             return inner._replace(g=self.g)
-        return Description(self, exponent=inner.exponent, holds_singularity=inner.is_singular)
+        return Description(
+            self,
+            exponent=inner.exponent,
+            holds_singularity=inner.is_singular,
+            reads_normals=inner.reads_normals,
+        )

@@ -16,7 +16,9 @@ class OnParts(Kernel):
 
     def _describe(self) -> Description:
         inner = self.kernel._describe()
-        is_real_number = inner.profile is not None and inner.profile.name is not None
+        is_real_number = inner.layer is not None or (
+            inner.profile is not None and inner.profile.name is not None
+        )
         return inner._replace(is_on_parts=not is_real_number)
 
 

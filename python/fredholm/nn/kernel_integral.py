@@ -6,7 +6,7 @@ from ..domains import Domain
 from ..domains.checks import check_count, check_flag, check_positive, real_part
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral import Neighbors, kernel_integral
-from ..ops.integral.dispatch import check_causal
+from ..ops.integral.dispatch import check_causal, checked_tolerance
 from ..ops.resampling import resample
 from .inputs import check_input, required_domain
 
@@ -17,7 +17,7 @@ class KernelIntegral(nn.Module):
     Args:
         in_channels, out_channels: `OperatorLayer` reads them, and calls check them. Without
             `out_channels` it is `in_channels`. An `Attention` kernel knows both.
-        radius, causal, skip_self: as in `fh.kernel_integral`.
+        radius, causal, tol, skip_self: as in `fh.kernel_integral`.
 
     A call may also pass `neighbors`, which replaces the search for `radius`, and `u_query`. If the
     kernel reads u(x) on a separate query and there is no `u_query`, u is resampled onto the query.
@@ -27,7 +27,9 @@ class KernelIntegral(nn.Module):
     torch.Size([2, 3, 40])
     """
 
-    skip_self = False  # for a layer that was pickled without it
+    # For a layer that was pickled without them
+    skip_self = False
+    tol: float | None = None
 
     def __init__(
         self,
@@ -37,6 +39,7 @@ class KernelIntegral(nn.Module):
         *,
         radius: float | None = None,
         causal: bool | str = False,
+        tol: float | None = None,
         skip_self: bool = False,
     ) -> None:
         super().__init__()
@@ -54,6 +57,7 @@ class KernelIntegral(nn.Module):
         )
         self.radius = None if radius is None else check_positive("radius", radius)
         self.causal, self.skip_self = causal, skip_self
+        self.tol = None if tol is None else checked_tolerance(tol)
 
     def forward(
         self,
@@ -84,6 +88,7 @@ class KernelIntegral(nn.Module):
             radius=radius,
             causal=self.causal,
             neighbors=neighbors,
+            tol=self.tol,
             skip_self=self.skip_self,
         )
         if self.out_channels is not None and self.out_channels != out.shape[1]:
@@ -95,4 +100,5 @@ class KernelIntegral(nn.Module):
 
     def extra_repr(self) -> str:
         pairs = f"radius={self.radius}, causal={self.causal!r}{', skip_self=True' * self.skip_self}"
-        return f"{self.in_channels}, {self.out_channels}, {pairs}"
+        accuracy = "" if self.tol is None else f", tol={self.tol:g}"
+        return f"{self.in_channels}, {self.out_channels}, {pairs}{accuracy}"

@@ -62,10 +62,10 @@ def pinned(module: nn.Module) -> Callable[..., Any]:
 
     state = {name: widened(t) if t.is_floating_point() else t for name, t in tensors().items()}
 
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **named: Any) -> Any:
         if all(state.get(name) is t for name, t in tensors().items()):
-            return module(*args)
-        return torch.func.functional_call(module, state, args, tie_weights=False)
+            return module(*args, **named)
+        return torch.func.functional_call(module, state, args, named, tie_weights=False)
 
     return functools.partial(call_on_copies, call)
 

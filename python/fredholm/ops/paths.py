@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-PATHS = ("native", "matmul", "fft", "filter_bank", "formula", "reference")
+PATHS = ("native", "matmul", "fft", "filter_bank", "formula", "multipole", "reference")
 
 forced: str | None = None
 _records: dict[int, list[tuple[str, str]]] = {}
@@ -34,9 +34,10 @@ _thread = _Thread()
 def force_path(path: str | None) -> Iterator[None]:
     """Makes ops take `path` wherever it applies.
 
-    The paths are native, matmul, fft, filter_bank, formula and reference. `matmul` uses torch's
-    matrix products, on any device. `formula` traces radial and network kernels too, and warns of
-    each kernel that it cannot trace. On a GPU no trial runs meanwhile.
+    The paths are native, matmul, fft, filter_bank, formula, multipole and reference. `matmul` uses
+    torch's matrix products, on any device. `formula` traces radial and network kernels too, and
+    warns of each kernel that it cannot trace. `multipole` makes a sum with a tolerance build its
+    tree however few the points are. On a GPU no trial runs meanwhile.
 
     >>> with fh.force_path("reference"), fh.record_paths() as taken:
     ...     _ = fh.analyze(torch.ones(1, 1, 8), fh.bases.Fourier(4))

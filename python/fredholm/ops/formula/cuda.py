@@ -11,8 +11,17 @@ import torch
 from torch import Tensor
 
 from .. import backend
+from ..integral.blocks import Blocks
 from ..integral.pairs import Pairs
-from .cuda_layout import THREADS, Layout, Tiling, layout_of, length_class, tiling_for
+from .cuda_layout import (
+    THREADS,
+    Layout,
+    Tiling,
+    layout_of,
+    length_class,
+    tiling_for,
+    tiling_on_blocks,
+)
 from .cuda_source import FINISH, OPTIONS, SUM, number_slots, source_of
 from .driver import Card, Launch
 from .nvrtc import Compiler
@@ -86,18 +95,40 @@ def kernel_for(text: str, length: int, itemsize: int, *, on_graph: bool) -> Kern
     return Kernel(layout, tiling, source_of(program, layout, tiling, itemsize))
 
 
-def run(text: str, x: Tensor, y: Tensor, pairs: Pairs, numbers: Sequence[float]) -> Tensor | None:
+@functools.lru_cache(256)
+def kernel_on_blocks(text: str, length: int, itemsize: int) -> Kernel | None:
+    """None if the program does not fit in registers at that `length_class`."""
+    program = parsed(text)
+    layout = layout_of(program)
+    if (tiling := tiling_on_blocks(layout, length, itemsize)) is None:
+        return None
+    return Kernel(layout, tiling, source_of(program, layout, tiling, itemsize))
+
+
+def run(
+    text: str,
+    x: Tensor,
+    y: Tensor,
+    pairs: Pairs,
+    numbers: Sequence[float],
+    blocks: Blocks | None = None,
+) -> Tensor | None:
     """For a valid program, on contiguous rows that are not empty. None declines."""
     if (card := card_at(x.get_device())) is None:
         return None
     program, (samples, queries, _), sources = parsed(text), x.shape, y.shape[1]
     length = program.block_length(x.shape[2], y.shape[2])
     offsets, indices = (t if t is None else t.contiguous() for t in (pairs.offsets, pairs.indices))
-    layout, tiling, source = kernel_for(
-        text, length_class(length), x.element_size(), on_graph=offsets is not None
-    )
+    form, kernel = (text, length_class(length), x.element_size()), None
+    if blocks is None:
+        kernel = kernel_for(*form, on_graph=offsets is not None)
+    elif (kernel := kernel_on_blocks(*form)) is None:
+        return None
+    else:
+        offsets, indices = blocks
+    layout, tiling, source = kernel
     packed_numbers = _packed(numbers, layout, x.dtype)
-    tasks = samples * _ceil_div(queries, tiling.queries)
+    tasks = samples * _ceil_div(queries, tiling.queries) if blocks is None else len(blocks.tasks)
     out_shape = (samples, queries, len(program.sums) + len(program.products) * length)
     finishing = _ceil_div(samples * queries * out_shape[2], THREADS)
     if (
@@ -109,7 +140,8 @@ def run(text: str, x: Tensor, y: Tensor, pairs: Pairs, numbers: Sequence[float])
     if columns == 0:
         return x.new_zeros(out_shape)
 
-    parts = max(1, _BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors // tasks)
+    filling = _BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors
+    parts = max(1, filling // tasks) if blocks is None else 1
     if tiling.is_by_edges:
         degree = sources if indices is None else len(indices) // queries
         parts, span = max(1, min(parts, degree // _FEWEST_EDGES)), 0

@@ -37,6 +37,7 @@ class Tiling(NamedTuple):
     sources: int  # of a tile
     shared_bytes: int
     constants: dict[str, int]  # the others that its file needs
+    is_on_blocks: bool = False
 
     @property
     def is_by_edges(self) -> bool:
@@ -85,7 +86,13 @@ def tiling_for(layout: Layout, length: int, itemsize: int, *, on_graph: bool) ->
     )
 
 
-def _in_registers(layout: Layout, length: int, itemsize: int) -> Tiling | None:
+def tiling_on_blocks(layout: Layout, length: int, itemsize: int) -> Tiling | None:
+    """For the tasks of `Blocks`, which have at most one query for each thread."""
+    tiling = _in_registers(layout, length, itemsize, most_own=1)
+    return None if tiling is None else tiling._replace(is_on_blocks=True)
+
+
+def _in_registers(layout: Layout, length: int, itemsize: int, most_own: int = 4) -> Tiling | None:
     blocks = len(layout.query_blocks) + len(layout.products)
     numbers = _numbers_of_query(layout) + blocks * length
     registers = numbers * itemsize // 4
@@ -99,7 +106,7 @@ def _in_registers(layout: Layout, length: int, itemsize: int) -> Tiling | None:
         return None
     # More queries share each load, until they or the formula's temporaries fill the registers.
     copies = _copies(layout, itemsize)
-    own = min(copies, 4 if registers <= 24 else 2 if registers <= 80 else 1)
+    own = min(copies, most_own, 4 if registers <= 24 else 2 if registers <= 80 else 1)
     constants = {
         "kOwn": own,
         "kLength": length,

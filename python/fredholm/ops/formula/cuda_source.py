@@ -132,6 +132,7 @@ def _counts(program: Program, layout: Layout, tiling: Tiling) -> dict[str, int]:
         "kSums": len(layout.sums),
         "kProducts": len(layout.products),
         "kTerms": len(layout.terms),
+        "kIsOnBlocks": tiling.is_on_blocks,
         "kHasMask": program.mask is not ONE,
     }
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import backend
 from ..choice import Choice
+from ..integral.blocks import NO_BLOCKS, Blocks
 from ..integral.pairs import Pairs
 from ..integral.search import reverse_graph
 from ..registration import Op, Shape, define, expect, may_vary
@@ -61,20 +62,32 @@ def _native(
     numbers: Sequence[float],
     symmetric: bool,
 ) -> Tensor | None:
-    program, pairs = parsed(text), Pairs(offsets=offsets, indices=indices)
-    x, y = x.contiguous(), y.contiguous()
+    return run_formula(text, x, y, Pairs(offsets=offsets, indices=indices), numbers)
+
+
+def run_formula(
+    text: str,
+    x: Tensor,
+    y: Tensor,
+    pairs: Pairs,
+    numbers: Sequence[float],
+    blocks: Blocks | None = None,
+) -> Tensor | None:
+    """None declines. With `blocks`, there is one sample, and only their pairs count."""
+    program, x, y = parsed(text), x.contiguous(), y.contiguous()
     if backend.name_for(x) == "cuda":
-        return cuda.run(text, x, y, pairs, numbers)
-    length = program.block_length(x.shape[2], y.shape[2])
-    plan = schedule_of(text, on_graph=offsets is not None, has_long_blocks=length > _LONG_BLOCK)
-    out = x.new_empty(*x.shape[:2], len(program.sums) + len(program.products) * length)
+        return cuda.run(text, x, y, pairs, numbers, blocks)
+    length, on_graph = program.block_length(x.shape[2], y.shape[2]), pairs.offsets is not None
+    plan = schedule_of(text, on_graph=on_graph, has_long_blocks=length > _LONG_BLOCK)
+    allocate = x.new_empty if blocks is None else x.new_zeros
+    out = allocate(*x.shape[:2], len(program.sums) + len(program.products) * length)
     rows = [
         (t, t.shape[2], len(row.features))
         for t, row in ((x, program.queries), (y, program.sources), (out, program.results))
     ]
     code = (plan.code, len(plan.code), plan.prologue, plan.rows, plan.vectors)
-    fields = pairs.fields(x.shape[1], y.shape[1])
-    backend.call("formula", x, fields, *rows, len(x), length, code, [*plan.constants, *numbers])
+    fields = (pairs.fields(x.shape[1], y.shape[1]), NO_BLOCKS if blocks is None else blocks.fields)
+    backend.call("formula", x, *fields, *rows, len(x), length, code, [*plan.constants, *numbers])
     return out
 
 

@@ -40,6 +40,7 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
         values = values[:, : values.shape[1] // 2]
     plan.description.kernel._check_suits(values, geometry.dimension)
     (queries, sources), u_y = geometry.coordinates(values.dtype), values.mT[:, None, :1].detach()
+    sources = geometry.with_normals(sources)
 
     def rows(piece: slice) -> Tensor:
         weights, kept = _weights(geometry, piece, values.dtype)
@@ -53,7 +54,7 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
 def row_shape(plan: Plan, u: Tensor) -> tuple[int, ...]:
     """That of `kernel_matrix` with one query."""
     geometry = plan.geometry
-    if plan.description.is_radial:
+    if plan.description.is_number_of_gap:
         return (count_samples(*geometry.queries, *geometry.sources), 1, u.shape[2], 1)
     row, values = plan.restricted(slice(-1, None), slice(None)), plan.pointwise(u)
     if not plan.description.is_ours:
@@ -178,6 +179,7 @@ def _nonlinear_blocks(plan: Plan, u: Tensor) -> Tensor:
     assert values is not None
     tracked = plan.restricted(slice(None), slice(1))(u[..., :1], u).requires_grad
     formula, (queries, sources) = plan.on_pairs(u.dtype), geometry.coordinates(u.dtype)
+    sources = geometry.with_normals(sources)
     projections = [] if softmax is None else _projections(softmax, values, tracked)
 
     def by_formula(piece: slice, weights: Tensor, kept: Tensor | None) -> list[Tensor]:

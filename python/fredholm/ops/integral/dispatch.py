@@ -11,7 +11,7 @@ from ...domains.domain import check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
 from ..modules import snapshot
 from ..precision import requested_precision, without_autocast
-from .geometry import Reach
+from .geometry import Reach, Tolerance
 from .neighbors import Neighbors
 from .select import leaves_graph, prepare
 from .sharded import sum_shards
@@ -28,6 +28,7 @@ def kernel_integral(
     radius: float | None = None,
     causal: bool | str = False,
     neighbors: Neighbors | None = None,
+    tol: float | None = None,
     skip_self: bool = False,
 ) -> Tensor:
     """out(x) = sum_j w_j G(x, y_j, u(x), u(y_j)), without storing anything per pair.
@@ -44,6 +45,8 @@ def kernel_integral(
             replaces for each x, and on `Points` with half the weight for a tie. "strict" sums over
             y < x on every axis with the domain's weights, to first order.
         neighbors: the result of `find_neighbors`, in place of `radius`.
+        tol: the relative L2 error that the result may have. Radial kernels, `Laplace` and linear
+            formulas of x - y then take linear time in up to three dimensions. None is exact.
         skip_self: leave out the pairs with x = y, where the kernel may be infinite.
 
     >>> one, grid = fh.kernels.Linear(lambda x, y: 1), fh.Grid(5, rule="trapezoid")
@@ -54,6 +57,7 @@ def kernel_integral(
     check_function(like := real_part(u), domain, sharded=True)
     check_causal(causal)
     check_flag("skip_self", skip_self)
+    tolerance = None if tol is None else Tolerance(checked_tolerance(tol))
     if radius is not None:
         radius = check_positive("radius", radius)
         if neighbors is not None:
@@ -68,10 +72,12 @@ def kernel_integral(
     def integral(values: Tensor, sources: Domain) -> Tensor:
         with without_autocast(u.device):  # which would round coordinates and weights
             where, volume = (sources, target._own()), extreme_volume(sources, like)
-            plan = prepare(kernel, *where, like, reach, precision=precision, volume=volume)
+            plan = prepare(
+                kernel, *where, like, reach, precision=precision, volume=volume, tolerance=tolerance
+            )
             return plan(values, at_queries)
 
-    if leaves_graph(kernel, reach):
+    if leaves_graph(kernel, reach, has_tolerance=tol is not None):
         integral = torch.compiler.disable(integral)
     if not isinstance(domain, Sharded):
         out = integral(values, domain)
@@ -81,6 +87,12 @@ def kernel_integral(
     else:
         raise ValueError("neighbors is given, but the domain is sharded. Pass radius instead.")
     return (out if out.is_complex() else out.to(like.dtype)).contiguous().unflatten(2, target.shape)
+
+
+def checked_tolerance(tol: Any) -> float:
+    if check_positive("tol", tol) >= 1:
+        raise ValueError(f"tol is {tol}, but a relative error must be below 1.")
+    return float(tol)
 
 
 def check_causal(causal: Any) -> None:

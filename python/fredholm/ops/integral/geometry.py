@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...domains import Domain, Grid
 from ...domains.checks import working_dtype
+from ...domains.points import filled
 from ...kernels.description import Description
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
@@ -24,6 +25,11 @@ class Reach(NamedTuple):
     skip_self: bool = False
 
 
+class Tolerance(NamedTuple):
+    tol: float  # the relative L2 error that a sum may have
+    uses: int = 1  # how many sums share its set-up
+
+
 class Geometry(NamedTuple):
     queries: Side
     sources: Side  # with the kernel's gain in the weights, which go with the keys
@@ -35,6 +41,8 @@ class Geometry(NamedTuple):
     may_centre: bool  # whether the kernel sees only x - y
     in_float64: bool  # whether it needs its coordinates so
     volume: Tensor | None  # by which the weights were divided
+    normals: Tensor | None  # of the sources, if the kernel reads them
+    tolerance: Tolerance | None = None
 
     @property
     def dimension(self) -> int:
@@ -45,6 +53,10 @@ class Geometry(NamedTuple):
         """Whether there is a graph, and it is its own reverse."""
         return self.neighbors is not None and self.neighbors._symmetric
 
+    @property
+    def has_all_pairs(self) -> bool:
+        return self.neighbors is None and self.keys.query_keys is None
+
     def placed(self, dtype: torch.dtype) -> torch.dtype:
         """The precision of the coordinates, for values in `dtype`."""
         return torch.float64 if self.in_float64 else working_dtype(dtype)
@@ -54,12 +66,21 @@ class Geometry(NamedTuple):
         x, y, dtype = self.queries.points, self.sources.points, self.placed(dtype)
         return centred(x, y, dtype) if self.may_centre else (x.to(dtype), y.to(dtype))
 
+    def with_normals(self, y: Tensor) -> Tensor:
+        """Normals travel as further coordinates of the sources, until `Plan.on_pairs` parts them."""
+        if self.normals is None:
+            return y
+        return torch.cat(torch.broadcast_tensors(y, self.normals.to(y.dtype)), 2)
+
     def part(self, rows: slice | Tensor, columns: slice | Tensor) -> "Geometry":
         queries = Side._make([_taken(t, rows) for t in self.queries])
         sources = Side._make([_taken(t, columns) for t in self.sources])
         keys = Pairs(_taken(self.keys.query_keys, rows), _taken(self.keys.source_keys, columns))
         found = None if self.radius is None else neighbors_of(queries, sources, self.radius)
-        return self._replace(queries=queries, sources=sources, keys=keys, neighbors=found)
+        normals = _taken(self.normals, columns)
+        return self._replace(
+            queries=queries, sources=sources, keys=keys, neighbors=found, normals=normals
+        )
 
 
 def _taken(t: Tensor | None, index: slice | Tensor) -> Any:
@@ -101,7 +122,7 @@ def geometry_of(
         weights = description.gain.view(-1, 1, 1) * weights
     sources = Side(sources.points, weights, *sources[2:])
 
-    may_centre = description.is_radial
+    may_centre = description.is_number_of_gap
     in_float64 = not like.is_mps and any(
         one.loses_when_centred if may_centre else one.loses_in_place
         for one in (domain._rounding(), query._rounding())
@@ -118,4 +139,14 @@ def geometry_of(
         may_centre,
         in_float64,
         volume,
+        _normals_of(domain, sources) if description.reads_normals else None,
     )
+
+
+def _normals_of(domain: Domain, sources: Side) -> Tensor:
+    if (normals := getattr(domain, "normals", None)) is None:
+        raise ValueError(
+            f"the domain {domain} has no normals, but the double layer needs them. Build it with "
+            "Points.from_mesh from a curve or a surface, or pass normals= to Points."
+        )
+    return filled(normals if normals.dim() == 3 else normals[None], sources.anywhere)

@@ -7,24 +7,35 @@ import torch
 from torch import Tensor
 
 from ...domains import Domain
+from ...domains.fitting.meshes import is_readable
+from ...domains.rounding import some_points
 from ...kernels.abel import without_singularity
-from ...kernels.description import Description
+from ...kernels.description import Description, Profile
 from ...kernels.kernel import Kernel
 from .. import paths
 from ..formula.op import has_back_end
 from ..registration import may_break_graph
+from ..summation.gap_kernel import LAPLACE, kernel_of
+from ..summation.op import FEW_POINTS, why_exact
 from .fused_mlp import fusable_sequence
-from .geometry import Geometry, Reach, geometry_of
+from .geometry import Geometry, Reach, Tolerance, geometry_of
 from .plans.attention import AttentionPlan
 from .plans.base import Plan
 from .plans.formula import FormulaPlan
+from .plans.laplace import LaplacePlan
 from .plans.low_rank import ENTRY_ERROR, LowRankPlan, low_rank_factor
+from .plans.multipole import MultipoleFormulaPlan, MultipolePlan
 from .plans.network import NetworkPlan
 from .plans.radial import LaidOutPlan, RadialPlan
 from .plans.stored import StoredPlan
 from .plans.tiled import TiledPlan
+from .sides import count_samples
 
 _MOST_STORED = 1 << 22
+_FEWEST_FAST_PAIRS = 1 << 22  # below which even the question costs too much
+# Wendland's kernel has a kink at the rim of its support, which limits the accuracy of a far field.
+_LEAST_FOR_COMPACT = 1e-4
+_FEWEST_IN_SUPPORT = 1 << 13
 
 
 def prepare(
@@ -36,6 +47,7 @@ def prepare(
     *,
     precision: str = "float32",
     volume: Tensor | None = None,
+    tolerance: Tolerance | None = None,
 ) -> Plan:
     """For functions like these. With `volume`, the weights are divided by it until the end."""
     description = kernel._describe()
@@ -44,7 +56,8 @@ def prepare(
         description = without_singularity(
             description, geometry.queries.points, geometry.sources.points
         )
-    return select(description, geometry, like)(description, geometry, precision)
+    exact = select(description, geometry, like)(description, geometry, precision)
+    return exact if tolerance is None else select_fast(exact, like, tolerance)
 
 
 def select(description: Description, geometry: Geometry, like: Tensor) -> type[Plan]:
@@ -54,6 +67,8 @@ def select(description: Description, geometry: Geometry, like: Tensor) -> type[P
     if description.is_singular:
         return TiledPlan
     is_forced = paths.forced == "formula"
+    if description.layer is not None and geometry.has_all_pairs and not is_forced:
+        return LaplacePlan
     if not (geometry.skip_self or geometry.keys.is_differentiable or is_forced):
         if profile is not None and profile.name is not None:
             return RadialPlan
@@ -72,15 +87,70 @@ def select(description: Description, geometry: Geometry, like: Tensor) -> type[P
     return FormulaPlan
 
 
-def leaves_graph(kernel: Kernel, reach: Reach) -> bool:
-    """Whether a call that is being compiled should run as a formula, which needs Python."""
+def select_fast(exact: Plan, like: Tensor, tolerance: Tolerance) -> Plan:
+    """The same integral to a tolerance, if that may pay. Otherwise it records why not."""
+    description, geometry = exact.description, exact.geometry._replace(tolerance=tolerance)
+    if (reason := _why_exact(exact, like, tolerance)) is not None:
+        if not torch.compiler.is_compiling():
+            paths.record("summation", "exact", reason)
+        return exact
+    profile = description.profile
+    if description.layer is not None:
+        return LaplacePlan(description, geometry, exact.precision)
+    if profile is not None and profile.name is not None:
+        return MultipolePlan(description, geometry, exact.precision)
+    return MultipoleFormulaPlan(description, geometry, exact.precision)
+
+
+def _why_exact(exact: Plan, like: Tensor, tolerance: Tolerance) -> str | None:
+    description, geometry = exact.description, exact.geometry
+    (x, y), profile = (geometry.queries.points, geometry.sources.points), description.profile
+    name = LAPLACE if description.layer is not None else None if profile is None else profile.name
+    if not geometry.has_all_pairs:
+        return "a causal sum or one over neighbours has no fast plan"
+    if not description.is_linear_after_g or description.network is not None:
+        return f"this {type(description.kernel).__name__} has no fast plan"
+    if name is None and not isinstance(exact, FormulaPlan):
+        return "the kernel is not traced here"
+    if name is not None and geometry.dimension > 3:
+        return f"the points have {geometry.dimension} axes, and a tree at most 3"
+    if name == LAPLACE or (name not in (None, "wendland") and torch.compiler.is_compiling()):
+        return None  # the op decides as it runs
+    if x.shape[1] * y.shape[1] < _FEWEST_FAST_PAIRS and paths.forced != "multipole":
+        return FEW_POINTS
+    if name in (None, "wendland") and not is_readable(x, y):
+        return "the points cannot be read here"
+    if name is None or profile is None:
+        return None
+    placed = like.new_empty(0, dtype=geometry.placed(like.dtype))
+    kernel = kernel_of(name, geometry.dimension, 1, placed.dtype)
+    channels = like.shape[:2].numel() // max(1, count_samples(x, y))
+    reason = why_exact(kernel, placed, x.shape[1], y.shape[1], channels, *tolerance)
+    if reason is None and name == "wendland" and paths.forced != "multipole":
+        if tolerance.tol < _LEAST_FOR_COMPACT or _in_support(x, y, profile) < _FEWEST_IN_SUPPORT:
+            return "the exact sum already skips what lies outside the support"
+    return reason
+
+
+def _in_support(x: Tensor, y: Tensor, profile: Profile) -> float:
+    """About how many sources a query has within a lengthscale."""
+    with torch.no_grad():
+        sample = y[:, :: -(-y.shape[1] // 4093)]
+        gaps = (some_points(x)[:, :, None] - sample[:, None]) * profile.scale(y)
+        is_inside = gaps.square().sum(3) < 1
+    return float(is_inside.float().mean()) * y.shape[1] if is_readable(is_inside) else 0
+
+
+def leaves_graph(kernel: Kernel, reach: Reach, *, has_tolerance: bool) -> bool:
+    """Whether a call that is being compiled should run in Python, where it can be traced."""
     if not torch.compiler.is_dynamo_compiling():
         return False
     description = kernel._describe()
     profile = description.profile
     is_native = profile is not None and profile.name is not None and not reach.skip_self
+    is_native |= description.layer is not None and reach == Reach(skip_self=reach.skip_self)
     is_function = description.network is None and not description.ties_sources and not is_native
-    return is_function and may_break_graph()
+    return (is_function or has_tolerance) and may_break_graph()
 
 
 def select_repeated(

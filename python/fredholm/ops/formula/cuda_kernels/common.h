@@ -15,7 +15,7 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 struct Arguments {
   const T* x;
   const T* y;
-  const Index* offsets;  // null for all pairs
+  const Index* offsets;  // null for all pairs; with kIsOnBlocks, these are the tasks and their runs
   const Index* indices;
   Total* totals;  // (parts, samples), and then queries and columns by the two strides
   T* out;
@@ -62,18 +62,38 @@ extern __shared__ __align__(16) unsigned char shared_bytes[];
 
 FH_DEVICE Index smaller(Index a, Index b) { return a < b ? a : b; }
 
-// A block's share of all pairs: some queries of one sample, with one part of the sources.
+// A block's share of all pairs: some queries of one sample, with one part of the sources. Or a task
+// of ops/integral/blocks.py, whose sources come in several runs.
 struct Task {
-  Index part, sample, first_query, first_source, end_source;
+  Index part = 0, sample = 0, first_query, end_query, first_source, end_source;
+  Index run = 0, end_run = 0;
 
   FH_DEVICE Task(const Arguments& args, int queries_in_block) {
-    const Index tiles = (args.queries + queries_in_block - 1) / queries_in_block;
     const Index block = blockIdx.x;
-    first_query = block % tiles * queries_in_block;
-    part = block / tiles % args.parts;
-    sample = block / tiles / args.parts;
-    first_source = part * args.span;
-    end_source = smaller(first_source + args.span, args.sources);
+    if constexpr (kIsOnBlocks) {
+      const Index* own = args.offsets + 4 * block;
+      first_query = own[0], end_query = own[1], run = own[2], end_run = own[3];
+      next_run(args);
+    } else {
+      const Index tiles = (args.queries + queries_in_block - 1) / queries_in_block;
+      first_query = block % tiles * queries_in_block;
+      end_query = args.queries;
+      part = block / tiles % args.parts;
+      sample = block / tiles / args.parts;
+      first_source = part * args.span;
+      end_source = smaller(first_source + args.span, args.sources);
+    }
+  }
+
+  // Passes over a tile of sources. Afterwards there are none left only if the task is done.
+  FH_DEVICE void advance(const Arguments& args, int sources_in_tile) {
+    first_source += sources_in_tile;
+    if (kIsOnBlocks && first_source >= end_source && run < end_run) next_run(args);
+  }
+
+  FH_DEVICE void next_run(const Arguments& args) {
+    first_source = args.indices[2 * run];
+    end_source = args.indices[2 * run++ + 1];
   }
 };
 

@@ -1,4 +1,4 @@
-// The sums of program.py over all pairs, for blocks that fit in registers.
+// The sums of program.py over all pairs or some tasks, where a point's blocks fit in registers.
 //
 // A thread holds kOwn queries with their blocks and their sums. The sources pass through shared
 // memory in tiles, with what depends on them alone already computed. All lanes read the same
@@ -96,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     fredholm_formula_sum(const Arguments args) {
   static_assert(kSources <= kThreads && kQueries == kOwn * kThreads);
   Source* tile = reinterpret_cast<Source*>(shared_bytes);
-  const Task task(args, kQueries);
+  Task task(args, kQueries);
   // A warp's queries are neighbours, so that a causal mask tends to hold for all of them or none.
   const Index first = task.first_query + threadIdx.x / kWarp * kWarp * kOwn + threadIdx.x % kWarp;
   T uniforms[kUniforms + 1];
@@ -104,17 +104,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   Query own[kOwn];
 #pragma unroll
   for (int q = 0; q < kOwn; ++q) {
-    const Index i = smaller(first + q * kWarp, args.queries - 1);
+    const Index i = smaller(first + q * kWarp, task.end_query - 1);
     own[q].load(args, uniforms, args.query(task.sample, i));
   }
 
 #pragma unroll 1
-  for (Index j = task.first_source; j < task.end_source; j += kSources) {
+  for (; task.first_source < task.end_source; task.advance(args, kSources)) {
+    const Index j = task.first_source;
     const int count = static_cast<int>(smaller(task.end_source - j, kSources));
     __syncthreads();
     stage(args, uniforms, args.source(task.sample, j), count, tile);
     __syncthreads();
-    if (first >= args.queries) continue;
+    if (first >= task.end_query) continue;
 #pragma unroll
     for (int q = 0; q < kOwn; ++q) own[q].clear();
 #pragma unroll kUnroll
@@ -134,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
 #pragma unroll
     for (int q = 0; q < kOwn; ++q) {
       const Index i = first + q * kWarp;
-      if (i < args.queries) own[q].add_to(args, args.totals_of(task.part, task.sample, i));
+      if (i < task.end_query) own[q].add_to(args, args.totals_of(task.part, task.sample, i));
     }
   }
 }

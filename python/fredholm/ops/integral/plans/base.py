@@ -83,10 +83,14 @@ class Plan:
     def on_pairs(self, dtype: torch.dtype) -> Callable[..., Tensor]:
         """The kernel's `forward`, with its result in the precision of `dtype`."""
         kernel = self.description.kernel
-        function = pinned(kernel)
+        function, d = pinned(kernel), self.geometry.dimension
+
+        def with_normals(x: Tensor, y: Tensor, *u: Any) -> Tensor:
+            return function(x, y[..., :d], *u, normals=y[..., d:])
 
         def call(x: Tensor, y: Tensor, u_x: Any, u_y: Any) -> Tensor:
-            k = call_at_coordinates(kernel, function, (x, y), (u_x, u_y), working_dtype(dtype))
+            own = with_normals if self.description.reads_normals else function
+            k = call_at_coordinates(kernel, own, (x, y), (u_x, u_y), working_dtype(dtype))
             return in_precision(k, dtype)
 
         return call
@@ -104,7 +108,7 @@ class Plan:
         geometry, keys = self.geometry, list(self.geometry.keys[:2])
         if geometry.alpha is None:  # product weights need the points as they are
             x, y = geometry.coordinates(dtype)
-            queries, sources = Side(x, *queries[1:]), Side(y, *sources[1:])
+            queries, sources = Side(x, *queries[1:]), Side(geometry.with_normals(y), *sources[1:])
         neighbors, count = geometry.neighbors, queries.points.shape[1]
         meshes = 1 if neighbors is None else count_samples(queries.points, sources.points)
 
@@ -118,7 +122,9 @@ class Plan:
             queries, sources, keys = Side(*joined(queries)), Side(*joined(sources)), joined(keys)
         offsets = None if neighbors is None else neighbors.offsets
         indices = None if neighbors is None else neighbors.indices
-        places = (queries.points.detach(), sources.points.detach()) if geometry.skip_self else None
+        places = None
+        if geometry.skip_self:
+            places = (queries.points.detach(), sources.points.detach()[..., : geometry.dimension])
         out = self._sum(queries, sources, Pairs(keys[0], keys[1], offsets, indices, None, places))
         return out if meshes == 1 else out[0].unflatten(0, (meshes, count))
 

@@ -41,12 +41,18 @@ class FormulaPlan(TiledPlan):
             trace, k = self._traced(queries, sources)
             if trace.computes_gradients and not (pairs.offsets is pairs.query_keys is None):
                 trace, k = self._traced(*self._without_unused(queries, sources, pairs))
-            factor, mask = _selection(trace.columns, queries, sources, pairs)
+            return self._of_trace(trace, k, queries, sources, pairs)
         except Untraceable as error:
             self.reason = str(error)
-            if paths.forced == "formula":
-                warnings.warn(f"the kernel runs in tiles, because {error}.", stacklevel=2)
-            return super()._sum(queries, sources, pairs)
+        return self._in_tiles(queries, sources, pairs)
+
+    def _in_tiles(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        if paths.forced == "formula":
+            warnings.warn(f"the kernel runs in tiles, because {self.reason}.", stacklevel=3)
+        return super()._sum(queries, sources, pairs)
+
+    def _of_trace(self, trace: Trace, k: Any, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        factor, mask = _selection(trace.columns, queries, sources, pairs)
         paths.record("kernel_integral", "formula")
         self.forward_mode = ForwardMode.UNKNOWN if trace.detaches else ForwardMode.FUSED
         fused = _Sum(trace.columns, mask, pairs, is_symmetric=self.geometry.is_symmetric)

@@ -1,0 +1,115 @@
+"""How large a sum is, and whether a fast one has met its tolerance, from exact sums at a few
+queries, the *probes*. Sizes are medians, which a few nearly coincident points do not move.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...domains.constants import cached_constants
+from ..formula.graph import apply, total
+from .gap_kernel import GapKernel, values_at
+
+# From a kernel and values to the sums at the probes.
+AtProbes = Callable[[GapKernel, Tensor], Tensor]
+
+_PROBES = 64
+_DRAWS = 4  # of random signs
+_SIGN_PERIOD = 65521
+_CANCELLED = 1 / 8  # of the sum with random signs, below which the error stays absolute
+_LEAST_ALIGNED = 2.0**-8
+
+
+class Sizes(NamedTuple):
+    """Of a typical query's sum, if all values are 1 with random signs, or with one sign."""
+
+    random: float
+    coherent: float
+
+
+@cached_constants
+def probes_among(count: int, device: torch.device) -> Tensor:
+    """One from each of equal runs of the tree's order."""
+    places = (np.arange(_PROBES) + np.random.default_rng(0).random(_PROBES)) * count / _PROBES
+    return torch.from_numpy(np.unique(places.astype(np.int64))).to(device)
+
+
+def sizes_of(kernel: GapKernel, sources: Tensor, exact: AtProbes, least: float) -> Sizes:
+    square = total(node * node for node in kernel.components)
+    both = kernel._replace(entries=((square,), (apply("sqrt", square),)), native=None)
+    sums = exact(both, sources.new_ones(len(sources), 1, 1))
+    squares, coherent = sums[..., 0].median(0).values.tolist()
+    return Sizes(max(math.sqrt(squares), least), max(coherent, least))
+
+
+def least_size(kernel: GapKernel, parameters: tuple[float, ...], side: float, count: int) -> float:
+    """A narrow kernel may leave most queries with nothing. Some query is then near a source."""
+    spacing = side * count ** (-1 / kernel.dimension)
+    gaps = torch.full((kernel.dimension, 1), spacing / 2, dtype=torch.float64, device="cpu")
+    values = values_at(kernel.components, gaps.unbind(), parameters)
+    return math.sqrt(sum(float(value.nan_to_num(0, 0, 0)) ** 2 for value in values) / count)
+
+
+def aligned(sizes: Sizes, kernel: GapKernel, values: Tensor, exact: AtProbes) -> Sizes:
+    """Several inputs may cancel within each pair, as the normals of a smooth surface do in a double
+    layer. This takes their directions into account, but neither their lengths nor their signs.
+    """
+    if kernel.inputs == 1 or sizes.random == 0:
+        return sizes
+    directions = values[:, :, :1].double().nan_to_num(0, 0, 0)
+    lengths = directions.norm(dim=1, keepdim=True)
+    largest = directions.gather(1, directions.abs().argmax(1, keepdim=True))
+    directions = directions / lengths.where(lengths > 0, 1) * largest.sign()
+    share = float(with_random_signs(kernel, directions.to(values.dtype), exact)) / sizes.random
+    share = 2.0 ** math.floor(math.log2(max(_LEAST_ALIGNED, min(1.0, 1.5 * share))))
+    return Sizes(share * sizes.random, math.sqrt(share) * sizes.coherent)
+
+
+def with_random_signs(kernel: GapKernel, values: Tensor, exact: AtProbes) -> Tensor:
+    """The typical length of a query's sum, for each channel."""
+    places = torch.arange(len(values), device=values.device) % _SIGN_PERIOD
+    signs = _signs(values.device)[places][:, None, None]
+    sums = exact(kernel, (values[..., None] * signs).flatten(2)).unflatten(2, (-1, _DRAWS))
+    return sums.double().square().sum(1).mean(2).median(0).values.sqrt()
+
+
+@cached_constants
+def _signs(device: torch.device) -> Tensor:
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (_SIGN_PERIOD, _DRAWS))
+    return torch.from_numpy(signs).to(device)
+
+
+class Check:
+    """Compares results with the exact sum, each channel by itself."""
+
+    def __init__(self, kernel: GapKernel, values: Tensor, sizes: Sizes, exact: AtProbes) -> None:
+        self._expected = exact(kernel, values).double()
+        self._lengths = self._expected.norm(dim=1)
+        self._usual = sizes.random * _root_mean_square(values)
+        self._uncancelled = lambda: with_random_signs(kernel, values, exact)
+
+    def error(self, out: Tensor, probes: Tensor, *, enough: float) -> float:
+        """The largest relative one. Above `enough`, it asks whether the sum has cancelled."""
+        errors = (out[probes] - self._expected).norm(dim=1)
+        # This is never above the whole result's size. It stays far below that where nearly
+        # coincident points make a few entries huge.
+        size = self._lengths.median(0).values.maximum(self._usual).fmin(_root_mean_square(out))
+        if (error := self._relative(errors, size)) <= enough:
+            return error
+        uncancelled = self._uncancelled().maximum(_CANCELLED * self._usual)
+        return self._relative(errors, size.fmax(_CANCELLED * uncancelled))
+
+    def _relative(self, errors: Tensor, size: Tensor) -> float:
+        """A channel whose exact sum is not finite has no error."""
+        shares = torch.where(errors == 0, 0, errors / self._lengths.fmax(size))
+        found = shares.square().mean(0).sqrt().nan_to_num(math.inf, math.inf)
+        return float(found.where(self._lengths.isfinite().all(0), 0).max())
+
+
+def _root_mean_square(rows: Tensor) -> Tensor:
+    """Of the length of a row of (rows, parts, channels), for each channel."""
+    return rows.double().square().sum(0).sum(0).div_(len(rows)).sqrt_()

@@ -1,0 +1,87 @@
+"""A sum to a tolerance on one mesh.
+
+The layout is chosen for values that are all about equally large, so it can be kept. Each result is
+then compared with the exact sum at a few queries. If it misses, the sum runs again on a stricter
+layout. That also covers a kernel with features that the tables' samples have missed.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..precision import full_precision
+from . import accuracy
+from .direct import add_blocks
+from .far_field import add_far_field
+from .gap_kernel import GapKernel
+from .layout import Problem, kept, layout_of
+from .tree import cube_around, tree_of
+
+# (x, y, kernel, values), with the mesh's parameters
+ExactSum = Callable[[Tensor, Tensor, GapKernel, Tensor], Tensor]
+
+_ATTEMPTS = 3
+_SHARE_AT_PROBES = 0.55  # of the tolerance, since they are only a sample
+_MOST_COST = 0.8  # of the direct sum's
+_LEAST_FOR_TF32 = 5e-3
+
+
+class Declined(Exception):
+    """Its text says why the exact sum serves."""
+
+
+class Summed(NamedTuple):
+    out: Tensor
+    plan: str
+
+
+def fast_sum(
+    problem: Problem,
+    x: Tensor,
+    y: Tensor,
+    parameters: Tensor | None,
+    values: Tensor,
+    exact: ExactSum,
+) -> Summed:
+    """From (sources, inputs, channels) to (queries, outputs, channels)."""
+    is_one_set = (x.data_ptr(), len(x)) == (y.data_ptr(), len(y))
+    if (cube := cube_around([y] if is_one_set else [x, y])) is None:
+        raise Declined("a point is not finite")
+    sources = tree_of(y, cube)
+    queries = sources if is_one_set else tree_of(x, cube)
+    kernel, trees, device = problem.kernel, (queries.name, sources.name), x.device
+    direct_cost = len(x) * len(y) * problem.prices.pair
+    x, y, values = queries.points, sources.points, sources.summed(values)
+
+    probes = accuracy.probes_among(len(x), device)
+    at_probes = functools.partial(exact, x[probes], y)
+
+    def measured() -> accuracy.Sizes:
+        least = accuracy.least_size(kernel, problem.parameters, cube.side, max(len(x), len(y)))
+        return accuracy.sizes_of(kernel, y, at_probes, least)
+
+    sizes = kept(("sizes", *trees, kernel, problem.parameters), measured, device)
+    if not math.isfinite(sum(sizes)):
+        raise Declined("the kernel is not finite on all pairs")
+    sizes = accuracy.aligned(sizes, kernel, values, at_probes)
+    check = accuracy.Check(kernel, values, sizes, at_probes)
+
+    aim, enough = problem, _SHARE_AT_PROBES * problem.tol
+    for _ in range(_ATTEMPTS):
+        build = functools.partial(layout_of, aim, sizes, queries, sources)
+        layout = kept(("layout", *trees, aim, sizes), build, device)
+        if layout.cost > _MOST_COST * direct_cost and problem.prices.level > 0:
+            raise Declined("a tree saves too little for this kernel on these points")
+        out = x.new_zeros(len(x), kernel.outputs, values.shape[2])
+        with contextlib.nullcontext() if aim.tol >= _LEAST_FOR_TF32 else full_precision(device):
+            add_far_field(layout, x, y, values, out)
+        add_blocks(kernel, x, y, parameters, values, layout.waves, out)
+        if (error := check.error(out, probes, enough=enough)) <= enough:
+            return Summed(queries.restored(out), layout.name)
+        halvings = math.ceil(math.log2(min(error / enough, 1e30))) + 1
+        aim = aim._replace(tol=math.ldexp(aim.tol, -halvings))
+    raise Declined("no fast sum met the tolerance at the queries that were checked")
