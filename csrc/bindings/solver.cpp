@@ -17,11 +17,19 @@ void cholesky(const Call& call, Array x, Array scale, Array out, Array rank, Ind
                         tolerance});
 }
 
+void low_rank(const Call& call, Array u, Array out, Array weights, Array factor, Array transposed,
+              Array largest, Index rows, Index rows_of_mesh, Index points, Index rank,
+              int activation, double slope) {
+  invoke(call, LowRank{u, out, weights, factor, transposed, largest, rows, rows_of_mesh, points, rank,
+                       static_cast<Activation>(activation), slope});
+}
+
 }  // namespace
 
 void bind_solver(pybind11::module_& module) {
   module.def("anderson", &anderson);
   module.def("cholesky", &cholesky);
+  module.def("low_rank", &low_rank);
 }
 
 }  // namespace fredholm

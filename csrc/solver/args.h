@@ -42,10 +42,37 @@ struct Cholesky {
   double tolerance = 0;
 };
 
+// out = (weights activation(u)) transposed factor, and 0 where a weight is 0. Each entry of
+// `largest` grows to the sum of its row's weighted values, without their signs.
+struct LowRank {
+  static constexpr Index kLongestSum = 256;
+
+  Array u, out;              // (rows, points)
+  Array weights;             // (rows / rows_of_mesh, points)
+  Array factor, transposed;  // (rank, points) and (points, rank), readable for a vector more
+  Array largest;             // (rows,)
+  Index rows = 0;
+  Index rows_of_mesh = 0;
+  Index points = 0;
+  Index rank = 0;
+  Activation activation = Activation::kIdentity;
+  double slope = 0;
+
+  template <class T>
+  [[nodiscard]] FH_INLINE const T* weights_of(Index row) const {
+    return weights.as<T>() + (rows_of_mesh == rows ? 0 : row / rows_of_mesh * points);
+  }
+};
+
+#define FH_SOLVER_KERNELS              \
+  void run(const Anderson&, Context&); \
+  void run(const Cholesky&, Context&); \
+  void run(const LowRank&, Context&);
+
 // clang-format off
-namespace baseline { void run(const Anderson&, Context&); void run(const Cholesky&, Context&); }
-namespace avx2 { void run(const Anderson&, Context&); void run(const Cholesky&, Context&); }
-namespace avx512 { void run(const Anderson&, Context&); void run(const Cholesky&, Context&); }
+namespace baseline { FH_SOLVER_KERNELS }
+namespace avx2 { FH_SOLVER_KERNELS }
+namespace avx512 { FH_SOLVER_KERNELS }
 namespace cuda { void run(const Anderson&, Context&); }
 // clang-format on
 

@@ -24,8 +24,8 @@ def correction(
     return space.solution().view(residual.shape) * inverse, space
 
 
-def gmres(progress: Progress, steps: int = 1000) -> None:
-    u, residual = progress.begin(steps, patience=2)
+def gmres(progress: Progress, steps: int = 1000, *, most: int | None = None) -> None:
+    u, residual = progress.begin(steps, patience=2, most=most)
     wanted = progress.tol / 2 * progress.size_of_f
     while progress.active.any():
         move, space = correction(progress, progress.operator, residual, wanted, progress.steps_left)

@@ -1,4 +1,4 @@
-"""From a method's name to its iteration, on a compressed kernel where that is as accurate."""
+"""From a method's name to its iteration, on a compressed kernel or a fast sum where that is as accurate."""
 
 import numpy as np
 from torch import Tensor
@@ -12,10 +12,15 @@ from .newton import newton
 from .operator import IntegralOperator, Map
 from .options import Options
 from .picard import picard
-from .progress import Flags, Progress, norms, select
+from .progress import Flags, Progress, select
 from .strategy import solve_linear, solve_nonlinear
 
-_SHARE = 1 / 16  # of the tolerance, by which compression may change a residual
+_SHARE = 1 / 8  # of the tolerance, which is the relative error that a sum may have
+_MOST_CHANGE = 1 / 4  # of the tolerance, by which that may move the last residual
+
+
+def summation_error(tol: float) -> float:
+    return _SHARE * tol
 
 
 def iterate(
@@ -36,9 +41,9 @@ def iterate(
             operator.check_dense("direct", "gmres")
         return Progress(operator, f, roots, start, tol, options.max_steps, usable), operator
 
-    progress, operator = begun(start, 0 if options.method == "direct" else _SHARE * tol)
+    progress, operator = begun(start, 0 if options.method == "direct" else summation_error(tol))
     inverse = _run(progress, operator, options, is_near)
-    if operator.plan.error_bound == 0 or _is_trusted(progress, operator.plan, usable):
+    if not operator.plan.is_approximate or _is_trusted(progress, operator.plan, usable):
         return progress, inverse
     # Only the kernel itself may fail a sample: its sums keep their signs and their tiny tails.
     solved, steps = progress.solved, progress.steps
@@ -48,13 +53,9 @@ def iterate(
 
 
 def _is_trusted(progress: Progress, plan: Plan, usable: Flags) -> bool:
-    """Whether all are solved with the kernel itself too. The norm of the two operators' difference
-    is at most the error of an entry times the volume.
-    """
-    volumes = plan.geometry.sources.weights.abs().sum((1, 2)).numpy()
-    sizes = norms(plan.pointwise(progress.value) * progress.roots)
-    change = plan.error_bound * volumes * sizes
-    is_small = change <= _SHARE * progress.tol * progress.scale
+    """Whether all are solved with the kernel itself too."""
+    change = (plan.deviation(progress.value) / progress.peak.flatten()).cpu().numpy()
+    is_small = change <= _MOST_CHANGE * progress.tol * progress.scale
     return bool(np.all((progress.solved & is_small) | ~usable))
 
 

@@ -99,13 +99,13 @@ class IntegralOperator(Operator):
     """An integral whose queries are its sources.
 
     Args:
-        stores: whether a small linear kernel is evaluated once and kept.
-        error: by how much each value of the kernel may be off, without gradients.
+        stores: whether a linear kernel may be evaluated once and kept.
+        error: the relative error that its sums may have.
     """
 
     def __init__(self, plan: Plan, like: Tensor, *, stores: bool = True, error: float = 0) -> None:
         description, (batch, channels, points) = plan.description, like.shape
-        if not description.is_radial:
+        if not description.is_number_of_gap:
             row = plan.restricted(slice(-1, None), slice(None))
             _check_channels(row(like, like[..., -1:]), like)
         self._shape = row_shape(plan, like) if description.is_linear_after_g else None

@@ -123,9 +123,14 @@ class Progress:
     def residual_of(self, u: Tensor) -> Tensor:
         return (self.f - u).add_(self.operator(u))
 
-    def begin(self, steps: int, patience: int) -> tuple[Tensor, Tensor]:
-        """Gives the start and its residual. After `patience` steps without gain, a sample stops."""
+    def begin(self, steps: int, patience: int, most: int | None = None) -> tuple[Tensor, Tensor]:
+        """Gives the start and its residual. After `patience` steps without gain, a sample stops.
+
+        `max_steps` replaces `steps`, but not `most`.
+        """
         self._set_limits(steps, patience)
+        if most is not None:
+            self._limit = np.minimum(self._limit, self.steps + most)
         again = (self.status >= Status.SINGULAR) & (self.steps < self._limit)
         self.status[again] = Status.ACTIVE
         self.latest = self._mark = self._first_error

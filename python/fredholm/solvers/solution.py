@@ -12,13 +12,14 @@ from ..domains.domain import check_function, check_query
 from ..kernels.kernel import Kernel
 from ..kernels.on_parts import joined_parts, split_parts
 from ..ops.integral import Neighbors
-from ..ops.integral.geometry import Reach
-from ..ops.integral.select import prepare
+from ..ops.integral.geometry import Reach, Tolerance
+from ..ops.integral.select import prepare, select_fast
 from ..ops.modules import snapshot
 from ..ops.precision import full_precision
 from ..ops.resampling import resample
 from .adjoint import with_gradient
 from .failure import ConvergenceError
+from .methods import summation_error
 from .operator import Operator
 from .progress import Progress, checked_samples, per_sample
 from .setting import eager, iterating
@@ -92,6 +93,7 @@ class Solution:
         )
         with full_precision(u.device):
             plan = prepare(problem.kernel, problem.domain, query, u, problem.reach)
+            plan = select_fast(plan, u, Tolerance(summation_error(problem.tol)))
             if not plan.description.reads_queries or known.numel() == 0:
                 out = known + plan(u, known)
             else:

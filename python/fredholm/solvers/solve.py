@@ -11,13 +11,15 @@ from ..domains.checks import real_part, widened
 from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
 from ..kernels.on_parts import OnParts, joined_parts, split_parts
+from ..ops.activation import recognized
+from ..ops.integral.geometry import Tolerance
 from ..ops.integral.plans.base import Plan
-from ..ops.integral.select import prepare
+from ..ops.integral.select import prepare, select_fast
 from ..ops.modules import snapshot
 from ..ops.precision import full_precision
 from .adjoint import with_gradient
 from .failure import ConvergenceError
-from .methods import iterate
+from .methods import iterate, summation_error
 from .operator import ComplexKernel
 from .options import Options
 from .progress import Flags, Progress, checked_samples, per_sample, select
@@ -141,6 +143,7 @@ def _solve(
             if known.requires_grad or _may_have_graph(kernel, domain, plan, u):
                 reach = options.reach._replace(neighbors=plan.geometry.neighbors)
                 tracked = prepare(kernel, domain, domain, u, reach)
+                tracked = select_fast(tracked, u, Tolerance(summation_error(tol)))
                 u = with_gradient(progress, u, known + tracked(u), inverse, throw)
     failure = progress.failure("solve")
     solution = result(u, progress.residual, progress.solved, progress.steps, failure)
@@ -163,16 +166,17 @@ def _checked_start(initial: Tensor, f: Tensor, domain: Domain) -> Tensor:
 
 def _may_have_graph(kernel: Kernel, domain: Domain, detached: Plan, u: Tensor) -> bool:
     """False only if K(u) needs no gradient. It is far cheaper than K(u)."""
-    profile = detached.description.profile
-    if profile is None or profile.name is None or detached.description.is_singular:
+    description, profile = detached.description, detached.description.profile
+    is_native = description.layer is not None or (profile is not None and profile.name is not None)
+    if not is_native or description.is_singular:
         return True
-    own = [*kernel.parameters(), *kernel.buffers(), profile.lengthscale]
+    own: list[Any] = [*kernel.parameters(), *kernel.buffers(), profile and profile.lengthscale]
     if isinstance(domain, Points):
-        own += [domain.points, domain.weights]
-    # g may close over any tensor.
-    return (
-        any(getattr(t, "requires_grad", False) for t in own) or detached.pointwise(u).requires_grad
-    )
+        own += domain._leaves()
+    if any(getattr(t, "requires_grad", False) for t in own):
+        return True
+    # A user's g may close over any tensor.
+    return not recognized(description.g) and detached.pointwise(u).requires_grad
 
 
 def _with_stand_ins(progress: Progress, plan: Plan) -> Tensor:

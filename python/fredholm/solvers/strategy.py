@@ -13,22 +13,38 @@ from .operator import IntegralOperator, Map
 from .picard import picard
 from .progress import Progress
 
-_MOST_FACTORED = 1 << 24
+_MOST_FACTORED = 1 << 27
 
 
 def solve_linear(progress: Progress, operator: IntegralOperator) -> Map | None:
-    """Gives the solver of the transposed equation, if it has factored the matrix."""
+    """Gives the solver of the transposed equation, if it has factored the matrix.
+
+    GMRES goes first, unless the factors are cheap. It has as many steps as cost what they do.
+    """
     entries, size = math.prod(operator.dense_shape), operator.dense_shape[3]
+    columns = progress.f.numel() * size // entries  # that share a matrix
     # Measured against ten steps of GMRES: factors win on small matrices, and on large batches.
-    is_cheap = entries * size <= max(1 << 26, 3 * progress.f.numel() * size)
-    if not is_cheap or entries > _MOST_FACTORED:
-        gmres(progress)
+    is_cheap = entries * size <= 1 << 26 or (size <= 3 * columns and entries <= 1 << 24)
+    may_factor = entries <= _MOST_FACTORED
+    if not is_cheap:
+        gmres(progress, most=_steps_like_factors(size, columns) if may_factor else None)
         progress.reject_unbounded()
-        if entries > _MOST_FACTORED or not _has_failures(progress):
+        if not may_factor or not _has_failures(progress):
             return None
+    was_stopped = progress.status == Status.OUT_OF_STEPS
     inverse = direct(progress, operator)
     progress.reject_unbounded()
+    if (was_stopped & ~progress.solved).any():  # a singular equation may still have solutions
+        diagnosis = progress.status.copy()
+        gmres(progress)
+        progress.reject_unbounded()
+        progress.status = np.where(progress.solved, Status.SOLVED, diagnosis)
+        return None
     return inverse
+
+
+def _steps_like_factors(size: int, columns: int) -> int:
+    return 24 + size // (96 + 6 * columns)
 
 
 def solve_nonlinear(progress: Progress, damping: float, is_near: bool, thorough: bool) -> None:

@@ -15,7 +15,7 @@ from ...kernels.kernel import Kernel
 from .. import paths
 from ..formula.op import has_back_end
 from ..registration import may_break_graph
-from ..summation.gap_kernel import LAPLACE, kernel_of
+from ..summation.gap_kernel import DIPOLE, LAPLACE, kernel_of
 from ..summation.op import FEW_POINTS, why_exact
 from .fused_mlp import fusable_sequence
 from .geometry import Geometry, Reach, Tolerance, geometry_of
@@ -31,7 +31,9 @@ from .plans.stored import StoredPlan
 from .plans.tiled import TiledPlan
 from .sides import count_samples
 
-_MOST_STORED = 1 << 22
+_MOST_STORED_AT_ONCE = 1 << 22
+_MOST_STORED = 1 << 26
+_SUMS_OF_AN_ITERATION = 12  # as a guess
 _FEWEST_FAST_PAIRS = 1 << 22  # below which even the question costs too much
 # Wendland's kernel has a kink at the rim of its support, which limits the accuracy of a far field.
 _LEAST_FOR_COMPACT = 1e-4
@@ -57,7 +59,13 @@ def prepare(
             description, geometry.queries.points, geometry.sources.points
         )
     exact = select(description, geometry, like)(description, geometry, precision)
-    return exact if tolerance is None else select_fast(exact, like, tolerance)
+    if tolerance is None:
+        return exact
+    if (reason := _why_exact(exact, like, tolerance)) is None:
+        return _fast(exact, tolerance)
+    if not torch.compiler.is_compiling():
+        paths.record("summation", "exact", reason)
+    return exact
 
 
 def select(description: Description, geometry: Geometry, like: Tensor) -> type[Plan]:
@@ -88,12 +96,12 @@ def select(description: Description, geometry: Geometry, like: Tensor) -> type[P
 
 
 def select_fast(exact: Plan, like: Tensor, tolerance: Tolerance) -> Plan:
-    """The same integral to a tolerance, if that may pay. Otherwise it records why not."""
+    """The same integral to a tolerance, if that may pay."""
+    return _fast(exact, tolerance) if _why_exact(exact, like, tolerance) is None else exact
+
+
+def _fast(exact: Plan, tolerance: Tolerance) -> Plan:
     description, geometry = exact.description, exact.geometry._replace(tolerance=tolerance)
-    if (reason := _why_exact(exact, like, tolerance)) is not None:
-        if not torch.compiler.is_compiling():
-            paths.record("summation", "exact", reason)
-        return exact
     profile = description.profile
     if description.layer is not None:
         return LaplacePlan(description, geometry, exact.precision)
@@ -114,22 +122,24 @@ def _why_exact(exact: Plan, like: Tensor, tolerance: Tolerance) -> str | None:
         return "the kernel is not traced here"
     if name is not None and geometry.dimension > 3:
         return f"the points have {geometry.dimension} axes, and a tree at most 3"
-    if name == LAPLACE or (name not in (None, "wendland") and torch.compiler.is_compiling()):
+    if name not in (None, "wendland") and torch.compiler.is_compiling():
         return None  # the op decides as it runs
-    if x.shape[1] * y.shape[1] < _FEWEST_FAST_PAIRS and paths.forced != "multipole":
+    if x.shape[1] * y.shape[1] <= _FEWEST_FAST_PAIRS and paths.forced != "multipole":
         return FEW_POINTS
     if name in (None, "wendland") and not is_readable(x, y):
         return "the points cannot be read here"
-    if name is None or profile is None:
-        return None
+    if name is None or (name == LAPLACE and geometry.dimension == 1):
+        return None  # the trace decides, or the kernel's own check
     placed = like.new_empty(0, dtype=geometry.placed(like.dtype))
-    kernel = kernel_of(name, geometry.dimension, 1, placed.dtype)
+    recipe = DIPOLE if description.reads_normals else name
+    kernel = kernel_of(recipe, geometry.dimension, int(profile is not None), placed.dtype)
     channels = like.shape[:2].numel() // max(1, count_samples(x, y))
     reason = why_exact(kernel, placed, x.shape[1], y.shape[1], channels, *tolerance)
-    if reason is None and name == "wendland" and paths.forced != "multipole":
-        if tolerance.tol < _LEAST_FOR_COMPACT or _in_support(x, y, profile) < _FEWEST_IN_SUPPORT:
-            return "the exact sum already skips what lies outside the support"
-    return reason
+    if reason is not None or profile is None or name != "wendland" or paths.forced == "multipole":
+        return reason
+    if tolerance.tol < _LEAST_FOR_COMPACT or _in_support(x, y, profile) < _FEWEST_IN_SUPPORT:
+        return "the exact sum already skips what lies outside the support"
+    return None
 
 
 def _in_support(x: Tensor, y: Tensor, profile: Profile) -> float:
@@ -160,25 +170,36 @@ def select_repeated(
 
     Args:
         row: the shape of one row of a linear kernel's matrix, if the matrix may be stored.
-        error: by how much each value of the kernel may be off.
+        error: the relative error that its sums may have.
     """
     geometry, profile = plan.geometry, plan.description.profile
-    if not isinstance(plan, RadialPlan):
-        is_small = row is not None and math.prod(row) * like.shape[2] <= _MOST_STORED
-        return StoredPlan(plan, like) if is_small else plan
-    if (
-        torch.is_grad_enabled()
-        or geometry.placed(like.dtype) != like.dtype
-        or geometry.neighbors is not None
-        or paths.forced in ("reference", "matmul")
-        or not like.is_cpu  # on a card, the op's trial decides
-    ):
-        return plan
-    assert profile is not None and profile.name is not None
+    keeps_layout = (
+        isinstance(plan, RadialPlan)
+        and not torch.is_grad_enabled()
+        and geometry.placed(like.dtype) == like.dtype
+        and geometry.neighbors is None
+        and paths.forced not in ("reference", "matmul", "multipole")
+        and like.is_cpu  # on a card, the op's trial decides
+    )
     points = geometry.sources.points
-    if ENTRY_ERROR[like.dtype] < error and len(points) == 1 and geometry.keys.query_keys is None:
+    if (
+        keeps_layout
+        and ENTRY_ERROR[like.dtype] < error
+        and len(points) == 1
+        and geometry.has_all_pairs
+    ):
+        assert profile is not None and profile.name is not None
         points = points[0].double()
         factor = low_rank_factor(points, profile.scale(points), profile.name, like)
         if factor is not None:
             return LowRankPlan(plan, factor)
-    return LaidOutPlan(plan, like)
+    if error > 0:
+        plan = select_fast(plan, like, Tolerance(error, _SUMS_OF_AN_ITERATION))
+    if isinstance(plan, RadialPlan | MultipolePlan | LaplacePlan):  # no slower than a matrix
+        return LaidOutPlan(plan, like) if keeps_layout and isinstance(plan, RadialPlan) else plan
+    entries = math.inf if row is None else math.prod(row) * like.shape[2]
+    if entries <= _MOST_STORED_AT_ONCE and plan.geometry.tolerance is None:
+        return StoredPlan(plan, like, waits=False)
+    if entries <= _MOST_STORED and geometry.neighbors is None and not torch.is_grad_enabled():
+        return StoredPlan(plan, like, waits=True)
+    return plan

@@ -50,7 +50,12 @@ def prices_of(kernel: GapKernel, like: Tensor, channels: int, tol: float, uses: 
     cores = _CORES_OF_A_CARD if is_card else torch.get_num_threads()
     least_pairs = 2048 if is_card else 128 if kernel.native else 512
     return Prices(
-        pair, multiply_add, _ROW * channels, least_pairs, _LEVEL * (1 + 2 / uses) * cores, table / uses * cores
+        pair,
+        multiply_add,
+        _ROW * channels,
+        least_pairs,
+        _LEVEL * (1 + 2 / uses) * cores,
+        table / uses * cores,
     )
 
 

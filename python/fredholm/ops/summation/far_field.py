@@ -88,7 +88,9 @@ class _FarField:
     def _crossed(self, level: Level, moments: Tensor) -> Tensor:
         assert level.table is not None
         basis = self._basis(level)
-        ranked = (moments @ (level.gain * basis)).unflatten(1, self.values.shape[1:]).permute(0, 2, 3, 1)
+        ranked = (
+            (moments @ (level.gain * basis)).unflatten(1, self.values.shape[1:]).permute(0, 2, 3, 1)
+        )
         width = basis.shape[1] * self.out.shape[1]
         ranked = ranked.flatten(2).contiguous()
         return passes.translated(level.families, level.table, ranked, level.queries.count, width)

@@ -17,7 +17,18 @@ from torch import Tensor
 
 from ...kernels.profiles import PROFILES, profile
 from ..formula.derivatives import gradient
-from ..formula.graph import ONE, ZERO, Node, Scope, apply, exactly, in_order, leaf, substituted, total
+from ..formula.graph import (
+    ONE,
+    ZERO,
+    Node,
+    Scope,
+    apply,
+    exactly,
+    in_order,
+    leaf,
+    substituted,
+    total,
+)
 from ..formula.program import Program, Row, parsed, text_of
 from ..formula.selection import is_apart
 from ..formula.tracing import formula_of
@@ -31,6 +42,8 @@ TRANSPOSED = "|T"
 GRADIENT = "|G"  # each output becomes one for each axis
 APART = "|A"  # the pairs whose gap is 0 are left out
 _IN_PARAMETER = "|P"
+
+DIPOLE = LAPLACE + GRADIENT + TRANSPOSED  # the gradient in y, with an input for each axis
 
 Entries = tuple[tuple[Node, ...], ...]
 
@@ -152,7 +165,9 @@ def _base(name: str, dimension: int, parameters: int, dtype: torch.dtype) -> Gap
         square = total(g * g for g in gaps)
         value = 1 / apply("sqrt", square) if dimension == 3 else -apply("log", square)
         entries, mask = ((value * (1 / (4 * math.pi)),),), apply("ne", square, 0)
-        return GapKernel(entries, mask, dimension, (), Native(-1, Form.VALUE), -1 if dimension == 3 else None)
+        return GapKernel(
+            entries, mask, dimension, (), Native(-1, Form.VALUE), -1 if dimension == 3 else None
+        )
     if name in PROFILES and dimension <= 3 and parameters in (1, dimension):
         scaled = [g * parameter(axis % parameters) for axis, g in enumerate(gaps)]
         square, argument = total(g * g for g in scaled), leaf("dot", (0, 0))

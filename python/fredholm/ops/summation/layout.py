@@ -287,7 +287,9 @@ def _rounded_down(error: float) -> float:
 
 
 def _survey(request: Request, highest: int) -> Survey | None:
-    return kept(("survey", request, highest), lambda: surveyed(request, highest), torch.device("cpu"))
+    return kept(
+        ("survey", request, highest), lambda: surveyed(request, highest), torch.device("cpu")
+    )
 
 
 def _table(choice: _Choice, like: Tensor) -> Table:
@@ -295,7 +297,9 @@ def _table(choice: _Choice, like: Tensor) -> Table:
     build = functools.partial(table_of, choice.request, choice.survey, like)
     if choice.survey.ranks.square().sum() > _LARGEST_SHARED:
         return build()
-    return kept(("table", choice.request, choice.survey.degree, like.dtype, like.device), build, like.device)
+    return kept(
+        ("table", choice.request, choice.survey.degree, like.dtype, like.device), build, like.device
+    )
 
 
 def kept(key: tuple[object, ...], build: Callable[[], Result], device: torch.device) -> Result:

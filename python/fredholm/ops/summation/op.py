@@ -115,7 +115,9 @@ def why_exact(
     """What speaks against a fast sum, from the sizes alone."""
     if tol < LEAST_TOLERANCE[like.dtype]:
         return f"{like.dtype} reaches no tolerance below {LEAST_TOLERANCE[like.dtype]:g}"
-    if not costs.may_pay(kernel, costs.prices_of(kernel, like, channels, tol, uses), queries, sources):
+    if not costs.may_pay(
+        kernel, costs.prices_of(kernel, like, channels, tol, uses), queries, sources
+    ):
         return FEW_POINTS
     if paths.forced == "reference":
         return "the reference path is forced"
@@ -170,7 +172,9 @@ def _jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor:
         terms.append((call.slopes() * x[:, :, None, :, None]).sum(3))
     if y is not None:  # the transposes make the axes inputs, and give the sign
         dipoles = (call.values[:, :, :, None] * y[:, :, None, :, None]).flatten(2, 3)
-        terms.append(gap_sum(*call.with_step(TRANSPOSED + GRADIENT + TRANSPOSED)._replace(values=dipoles)))
+        terms.append(
+            gap_sum(*call.with_step(TRANSPOSED + GRADIENT + TRANSPOSED)._replace(values=dipoles))
+        )
     if parameters is not None:
         for index in call.live_parameters():
             change = parameters[:, index, None, None, None]

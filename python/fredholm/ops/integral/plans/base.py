@@ -16,6 +16,8 @@ from ..geometry import Geometry
 from ..pairs import Pairs
 from ..sides import Side, count_samples
 
+_CHECKED_ROWS = 256
+
 
 class ForwardMode(Enum):
     """What a product with the derivative in u costs, against a difference of two sums."""
@@ -31,7 +33,8 @@ class Plan:
     A subclass gives `_sum`. `precision` is that of a network's or attention's products.
     """
 
-    error_bound = 0.0  # of each value of the kernel, beyond rounding
+    is_approximate = False  # whether its sums have had errors beyond rounding
+    sums_per_matrix = 8  # about how many cost as much as storing a linear kernel
     forward_mode = ForwardMode.UNKNOWN
 
     def __init__(self, description: Description, geometry: Geometry, precision: str) -> None:
@@ -47,6 +50,14 @@ class Plan:
 
     def on(self, geometry: Geometry) -> "Plan":
         return type(self)(self.description, geometry, self.precision)
+
+    def deviation(self, u: Tensor) -> Tensor:
+        """About the weighted norm of each sample's error, where the queries are the sources."""
+        rows = slice(None, None, max(1, u.shape[2] // _CHECKED_ROWS) | 1)
+        part = self.geometry.part(rows, slice(None))._replace(tolerance=None)
+        errors = (self(u)[..., rows] - self.on(part)(u)).double()
+        squares = errors.square() * part.queries.weights.mT
+        return (squares.sum(1).mean(1) * u.shape[2]).sqrt()
 
     def pointwise(self, u: Tensor) -> Tensor:
         """g(u), or u if there is no g."""

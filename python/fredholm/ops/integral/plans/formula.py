@@ -55,6 +55,7 @@ class FormulaPlan(TiledPlan):
         factor, mask = _selection(trace.columns, queries, sources, pairs)
         paths.record("kernel_integral", "formula")
         self.forward_mode = ForwardMode.UNKNOWN if trace.detaches else ForwardMode.FUSED
+        self.sums_per_matrix = 16
         fused = _Sum(trace.columns, mask, pairs, is_symmetric=self.geometry.is_symmetric)
         if not self.description.kernel._multiplies:
             return fused.of_integrand(k * factor, sources)

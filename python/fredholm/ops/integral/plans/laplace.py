@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 
 from ....domains.rounding import middle, some_points
-from ...summation.gap_kernel import GRADIENT, LAPLACE, TRANSPOSED
+from ...summation.gap_kernel import DIPOLE, LAPLACE
 from ..pairs import Pairs
 from ..sides import Side
 from .base import Plan
 from .multipole import summed
-
-_DIPOLE = LAPLACE + GRADIENT + TRANSPOSED  # the gradient in y, with an input for each axis
 
 
 class LaplacePlan(Plan):
@@ -27,7 +25,8 @@ class LaplacePlan(Plan):
         values = (sources.u * weights)[:, :, None]
         if is_double:
             values = values * sources.points[..., d:, None].to(weights.dtype)
-        recipe = _DIPOLE if is_double else LAPLACE
+        self.is_approximate = self.geometry.tolerance is not None
+        recipe = DIPOLE if is_double else LAPLACE
         return summed(x, y, None, values, recipe, self.geometry.tolerance)[:, :, 0]
 
 

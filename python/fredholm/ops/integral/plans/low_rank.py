@@ -6,26 +6,58 @@ wait for each pivot, so it is for the CPU.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ....kernels.profiles import PROFILES
 from ... import backend, paths
-from .base import Plan
-from .radial import WithoutGradients
+from ...activation import ACTIVATIONS, recognized
+from .base import Plan, Shortcut
 
 # The most by which an entry of Lᵀ L may miss the kernel, whose largest value is 1.
 ENTRY_ERROR = {torch.float32: 2.0**-28, torch.float64: 2.0**-48}
 _SMOOTH = ("gaussian", "cauchy")  # the others have a kink at x = y in some derivative
 _MOST_ENTRIES = 1 << 21
+_SLACK = 16  # numbers after a factor, which a vector may read
 
 
-class LowRankPlan(WithoutGradients):
+class LowRankPlan(Shortcut):
+    """With gradients, `exact` serves."""
+
+    is_approximate = True
+
     def __init__(self, exact: Plan, factor: Tensor) -> None:
         super().__init__(exact)
-        self._factor, self._transposed = factor, factor.T
-        self.error_bound = ENTRY_ERROR[factor.dtype]
+        self._rank, self._weights = len(factor), self.geometry.sources.weights.contiguous()
+        self._factors = [pad(t.flatten(), (0, _SLACK)) for t in (factor, factor.T)]
+        self._activation = recognized(self.description.g)
+        self._largest: dict[int, Tensor] = {}  # by the number of rows
 
-    def _product(self, weighted: Tensor) -> Tensor:
-        return weighted.flatten(0, 1).mm(self._transposed).mm(self._factor).view(weighted.shape)
+    def __call__(self, u: Tensor, u_query: Tensor | None = None) -> Tensor:
+        if self._activation is None or torch.is_grad_enabled():
+            return super().__call__(u, u_query)
+        return self._product(u, *self._activation)
+
+    def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or values.is_complex():
+            return self.exact.after_g(values, u_query)
+        return self._product(values, "identity", slope=0.0)
+
+    def deviation(self, u: Tensor) -> Tensor:
+        """A bound for all functions of this shape so far, from the error of an entry."""
+        sums = self._largest[u.shape[0] * u.shape[1]].view(u.shape[:2]).double().norm(dim=1)
+        return ENTRY_ERROR[u.dtype] * sums * self.geometry.queries.weights.sum((1, 2)).sqrt()
+
+    def _product(self, u: Tensor, activation: str, slope: float) -> Tensor:
+        (batch, channels, n), out = (
+            u.shape,
+            torch.empty_like(u, memory_format=torch.contiguous_format),
+        )
+        if (rows := batch * channels) not in self._largest:
+            self._largest[rows] = u.new_zeros(rows)
+        arrays = (u.contiguous(), out, self._weights, *self._factors, self._largest[rows])
+        sizes = (rows, rows // len(self._weights), n, self._rank)
+        backend.call("low_rank", u, *arrays, *sizes, ACTIVATIONS.index(activation), slope)
+        return out
 
 
 def low_rank_factor(points: Tensor, scale: Tensor, name: str, like: Tensor) -> Tensor | None:

@@ -46,6 +46,8 @@ def summed(
 class MultipolePlan(Plan):
     """For a radial profile that the native kernels have."""
 
+    is_approximate = True
+
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         profile = self.description.profile
         assert profile is not None and profile.name is not None and sources.u is not None
@@ -64,12 +66,15 @@ class MultipoleFormulaPlan(FormulaPlan):
     """For a linear function, if its trace shows one of x - y."""
 
     def _of_trace(self, trace: Trace, k: Any, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        if self.geometry.tolerance is None:
+            return super()._of_trace(trace, k, queries, sources, pairs)
         try:
             out = self._fast(trace, k, queries, sources)
         except Declined as reason:
             paths.record("summation", "exact", str(reason))
             return super()._of_trace(trace, k, queries, sources, pairs)
-        self.forward_mode = ForwardMode.FUSED
+        self.forward_mode, self.is_approximate = ForwardMode.FUSED, True
+        self.sums_per_matrix = 1 << 30
         return out
 
     def _in_tiles(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:

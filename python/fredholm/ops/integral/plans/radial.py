@@ -63,43 +63,34 @@ def _absent_apart(
     return moved if is_shared else strung_out(x, queries.anywhere), moved
 
 
-class WithoutGradients(Shortcut):
-    """A subclass gives `_product`, for weighted values. With gradients, `exact` serves."""
+class LaidOutPlan(Shortcut):
+    """Keeps the points' layout. That and torch's dispatch cost twice the sum on 512 points.
 
-    def __init__(self, exact: Plan) -> None:
+    With gradients, `exact` serves.
+    """
+
+    def __init__(self, exact: Plan, like: Tensor) -> None:
         super().__init__(exact)
         queries, sources = self.geometry.queries, self.geometry.sources
         self._weights = sources.weights.mT
         self._present = [
             None if t is None or t.all() else t.mT for t in (queries.present, sources.present)
         ]
-
-    def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or values.is_complex():
-            return self.exact.after_g(values, u_query)
-        (own, other), weighted = self._present, values * self._weights
-        out = self._product(weighted if other is None else torch.where(other, weighted, 0))
-        return out if own is None else torch.where(own, out, 0)
-
-    def _product(self, weighted: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class LaidOutPlan(WithoutGradients):
-    """Keeps the points' layout. That and torch's dispatch cost twice the sum on 512 points."""
-
-    def __init__(self, exact: Plan, like: Tensor) -> None:
-        super().__init__(exact)
         profile, (x, y) = self.description.profile, self.geometry.coordinates(like.dtype)
         assert profile is not None and profile.name is not None
         self._meshes = count_samples(x, y)
         x, y, scale = profile.in_units(x, y)
         if profile.name == "wendland":
-            x, y = _absent_apart(x, y, scale, self.geometry.queries, self.geometry.sources)
+            x, y = _absent_apart(x, y, scale, queries, sources)
         x, y = (t.expand(self._meshes, -1, -1) for t in (x, y))
         self._layout = Layout(x, y, scale, self.geometry.keys, profile.name)
 
-    def _product(self, weighted: Tensor) -> Tensor:
+    def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or values.is_complex():
+            return self.exact.after_g(values, u_query)
         paths.record("radial", "native")
+        (own, other), weighted = self._present, values * self._weights
+        weighted = weighted if other is None else torch.where(other, weighted, 0)
         out = self._layout.run(weighted.reshape(self._meshes, -1, weighted.shape[2]))
-        return out.reshape(*weighted.shape[:2], -1)
+        out = out.reshape(*weighted.shape[:2], -1)
+        return out if own is None else torch.where(own, out, 0)

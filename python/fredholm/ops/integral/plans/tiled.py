@@ -12,6 +12,7 @@ from .base import Plan
 
 
 class TiledPlan(Plan):
+    sums_per_matrix = 1
     reason: str | None = None  # why the kernel is not fused
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
