@@ -27,6 +27,7 @@ from . import (
     report,
     search,
     spectral,
+    summation,
 )
 from .case import Case, Cases, Options
 from .compare import Comparison
@@ -34,7 +35,18 @@ from .precision import BFLOAT16, FLOAT32, PRECISIONS, TF32, Precision
 from .results import Results
 from .timing import Machine, measure_machine
 
-_MODULES = (spectral, host, integral, formulas, search, meshes, partition, equations, inversion)
+_MODULES = (
+    spectral,
+    host,
+    integral,
+    formulas,
+    summation,
+    search,
+    meshes,
+    partition,
+    equations,
+    inversion,
+)
 GROUPS: dict[str, Callable[[Options], Cases]] = {
     name: group for module in _MODULES for name, group in module.GROUPS.items()
 }

@@ -32,6 +32,7 @@ enum class Opcode : std::uint8_t {
   kFloor,
   kRound,
   kSqrt,
+  kInverseRoot,
   kPow,
   kExp,
   kExpm1,

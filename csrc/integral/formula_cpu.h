@@ -66,6 +66,7 @@ struct Registers {
       case Opcode::kNeg: return map<1>(step, rows, [](V a) { return -a; });
       case Opcode::kAbs: return map<1>(step, rows, [](V a) { return Math<T>::abs(a); });
       case Opcode::kSqrt: return map<1>(step, rows, [](V a) { return Math<T>::sqrt(a); });
+      case Opcode::kInverseRoot: return map<1>(step, rows, [](V a) { return Math<T>::inverse_root(a); });
       case Opcode::kExp: return map<1>(step, rows, [](V a) { return E::exp(a); });
       case Opcode::kDecay: return map<1>(step, rows, [](V a) { return E::exp(-a); });
       case Opcode::kFloor: return map<1, 1>(step, rows, [](V a) { return E::floor(a); });

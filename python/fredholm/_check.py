@@ -28,6 +28,7 @@ from . import (
     solve,
 )
 from .ops import availability, backend, trial
+from .ops.summation.fast import MISSED
 
 
 class _Precision(NamedTuple):
@@ -86,6 +87,16 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
         yield name, _Nearest(count, radius), points, "native"
     for norm in (1, 2, 3, math.inf, Holder(0, 0.5)):
         yield f"leray_schauder with norm={norm}", _Blending(norm), few, "native"
+    shell = torch.nn.functional.normalize(torch.randn(300, 3))
+    surface = Points(shell, torch.rand(300) / 12, normals=shell)
+    for kernel in (kernels.Laplace(), kernels.Laplace("double")):
+        yield str(kernel), nn.KernelIntegral(kernel), surface, "native"
+    plane = Points(torch.rand(300, 2), torch.rand(300) / 150)
+    for kernel in (
+        kernels.Matern(torch.nn.Parameter(torch.tensor(0.3)), 0.5),
+        kernels.Linear(_bump),
+    ):
+        yield f"a fast sum of {type(kernel).__name__}", _FastSum(kernel), plane, "multipole"
     yield "gradient", _Gradient(), few, "native"
     yield "solve", _Equation(), few, "native"
     yield (
@@ -118,6 +129,25 @@ class _Formula(torch.nn.Module):
 
         u = torch.cat([u.roll(k, 2) for k in range(self.copies)])
         return kernel_integral(kernels.Linear(yukawa), u, domain, causal=True, radius=self.radius)
+
+
+class _FastSum(torch.nn.Module):
+    """A wrong kernel fails the sum's own check, and the exact sum would then hide it."""
+
+    def __init__(self, kernel: kernels.Kernel) -> None:
+        super().__init__()
+        self.kernel = kernel
+
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        tol = 1e-5 if u.dtype == torch.float32 else 1e-11
+        with record_paths() as taken:
+            out = kernel_integral(self.kernel, u, domain, tol=tol)
+        has_missed = any(getattr(path, "reason", None) == MISSED for _, path in taken)
+        return out * math.nan if has_missed else out
+
+
+def _bump(x: Tensor, y: Tensor) -> Tensor:
+    return torch.exp(-3 * (x - y).norm(dim=-1))
 
 
 class _Gradient(torch.nn.Module):

@@ -138,6 +138,10 @@ CASES = {
     "radial": radial("matern52"),
     "radial_causal": radial("gaussian", causal=True),
     "radial_graph": radial("cauchy", on_graph=True),
+    "laplace": integral(
+        fh.kernels.Laplace,
+        lambda: lambda x, y, _, u: (x - y).norm(dim=-1, keepdim=True).log() * u / (-2 * torch.pi),
+    ),
     "network": network("diagonal"),
     "network_causal": network("matrix", causal=True),
     "network_graph": network("integrand", on_graph=True),
@@ -276,6 +280,7 @@ OPS = {
     "radial_moments": ([(1, 2, 4), *RADIAL_SHAPES], [*[None] * 4, "cauchy"]),
     "network": (NETWORK_SHAPES, [*[None] * 4, *STAGES, "float32"]),
     "network_backward": ([(2, 2, 5, 2), *NETWORK_SHAPES], [*ON_GRAPH, *STAGES, True, "float32"]),
+    "gap_sum": ([(2, 3, 2), (2, 4, 2), (1, 2), (2, 4, 2, 3)], ["cauchy|G|T", 1e-3, 1]),
     "distances": ([(2, 4), (3, 4), (4,)], [2.0]),
     "distances_backward": ([(2, 3), (2, 4), (3, 4), (4,), (2, 3)], [1.0, True, False]),
     "distance_labels": ([(2, 4), (3, 4), (4,), (2, 3)], []),

@@ -124,6 +124,14 @@ def test_neural_field_example_recovers_the_kernel(tmp_path):
     assert (tmp_path / "neural_field.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_boundary_example_finds_the_harmonic_function_and_its_shape_gradient(tmp_path):
+    result = run(EXAMPLES / "boundary.py", "--triangles", 4000, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    solution, gradient = map(float, re.findall(r"relative error (\S+)", result.stdout))
+    assert solution < 5e-3 and gradient < 1e-2
+    assert (tmp_path / "boundary.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_physics_example_learns_from_the_residual_alone(tmp_path):
     result = run(EXAMPLES / "physics.py", "--steps", 250, cwd=tmp_path)
     assert result.returncode == 0, result.stderr

@@ -61,6 +61,19 @@ def test_no_pair_is_visited_and_the_residual_is_true(method, dtype):
     assert difference.abs().max() < (1e-5 if dtype == torch.float32 else 1e-12) / 16
 
 
+@pytest.mark.parametrize("instruction_set", backend.module.instruction_sets())
+@pytest.mark.parametrize("g", [torch.tanh, torch.nn.GELU(), torch.nn.LeakyReLU(0.3)])
+def test_an_activation_is_fused_into_the_step(g, dtype, instruction_set, monkeypatch):
+    monkeypatch.setattr(backend, "instruction_set", instruction_set)
+    kernel, line = Hammerstein(Gaussian(0.15), g), fh.Grid(403, rule="gauss")
+    f = torch.randn(29, 1, 403, dtype=dtype)
+    solution, ops = solved(kernel, f, line)
+    assert "radial" not in ops
+    assert true_residual(kernel, solution.value, f, line).max() < (
+        2e-5 if dtype == torch.float32 else 2e-12
+    )
+
+
 def test_gradients_match_those_of_the_twin():
     lengthscale = torch.tensor(0.2, dtype=torch.float64, requires_grad=True)
     f = torch.randn(8, 1, 400, dtype=torch.float64, requires_grad=True)

@@ -29,6 +29,19 @@ def kernel(make, **options):
     return lambda: fh.nn.KernelIntegral(make(), 2, **options)
 
 
+def on_trees(make):
+    def made():
+        layer = make().double()
+
+        def call(u, domain):
+            with fh.force_path("multipole"):
+                return layer(u, domain)
+
+        return call
+
+    return made
+
+
 def with_centers(op, *args, **options):
     def make():
         centers = torch.randn(4, 2, COUNT, dtype=F64)
@@ -76,6 +89,10 @@ SHARDED = {
     "gradient": lambda: lambda u, d: fh.gradient(u, d).flatten(1, 2),
     "singular": kernel(
         lambda: fh.kernels.Linear(lambda x, y: 1 / (x - y).norm(dim=-1)), skip_self=True
+    ),
+    "laplace": kernel(fh.kernels.Laplace),
+    "multipole": on_trees(
+        kernel(lambda: fh.kernels.Matern(nn.Parameter(torch.tensor(0.3)), 0.5), tol=1e-12)
     ),
     "attention": kernel(lambda: fh.kernels.Attention(2)),
     **{f"distances_{p}": with_centers(fh.distances, norm=p) for p in (1, 2, math.inf)},

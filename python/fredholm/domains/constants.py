@@ -104,12 +104,25 @@ def forget(key: Hashable) -> None:
     _entries.pop(key, None)
 
 
+def forget_all() -> None:
+    """But for the tables at which a CUDA graph points."""
+    for device in {entry.device for entry in _entries.copy().values()}:
+        _drop(dict(_loose(device)), device)
+
+
+def _loose(device: torch.device) -> list[tuple[Hashable, Entry]]:
+    return [(k, e) for k, e in _entries.copy().items() if e.device == device and not e.is_captured]
+
+
 def _keep_to_budget(device: torch.device) -> None:
-    loose = [(k, e) for k, e in _entries.copy().items() if e.device == device and not e.is_captured]
+    loose = _loose(device)
     loose.sort(key=lambda item: item[1].last_use, reverse=True)
     sizes = [entry.nbytes for _, entry in loose]
     budget = max(BUDGET, _TABLES_OF_A_STEP * max(sizes[:_RECENT], default=0))
-    dropped = dict(loose[sum(total <= budget for total in itertools.accumulate(sizes)) :])
+    _drop(dict(loose[sum(total <= budget for total in itertools.accumulate(sizes)) :]), device)
+
+
+def _drop(dropped: dict[Hashable, Entry], device: torch.device) -> None:
     if not dropped:
         return
     if device.type == "cuda":  # torch would reuse the memory while another stream still reads it

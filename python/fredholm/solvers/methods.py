@@ -1,4 +1,4 @@
-"""From a method's name to its iteration, on a compressed kernel or a fast sum where that is as accurate."""
+"""From a method's name to its iteration, on approximate sums where those are accurate enough."""
 
 import numpy as np
 from torch import Tensor

@@ -111,6 +111,7 @@ class Solution:
             start = query._masked(resample(u, problem.domain, query)).flatten(2)
             reach = problem.reach._replace(neighbors=neighbors)
             plan = prepare(kernel, problem.domain, query, u, reach)
+            plan = plan.on(plan.geometry.detached())
             present = (query._measure(u) != 0).flatten(2).to(u.dtype)
             operator = Operator(lambda v: plan(u.flatten(2), v), plan=plan)
             progress = Progress(operator, known.detach(), present, start, problem.tol, None, usable)

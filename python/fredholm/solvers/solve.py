@@ -132,6 +132,7 @@ def _solve(
         fixed = known.detach().clone(memory_format=torch.contiguous_format)
         start = fixed if start is None else select(usable, start, fixed).contiguous().clone()
         plan = prepare(snapshot(kernel, Tensor.detach), domain, domain, fixed, options.reach)
+        plan = plan.on(plan.geometry.detached())
         roots = domain._measure(fixed).flatten(2).sqrt()
         progress, inverse = iterate(
             plan, fixed, roots, start, tol, usable, options, initial is not None

@@ -41,6 +41,7 @@ EXPRESSIONS = {
     "round": "rint({0})",
     "sqrt": "exact_root({0})",
     "root": "exact_root({0})",
+    "inverse_root": "{0} == 0 ? T(0) : exact_quotient(T(1), exact_root({0}))",
     "pow": "pow({0}, {1})",
     "exp": "exp({0})",
     "expm1": "expm1({0})",
@@ -67,6 +68,7 @@ _QUICKER = {
     "div": "{0} / {1}",
     "sqrt": "sqrt({0})",
     "root": "sqrt({0})",
+    "inverse_root": "{0} == 0 ? T(0) : 1 / sqrt({0})",
     "sigmoid": "1 / (1 + exp(-{0}))",
 }
 OPTIONS = (

@@ -25,6 +25,7 @@ _RULES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "min": lambda g, f, a, b: (select(apply("eq", a, b), g * 0.5, g),) * 2,
     "sqrt": lambda g, f, a: (g / f * 0.5,),
     "root": lambda g, f, a: (g / f * 0.5,),
+    "inverse_root": lambda g, f, a: (g * (f * f * f * -0.5),),
     "pow": lambda g, f, a, b: (g * b * apply("pow", a, b - 1), g * f * apply("log", a)),
     "exp": lambda g, f, a: (g * f,),
     "expm1": lambda g, f, a: (g * (f + 1),),

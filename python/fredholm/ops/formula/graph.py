@@ -49,6 +49,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "round": torch.round,
     "sqrt": torch.sqrt,
     "root": torch.sqrt,  # with the slope 0 at 0, as in torch's norms
+    "inverse_root": lambda a: torch.where(a == 0, 0, torch.where(a == 0, 1, a).rsqrt()),
     "pow": torch.pow,
     "exp": torch.exp,
     "expm1": torch.expm1,

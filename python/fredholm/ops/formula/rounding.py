@@ -12,7 +12,7 @@ from .graph import ZERO, Node, in_order
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _JUMP_ANYWHERE = ("floor", "round", "log1p", *_COMPARISONS)
-_JUMP_AT_ZERO = ("sqrt", "root", "log", "atan2")
+_JUMP_AT_ZERO = ("sqrt", "root", "inverse_root", "log", "atan2")
 _KEEP_SIGNS = ("mul", "div", "neg", "abs", "sqrt", "root", "exp", "detach")
 _NEVER_NEGATIVE = ("abs", "sqrt", "root", "exp", "sigmoid", *_COMPARISONS)
 

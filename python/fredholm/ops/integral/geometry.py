@@ -67,10 +67,21 @@ class Geometry(NamedTuple):
         return centred(x, y, dtype) if self.may_centre else (x.to(dtype), y.to(dtype))
 
     def with_normals(self, y: Tensor) -> Tensor:
-        """Normals travel as further coordinates of the sources, until `Plan.on_pairs` parts them."""
+        """Normals travel as more coordinates of the sources, until `Plan.on_pairs` parts them."""
         if self.normals is None:
             return y
         return torch.cat(torch.broadcast_tensors(y, self.normals.to(y.dtype)), 2)
+
+    def detached(self) -> "Geometry":
+        """A view that is made under `no_grad` still asks for gradients. Each transposed product of
+        an iteration would then compute those of the points.
+        """
+        sources = Side(
+            self.sources.points.detach(), self.sources.weights.detach(), *self.sources[2:]
+        )
+        is_shared = self.queries.points is self.sources.points
+        points = sources.points if is_shared else self.queries.points.detach()
+        return self._replace(queries=Side(points, *self.queries[1:]), sources=sources)
 
     def part(self, rows: slice | Tensor, columns: slice | Tensor) -> "Geometry":
         queries = Side._make([_taken(t, rows) for t in self.queries])

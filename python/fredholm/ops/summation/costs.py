@@ -14,7 +14,7 @@ from .. import backend, paths
 from ..formula.graph import Scope, in_order
 from ..formula.program import parsed
 from .gap_kernel import Form, GapKernel, program_of
-from .polynomials import count_terms
+from .polynomials import HIGHEST_DEGREE, count_terms
 from .tables import usual_degree
 
 _MULTIPLY_ADD = 0.027
@@ -45,8 +45,7 @@ def prices_of(kernel: GapKernel, like: Tensor, channels: int, tol: float, uses: 
     pair = _evaluation(kernel) * width + multiply_add
     if paths.forced == "multipole":
         return Prices(pair, multiply_add=0, row=0, least_pairs=32, level=0, table=0)
-    terms = count_terms(kernel.dimension, usual_degree(kernel.dimension, tol))
-    table = len(kernel.components) * 7**kernel.dimension * terms * (2300 + 7 * terms)
+    table = len(kernel.components) * _table(kernel.dimension, usual_degree(kernel.dimension, tol))
     cores = _CORES_OF_A_CARD if is_card else torch.get_num_threads()
     least_pairs = 2048 if is_card else 128 if kernel.native else 512
     return Prices(
@@ -57,6 +56,20 @@ def prices_of(kernel: GapKernel, like: Tensor, channels: int, tol: float, uses: 
         _LEVEL * (1 + 2 / uses) * cores,
         table / uses * cores,
     )
+
+
+def _table(d: int, degree: int) -> float:
+    terms = count_terms(d, degree)
+    return 7**d * terms * (2300 + 7 * terms)
+
+
+def affordable_degree(d: int, tol: float, prices: Prices, saving: float) -> int:
+    """The highest whose table may pay, where it could spare that much of the direct sum."""
+    usual = usual_degree(d, tol)
+    degree, each = min(usual + 4 * (4 - d), HIGHEST_DEGREE[d]), prices.table / _table(d, usual)
+    while degree < HIGHEST_DEGREE[d] and 0 < each * _table(d, degree + 1) < saving / 4:
+        degree += 1
+    return degree
 
 
 @functools.lru_cache(256)

@@ -24,6 +24,8 @@ from .tree import cube_around, tree_of
 # (x, y, kernel, values), with the mesh's parameters
 ExactSum = Callable[[Tensor, Tensor, GapKernel, Tensor], Tensor]
 
+MISSED = "no fast sum met the tolerance at the queries that were checked"
+
 _ATTEMPTS = 3
 _SHARE_AT_PROBES = 0.55  # of the tolerance, since they are only a sample
 _MOST_COST = 0.8  # of the direct sum's
@@ -84,4 +86,4 @@ def fast_sum(
             return Summed(queries.restored(out), layout.name)
         halvings = math.ceil(math.log2(min(error / enough, 1e30))) + 1
         aim = aim._replace(tol=math.ldexp(aim.tol, -halvings))
-    raise Declined("no fast sum met the tolerance at the queries that were checked")
+    raise Declined(MISSED)

@@ -163,11 +163,12 @@ def _base(name: str, dimension: int, parameters: int, dtype: torch.dtype) -> Gap
     gaps = [gap(axis) for axis in range(dimension)]
     if name == LAPLACE and dimension in (2, 3) and parameters == 0:
         square = total(g * g for g in gaps)
-        value = 1 / apply("sqrt", square) if dimension == 3 else -apply("log", square)
-        entries, mask = ((value * (1 / (4 * math.pi)),),), apply("ne", square, 0)
-        return GapKernel(
-            entries, mask, dimension, (), Native(-1, Form.VALUE), -1 if dimension == 3 else None
-        )
+        native, gain = Native(-1, Form.VALUE), 1 / (4 * math.pi)
+        if dimension == 3:
+            return GapKernel(
+                ((apply("inverse_root", square) * gain,),), ONE, 3, (), native, power=-1
+            )
+        return GapKernel(((apply("log", square) * -gain,),), apply("ne", square, 0), 2, (), native)
     if name in PROFILES and dimension <= 3 and parameters in (1, dimension):
         scaled = [g * parameter(axis % parameters) for axis, g in enumerate(gaps)]
         square, argument = total(g * g for g in scaled), leaf("dot", (0, 0))
@@ -206,6 +207,8 @@ def reflected(root: Node) -> Node:
             sign = math.prod(signs)
         elif node.op in ("add", "sub", "sin", "tanh", "erf") and len(set(signs)) == 1:
             sign = signs[0]
+        elif node.op == "select" and (signs[1] == signs[2] or args[2] is ZERO):
+            sign = signs[1]  # the condition's own does not matter
         elif node.op in ("abs", "cos") or (node.op in ("eq", "ne") and ZERO in args):
             sign = 1
         else:

@@ -21,7 +21,7 @@ from ...domains import constants
 from ..formula.graph import ONE
 from ..integral.blocks import Blocks
 from .accuracy import Sizes
-from .costs import Prices
+from .costs import Prices, affordable_degree
 from .gap_kernel import GapKernel
 from .passes import Leaves
 from .polynomials import HIGHEST_DEGREE, count_terms
@@ -159,7 +159,7 @@ class _Descent:
     def _decided(
         self, queries: _Side, sources: _Side, partners: Tensor
     ) -> tuple[Tensor, _Choice | None]:
-        """Which pairs to split, and the next level's choice. With none, its far pairs are direct."""
+        """Which pairs to split, and the next level's choice. With none, far pairs are direct."""
         prices, never = self.prices, torch.zeros_like(partners, dtype=torch.bool)
         own = queries.boxes.counts.clamp(min=math.isqrt(prices.least_pairs))  # it fills a vector
         pairs = own[:, None] * at(sources.boxes.counts, partners)
@@ -195,7 +195,7 @@ class _Descent:
 
     def _closing(self, step: _Step, points: Tensor, boxes: Tensor) -> _Choice | None:
         """A table for all offsets, if the kernel is smooth enough at 0 for that to pay."""
-        if self.problem.kernel.mask is not ONE:
+        if self.problem.kernel.mask is not ONE or self.problem.kernel.power is not None:
             return None
         request = self._request(step, points, share=_SHARE_IF_TOUCHING)
         highest = min(HIGHEST_DEGREE[self.d], usual_degree(self.d, self.problem.tol) + 2)
@@ -215,7 +215,8 @@ class _Descent:
                 cost = float((boxes * self.prices.between_boxes(above.survey.ranks)).sum())
                 if cost * (1 - (above.request.error / error) ** 0.3) <= self.prices.table:
                     return above._replace(gain=gain)
-        survey = _survey(request, HIGHEST_DEGREE[self.d])
+        saving = float(points.sum()) * self.prices.pair
+        survey = _survey(request, affordable_degree(self.d, self.problem.tol, self.prices, saving))
         return None if survey is None else _Choice(request, survey, is_last=False, gain=gain)
 
     def _request(self, step: _Step, points: Tensor, *, share: float) -> Request:

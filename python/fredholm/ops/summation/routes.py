@@ -57,7 +57,7 @@ class Families(NamedTuple):
         return children[found, child[own]]
 
     def by_offset(self, query_sizes: Tensor, source_sizes: Tensor) -> Tensor:
-        """The sum of the product of both boxes' sizes over the pairs at each offset, on the host."""
+        """The product of both boxes' sizes, summed over the pairs at each offset, on the host."""
         own, other = (
             at(sizes.double(), children)
             for sizes, children in (

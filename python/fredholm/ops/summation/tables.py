@@ -26,6 +26,7 @@ _TESTS = 6  # points for each offset and its opposite
 _HARD_TESTS = 32  # that decide the degree
 _FEWEST_SAMPLES = 256
 _SHARE_OF_DEGREE = 1.0  # of the error, which the polynomials may have at the nearest offsets
+_MOST_NUMBERS = 1 << 28  # in a table
 _CHOICES = 6  # candidates for each point that stands for a box
 _SLACK = 16  # numbers after the last matrix, which a vector may read
 _CHUNK_NUMBERS = 1 << 16  # whose temporaries stay in the cache
@@ -110,7 +111,7 @@ class _Sampler:
 
 
 def surveyed(request: Request, highest: int) -> Survey | None:
-    """None if polynomials of the `highest` degree do not resolve the kernel."""
+    """None if polynomials of the `highest` degree do not resolve the kernel in a table that fits."""
     sampler, d = _Sampler(request), request.kernel.dimension
     ranks = torch.zeros(len(offsets_in(d)), dtype=torch.int64, device="cpu")
     degree = _degree(sampler, highest) if sampler.nodes else 0
@@ -143,6 +144,8 @@ def surveyed(request: Request, highest: int) -> Survey | None:
     shares = (tests[..., is_kept] @ basis).square().sum(0).mean(0)
     least = (shares.flip(1).cumsum(1) > 1).sum(1).clamp(min=1)
     ranks[needed] = ranks[len(ranks) - 1 - needed] = _rounded(least).clamp(max=terms)
+    if int(ranks.square().sum()) * request.kernel.inputs * request.kernel.outputs > _MOST_NUMBERS:
+        return None
     return Survey(degree, basis[:, : _points_for(int(ranks.max()))].clone(), ranks)
 
 

@@ -87,7 +87,7 @@ class MultipoleFormulaPlan(FormulaPlan):
         found = GapFormula(
             trace, [part for z in k.flat for part in _parts(z, is_complex=is_complex)]
         )
-        if self.geometry.skip_self and not _is_each_axis(found.y, sources.points):
+        if self.geometry.skip_self and not _are_as_given(found, queries, sources):
             raise Declined("skip_self is set, and the kernel does not subtract x and y as they are")
         values = sources.u * sources.weights
         if k.ndim == 2:
@@ -124,6 +124,12 @@ def _parts(z: Any, *, is_complex: bool) -> tuple[Node, ...]:
     return (as_complex(z).real, as_complex(z).imag) if is_complex else (z,)
 
 
-def _is_each_axis(columns: Tensor, points: Tensor) -> bool:
-    own = columns.to(points.dtype).unbind(2)
-    return all(any(torch.equal(column, axis) for column in own) for axis in points.unbind(2))
+def _are_as_given(found: GapFormula, queries: Side, sources: Side) -> bool:
+    """Whether the formula's gap is 0 exactly where x = y."""
+
+    def axes(x: Tensor, y: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(x.double().unbind(2), y.double().unbind(2), strict=True))
+
+    own, given = axes(found.x, found.y), axes(queries.points, sources.points)
+    is_among = (any(all(map(torch.equal, axis, other)) for other in own) for axis in given)
+    return len(own) <= len(given) and all(is_among)
