@@ -53,11 +53,11 @@ void network_backward(const Call& call, const NetworkFields& fields, Array query
   invoke(call, NetworkBackward{make_network(fields), query_part, source_part, values, weights});
 }
 
-void formula(const Call& call, const PairsFields& pairs, const BlocksFields& blocks, const RowsFields& x, const RowsFields& y,
-             const RowsFields& out, Index samples, Index block_length, const CodeFields& code,
-             const std::vector<double>& constants) {
-  invoke(call, Formula{make<Pairs>(pairs), make<Blocks>(blocks), make<Rows>(x), make<Rows>(y), make<Rows>(out), samples,
-                       block_length, make<Code>(code), constants.data()});
+void formula(const Call& call, const PairsFields& pairs, const BlocksFields& blocks,
+             const RowsFields& x, const RowsFields& y, const RowsFields& out, Index samples,
+             Index block_length, const CodeFields& code, const std::vector<double>& constants) {
+  invoke(call, Formula{make<Pairs>(pairs), make<Blocks>(blocks), make<Rows>(x), make<Rows>(y),
+                       make<Rows>(out), samples, block_length, make<Code>(code), constants.data()});
 }
 
 #ifdef FH_CUDA

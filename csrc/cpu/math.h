@@ -34,7 +34,8 @@ struct Math {
 #endif
   }
 
-  // 1 / sqrt(x), but 0 at 0. The hardware's estimate has 14 bits, and each Newton step doubles them.
+  // 1 / sqrt(x), but 0 at 0. The hardware's estimate has 14 bits, and each Newton step doubles
+  // them.
   static FH_INLINE Value inverse_root(Value x) {
 #if defined(__AVX512F__)
     constexpr int kZeroOrInfinite = 0x0a;

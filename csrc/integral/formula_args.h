@@ -81,7 +81,7 @@ struct Code {
 };
 
 struct Formula {
-  Pairs pairs;  // all of them or a graph, without keys or factors
+  Pairs pairs;    // all of them or a graph, without keys or factors
   Blocks blocks;  // if there are any, only their pairs count, and only their queries are written
   Rows x, y, out;
   Index samples = 0;

@@ -1,7 +1,7 @@
 // Sums a formula over pairs, by interpreting its instructions on blocks that stay in L1.
 //
-// Without a graph, a block's rows are sources and its vectors run along the queries. Dot products of
-// the points' blocks, and the sums of those blocks, are then products of matrices. On a graph, a
+// Without a graph, a block's rows are sources and its vectors run along the queries. Dot products
+// of the points' blocks, and the sums of those blocks, are then products of matrices. On a graph, a
 // block is a run of edges. One dispatch serves hundreds of pairs either way.
 #include "integral/formula_cpu.h"
 

@@ -79,7 +79,8 @@ struct Tile {
     });
   }
 
-  // The second plane gets function(its value, the first plane's, the gap times its factor, the gap).
+  // The second plane gets function(its value, the first plane's, the gap times its factor, the
+  // gap).
   template <class Function>
   void along(int axis, Function function) const {
     const Tile t = *this;
@@ -163,8 +164,12 @@ void block_sum(const BlockSum& args, Context& context) {
       const Blocks::Task task = args.blocks.task(job % args.blocks.count);
       const Index first = task.queries.begin + job / args.blocks.count * kQueries;
       if (first >= task.queries.end) continue;
-      Tile<T> tile{args,           points[worker],     points[worker] + 3 * kQueries,
-                   values[worker], planes[worker],     sums.start(worker),
+      Tile<T> tile{args,
+                   points[worker],
+                   points[worker] + 3 * kQueries,
+                   values[worker],
+                   planes[worker],
+                   sums.start(worker),
                    smaller(kQueries, task.queries.end - first)};
       tile.take_queries(first);
       Index added = 0;

@@ -12,7 +12,7 @@ namespace {
 template <class T, Form kForm, int kChannels>
 struct BlockKernel {
   static constexpr int kThreads = Blocks::kMostQueries;
-  static constexpr int kResident = kChannels == 1 ? 4 : 2;
+  static constexpr int kResident = kChannels == 1 && sizeof(T) == 4 ? 4 : 2;
   static constexpr int kInputs = kForm == Form::kDipole ? 3 : 1;
   static constexpr int kOutputs = kForm == Form::kGradient ? 3 : 1;
   static constexpr int kResults = kOutputs * kChannels;

@@ -66,7 +66,9 @@ void add_product(const Row<T>* rows, Index count, const T* matrix, Translation::
   }
 }
 
-Index power(Index base, int exponent) { return exponent == 0 ? 1 : base * power(base, exponent - 1); }
+Index power(Index base, int exponent) {
+  return exponent == 0 ? 1 : base * power(base, exponent - 1);
+}
 
 // Lists the rows of one offset, and says how many there are.
 template <class T>
@@ -82,8 +84,9 @@ Index list_rows(const Translation& args, Run parents, Index offset, Row<T>* rows
       if (query < 0 || partner < 0) continue;
       const Index source = args.source_children.as<Index>()[partner * children + route.child];
       for (Index c = 0; c < args.channels && source >= 0; ++c) {
-        rows[count++] = {args.moments.as<T>() + (source * args.channels + c) * args.moment_width,
-                         args.expansions.as<T>() + (query * args.channels + c) * args.expansion_width};
+        rows[count++] = {
+            args.moments.as<T>() + (source * args.channels + c) * args.moment_width,
+            args.expansions.as<T>() + (query * args.channels + c) * args.expansion_width};
       }
     }
   }
@@ -98,7 +101,8 @@ void translation(const Translation& args, Context& context) {
   const Index jobs = ceil_div(args.parents, each);
   const int workers = static_cast<int>(smaller(context.threads, jobs));
   const PerWorker<Row<T>> lists(context, workers, each * rows_each + kTileRows);
-  const PerWorker<T> spare(context, workers, args.expansion_width);  // for the rows that fill a tile
+  const PerWorker<T> spare(context, workers,
+                           args.expansion_width);  // for the rows that fill a tile
   if (!context.ready()) return;
 
   parallel_for(context, workers, workers, [&](int worker, Index /*begin*/, Index /*end*/) {

@@ -61,6 +61,7 @@ class Progress:
 
     latest: Numbers  # the norm of the last residual
     _idle: Counts
+    _limit: Counts | int
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ def add_far_field(layout: Layout, x: Tensor, y: Tensor, values: Tensor, out: Ten
     """From (sources, inputs, channels) to (queries, outputs, channels), in the trees' orders."""
     if not layout.levels:
         return
-    boxes = sum(max(level.queries.count, level.sources.count) for level in layout.levels)
+    boxes = sum(max(level.queries.boxes, level.sources.boxes) for level in layout.levels)
     each = boxes * count_terms(x.shape[1], layout.degree) * max(values.shape[1], out.shape[1])
     channels = max(1, _MOST_NUMBERS // each)
     for part, sums in zip(values.split(channels, 2), out.split(channels, 2), strict=True):
@@ -49,7 +49,7 @@ class _FarField:
         crossed = self._upward()
         rows, above = self.out[0].numel(), None
         for level in self.levels:
-            expansions = self._coefficients(level.queries.count, rows)
+            expansions = self._coefficients(level.queries.boxes, rows)
             if above is not None:
                 parents = above[level.queries.parents]
                 for shift, boxes in zip(self.shifts, level.families.query_children.T, strict=True):
@@ -66,7 +66,7 @@ class _FarField:
         crossed, rows = [], self.values[0].numel()
         below: tuple[Level, Tensor] | None = None
         for level in reversed(self.levels):
-            moments = self._coefficients(level.sources.count, rows)
+            moments = self._coefficients(level.sources.boxes, rows)
             passes.write_moments(level.sources.leaves, self.degree, self.y, self.values, moments)
             if below is not None:
                 moments[below[0].sources.parents] = self._of_parents(*below)
@@ -93,7 +93,7 @@ class _FarField:
         )
         width = basis.shape[1] * self.out.shape[1]
         ranked = ranked.flatten(2).contiguous()
-        return passes.translated(level.families, level.table, ranked, level.queries.count, width)
+        return passes.translated(level.families, level.table, ranked, level.queries.boxes, width)
 
     def _basis(self, level: Level) -> Tensor:
         """With a row for each of the layout's terms."""

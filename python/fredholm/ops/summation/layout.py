@@ -50,7 +50,7 @@ class Problem(NamedTuple):
 class Tier(NamedTuple):
     """One side's boxes on one level."""
 
-    count: int
+    boxes: int
     parents: Tensor  # which boxes of the level above are split
     leaves: Leaves
 
@@ -149,12 +149,13 @@ class _Descent:
                 break
             queries, sources = step.queries, step.sources
             partners = self._take(step, choice)
-        below = [*[step for step, *_ in self.steps[1:]], None]
-        levels = [
-            Level(step.families, table, gain, *(step[k].tier(after and after[k]) for k in (0, 1)))
-            for (step, table, gain), after in zip(self.steps, below, strict=False)
-        ]
-        return Layout(self.waves, levels, self.cost)
+        levels, below = [], None
+        for step, table, gain in reversed(self.steps):
+            own = step.queries.tier(None if below is None else below.queries)
+            other = step.sources.tier(None if below is None else below.sources)
+            levels.append(Level(step.families, table, gain, own, other))
+            below = step
+        return Layout(self.waves, levels[::-1], self.cost)
 
     def _decided(
         self, queries: _Side, sources: _Side, partners: Tensor

@@ -91,7 +91,8 @@ class _ToTolerance(Choice):
 
     @staticmethod
     def _twin(*args: Any) -> Tensor:
-        return direct.twin_sum(*args[:4], _Call(*args).kernel)
+        call = _Call(*args)
+        return direct.twin_sum(*call[:4], call.kernel)
 
     def __call__(self, *args: Any) -> Tensor:
         call = _Call(*args)

@@ -89,4 +89,5 @@ def shifts(d: int, degree: int) -> Tensor:
     ]
     on_axes = [[half[own][:, own] for half in halves] for own in powers.T]
     children = lattice(d, 0, 1).tolist()
-    return torch.stack([math.prod(on_axes[a][s] for a, s in enumerate(c)) for c in children])
+    factors = ([on_axes[axis][side] for axis, side in enumerate(child)] for child in children)
+    return torch.stack([functools.reduce(torch.mul, own) for own in factors])
