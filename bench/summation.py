@@ -74,7 +74,7 @@ def _laplace(
         peer = partial(_by_fmm3d, points, u, eps)
         error = _error(peer(), points, u)
         others = [Baseline("fmm3dpy", peer, target, source=Source.PEER, modes=Mode.EAGER)]
-        note = f" against {error:.0e}"
+        note = f" vs {error:.0e}"
     tol = max(4 * error, 1e-12)
     while (own := _error(ours(tol), points, u)) > error and tol > 1e-12:
         tol /= 2
@@ -140,7 +140,7 @@ def multipole(options: Options) -> Cases:
     for name, draw, count, channels, error, target in (
         (f"{many} in a cube", _cube, many, 1, 1e-4, 3),
         (f"{many} on a sphere", _sphere, many, 1, 1e-4, 3),
-        (f"{some} with 32 channels", _cube, some, 32, 1e-4, 10),
+        (f"{some} x 32 channels", _cube, some, 32, 1e-4, 10),
         (f"{many} in float64", _cube, many, 1, 1e-6, 1.5),
     ):
         yield name, partial(_laplace, draw, count, channels, error, target, options)

@@ -10,8 +10,8 @@ import math
 import time
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import torch
+from matplotlib.figure import Figure
 from scipy.spatial import ConvexHull
 from torch import Tensor
 
@@ -54,7 +54,8 @@ def interior_solution(surface: fh.Points, g: Tensor, inside: Tensor) -> tuple[Te
 
 
 def draw(path: Path, vertices: Tensor, pull: Tensor, inside: Tensor, u: Tensor) -> None:
-    figure, (left, middle, right) = plt.subplots(1, 3, figsize=(13, 3.8), layout="constrained")
+    figure = Figure(figsize=(13, 3.8), layout="constrained")
+    left, middle, right = figure.subplots(1, 3)
     front = vertices[:, 2] > 0
     for axes, points, values, title, colors in (
         (left, inside, u, "solution in the plane z = 0", "viridis"),
@@ -71,7 +72,7 @@ def draw(path: Path, vertices: Tensor, pull: Tensor, inside: Tensor, u: Tensor) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--triangles", type=int, default=100_000)
-    parser.add_argument("--output", type=Path, default=Path("boundary.png"))
+    parser.add_argument("--picture", type=Path, default=Path("boundary.png"))
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     args = parser.parse_args()
@@ -79,8 +80,10 @@ def main() -> None:
         parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
     if args.triangles < 100:
         parser.error(f"--triangles is {args.triangles}; use at least 100.")
-    if args.output.is_dir() or not args.output.parent.is_dir():
-        parser.error(f"--output is {args.output}; name a file in a folder that exists.")
+    if not args.picture.parent.is_dir() or args.picture.suffix not in (".png", ".svg", ".pdf"):
+        parser.error(
+            f"--picture is {args.picture}. Name a png, svg or pdf in a folder that exists."
+        )
 
     vertices, triangles = (t.to(args.device) for t in pebble(args.triangles))
     plane = torch.cartesian_prod(*[torch.linspace(-0.7, 0.7, 71)] * 2, torch.zeros(1))
@@ -104,8 +107,8 @@ def main() -> None:
 
     assert surface.normals is not None
     pull = (gradient * surface.normals).sum(1) / surface.weights
-    draw(args.output, *(t.detach().cpu() for t in (vertices, pull, inside, u)))
-    print(f"saved {args.output}")
+    draw(args.picture, *(t.detach().cpu() for t in (vertices, pull, inside, u)))
+    print(f"saved {args.picture}")
 
 
 if __name__ == "__main__":

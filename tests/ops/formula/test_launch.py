@@ -21,6 +21,7 @@ from fredholm.ops.formula.graph import apply, exactly
 from fredholm.ops.formula.program import parsed
 from fredholm.ops.formula.twin import formula_twin
 from fredholm.ops.integral.pairs import Pairs
+from fredholm.ops.summation.gap_kernel import kernel_of, program_of
 
 YUKAWA = KERNELS["yukawa"]
 NO_SPILLS = ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"]
@@ -42,6 +43,15 @@ def test_usual_kernels_and_their_gradients_do_not_spill(name, length):
     sizes = {"on_graph": True} if length == "graph" else {"length": length}
     for text in with_gradients(KERNELS[name]):
         assert is_machine_code(compiled(text, **sizes, options=NO_SPILLS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "length"), [("laplace|G|T|G", 1), ("gaussian|A", 32)])
+def test_the_kernels_of_a_near_field_do_not_spill(recipe, length):
+    kernel = kernel_of(recipe, 3, int(recipe.startswith("gaussian")), torch.float32)
+    source = cuda.kernel_on_blocks(program_of(kernel, reads_rows=False), length, 4).source
+    options = (*OPTIONS, *NO_SPILLS)
+    assert is_machine_code(real_nvrtc.compiler().image(source, target="sm_90", options=options))
 
 
 def test_a_spill_would_be_noticed():

@@ -34,7 +34,7 @@ from .sides import count_samples
 _MOST_STORED_AT_ONCE = 1 << 22
 _MOST_STORED = 1 << 26
 _SUMS_OF_AN_ITERATION = 12  # as a guess
-_FEWEST_FAST_PAIRS = 1 << 22  # below which even the question costs too much
+_FEWEST_FAST_PAIRS = 1 << 25  # below which even the question costs too much
 # Wendland's kernel has a kink at the rim of its support, which limits the accuracy of a far field.
 _LEAST_FOR_COMPACT = 1e-4
 _FEWEST_IN_SUPPORT = 1 << 13

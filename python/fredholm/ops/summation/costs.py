@@ -32,7 +32,7 @@ class Prices(NamedTuple):
     row: float
     least_pairs: int  # between two boxes, below which vectors or threads are mostly idle
     level: float  # what no worker shares, in the same units
-    table: float  # likewise, and for one of its uses
+    table: float  # the set-up of one, which they share in part, for one of its uses
 
     def between_boxes(self, ranks: Tensor) -> Tensor:
         return ranks.square() * self.multiply_add + (ranks > 0) * self.row
@@ -54,7 +54,7 @@ def prices_of(kernel: GapKernel, like: Tensor, channels: int, tol: float, uses: 
         _ROW * channels,
         least_pairs,
         _LEVEL * (1 + 2 / uses) * cores,
-        table / uses * cores,
+        table / uses * (cores if is_card else cores**0.5),
     )
 
 
@@ -88,5 +88,5 @@ def may_pay(kernel: GapKernel, prices: Prices, queries: int, sources: int) -> bo
         return True
     # Each point has near pairs in some tens of boxes, and the check adds a few queries.
     per_point = _POINT + prices.pair * (200 + 25 * prices.least_pairs**0.5)
-    set_up = 4 * prices.level + (3 if kernel.power is None else 1.5) * prices.table
+    set_up = 4 * prices.level + (3 if kernel.power is None else 1) * prices.table
     return queries * sources * prices.pair > 1.3 * ((queries + sources) * per_point + set_up)
