@@ -26,6 +26,7 @@ from . import (
     partition,
     report,
     search,
+    slices,
     spectral,
     summation,
 )
@@ -44,6 +45,7 @@ _MODULES = (
     search,
     meshes,
     partition,
+    slices,
     equations,
     inversion,
 )

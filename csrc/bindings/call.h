@@ -15,6 +15,7 @@
 #include "integral/nearest_args.h"
 #include "mesh/args.h"
 #include "partition/args.h"
+#include "partition/slices_args.h"
 #include "solver/args.h"
 #include "spectral/args.h"
 #include "summation/args.h"

@@ -5,6 +5,8 @@ namespace fredholm {
 namespace {
 
 using VectorsFields = std::tuple<Array, Array, Array, Index, Index, Index, Index>;
+using SlicesFields = std::tuple<Array, Array, Array, Array, Array, Array, Array, Array, Array,
+                                Array, Index, Index, Index, int, int, int, int>;
 
 void distances(const Call& call, const VectorsFields& vectors, Array origin, Array out, double p) {
   invoke(call, Distances{make<Vectors>(vectors), origin, out, p});
@@ -33,6 +35,13 @@ void hats(const Call& call, Array distances, Array radii, Array grad, Array out,
   invoke(call, Hats{distances, radii, grad, out, rows, count});
 }
 
+void slices(const Call& call, const SlicesFields& fields) { invoke(call, make<Slices>(fields)); }
+
+void normalisation(const Call& call, Array u, Array grad, Array out, Index samples, Index channels,
+                   Index points, double epsilon) {
+  invoke(call, Normalisation{u, grad, out, samples, channels, points, epsilon});
+}
+
 }  // namespace
 
 void bind_partition(pybind11::module_& module) {
@@ -41,6 +50,11 @@ void bind_partition(pybind11::module_& module) {
   module.def("gather", &gather);
   module.def("moments", &moments);
   module.def("hats", &hats);
+  module.def("slices", &slices);
+  module.def("normalisation", &normalisation);
+#ifdef FH_CUDA
+  module.def("cuda_slices_fit", &cuda::slices_fit);
+#endif
 }
 
 }  // namespace fredholm

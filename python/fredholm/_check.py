@@ -97,6 +97,8 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
         kernels.Linear(_bump),
     ):
         yield f"a fast sum of {type(kernel).__name__}", _FastSum(kernel), plane, "multipole"
+    transformer = nn.MeshTransformer(2, 3, 18, dimension=2, n_layers=1, slices=20, heads=2)
+    yield "MeshTransformer", transformer, cloud, "native"
     yield "gradient", _Gradient(), few, "native"
     yield "solve", _Equation(), few, "native"
     yield (

@@ -10,6 +10,9 @@ from torch.autograd import forward_ad
 import fredholm as fh
 import oracles
 import partition_oracles
+import slice_oracles
+from fredholm.ops.channels import mapped, normalised
+from fredholm.ops.partition.slices import pool, spread
 from fredholm.ops.registration import REVISION
 from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix
@@ -30,6 +33,7 @@ BASIS = fh.bases.Fourier((2, 3))
 GRID = fh.Grid((5, 4), rule="left")
 SPEC = grid_spec(BASIS._key, GRID, GRID._box, "evaluate")
 SPECS = (grid_spec(BASIS._key, GRID, GRID._box, "measure"), SPEC, "float32")
+SLICE_SHAPES = [(2, 2, 1, 5), (2, 4, 2)]  # of the keys and the matrix
 MATRICES = (1, 2, 3, 3)
 gelu = torch.nn.functional.gelu
 
@@ -150,6 +154,22 @@ CASES = {
         lambda a: lambda x, y, _, u: (a * x * y * u).sum(-1, True).sin(),
         (2,),
     ),
+    "pool": (
+        lambda *args: pool(*args, "float32"),
+        slice_oracles.pool,
+        [*SLICE_SHAPES, (2, 2, 3, 5), (2, 5)],
+    ),
+    "spread": (
+        lambda *args: spread(*args, "float32"),
+        slice_oracles.spread,
+        [*SLICE_SHAPES, (2, 2, 4, 3)],
+    ),
+    "normalised": (
+        normalised,
+        lambda u: (u - u.mean(1, True)) / (u.var(1, correction=0, keepdim=True) + 1e-5).sqrt(),
+        [(2, 3, 4)],
+    ),
+    "mapped": (lambda u, w: mapped(u, w, "float32"), lambda u, w: w @ u, [(2, 3, 4), (2, 3)]),
     "distances_1": partition("distances", 1),
     "distances_3": partition("distances", 3),
     "distances_holder": partition("distances", fh.Holder(0, 0.5)),
@@ -281,6 +301,12 @@ OPS = {
     "network": (NETWORK_SHAPES, [*[None] * 4, *STAGES, "float32"]),
     "network_backward": ([(2, 2, 5, 2), *NETWORK_SHAPES], [*ON_GRAPH, *STAGES, True, "float32"]),
     "gap_sum": ([(2, 3, 2), (2, 4, 2), (1, 2), (2, 4, 2, 3)], ["cauchy|G|T", 1e-3, 1]),
+    "pool": ([*SLICE_SHAPES, (2, 2, 3, 5), (1, 5)], ["float32"]),
+    "spread": ([*SLICE_SHAPES, (2, 2, 4, 3)], ["float32"]),
+    "slices_backward": ([*SLICE_SHAPES, (2, 2, 3, 5), (2, 5), (2, 2, 4, 4)], [True, "float32"]),
+    "normalised": ([(2, 3, 4)], []),
+    "normalised_backward": ([(2, 3, 4), (2, 3, 4)], []),
+    "mapped": ([(2, 3, 4), (5, 3)], ["float32"]),
     "distances": ([(2, 4), (3, 4), (4,)], [2.0]),
     "distances_backward": ([(2, 3), (2, 4), (3, 4), (4,), (2, 3)], [1.0, True, False]),
     "distance_labels": ([(2, 4), (3, 4), (4,), (2, 3)], []),

@@ -86,6 +86,10 @@ MODELS = {
         causal=True,
     ),
     "equation": equation,
+    "slice_attention": lambda: fh.nn.OperatorLayer(fh.nn.SliceAttention(2, slices=3, heads=1)),
+    "mesh_transformer": lambda: fh.nn.MeshTransformer(
+        2, 1, 6, dimension=1, n_layers=2, slices=3, heads=2
+    ),
     "mixture": with_centers(
         fh.nn.Mixture, [expert], lambda u: (expert, u), MESH, center_kind="trainable"
     ),

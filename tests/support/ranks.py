@@ -73,6 +73,10 @@ SHARDED = {
     "convolution": lambda: fh.nn.FiniteRank(2, 3, BASIS),
     "custom": lambda: fh.nn.FiniteRank(2, 3, fh.bases.Custom(3, network(2, 3)), "dense"),
     "neural_operator": lambda: fh.nn.NeuralOperator(2, 1, 4, BASIS, 2),
+    "slice_attention": lambda: fh.nn.OperatorLayer(fh.nn.SliceAttention(2, slices=3, heads=1)),
+    "mesh_transformer": lambda: fh.nn.MeshTransformer(
+        2, 1, 6, dimension=2, n_layers=2, slices=3, heads=2
+    ),
     "bijective": lambda: fh.nn.Chain(fh.nn.BijectiveFiniteRank(2, BASIS), reversible=True),
     "inverse": inverse,
     "log_jacobian": lambda: (

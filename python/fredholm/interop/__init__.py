@@ -1,4 +1,4 @@
-"""Adapters for models built with neuraloperator, which fredholm itself does not need."""
+"""Adapters for models built with neuraloperator or PhysicsNeMo, which fredholm does not need."""
 
 from .acceleration import accelerate
 from .spectral_conv import SpectralConv

@@ -1,9 +1,10 @@
-"""Speeding up a neuraloperator model in place."""
+"""Speeding up a model of neuraloperator or PhysicsNeMo in place."""
 
 import itertools
 import sys
 import warnings
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -11,9 +12,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model) -> Model:
-    """Moves the model's neuraloperator layers onto the fused ops, and returns it.
+    """Moves the model's layers from other libraries onto the fused ops, and returns it.
 
-    These are `SpectralConv`, `IntegralTransform`, and `GNOBlock` with its neighbour search.
+    From neuraloperator, these are `SpectralConv`, `IntegralTransform`, and `GNOBlock` with its
+    neighbour search. From PhysicsNeMo, it is the attention of `Transolver` on irregular meshes.
 
     Outputs stay the same up to rounding, also where the installed neuraloperator departs from the
     spectral formula. Parameters, hooks and `state_dict` keys are untouched, so optimisers and
@@ -28,36 +30,44 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but it must be a torch.nn.Module.")
     found, left = 0, []
-    if "neuralop" in sys.modules:  # else the model cannot hold its layers
+    for (name, layer), (kind, faster, obstacle) in itertools.product(
+        model.named_modules(), _swaps()
+    ):
+        if not isinstance(layer, kind):
+            continue
+        found += 1
+        if isinstance(layer, faster):
+            continue
+        if reason := obstacle(layer):
+            left.append(f"{name or 'the model'}: {reason}")
+        else:
+            layer.__class__ = faster
+            getattr(layer, "note_settings", lambda: None)()
+    if left:
+        warnings.warn("accelerate left these layers alone:\n  " + "\n  ".join(left), stacklevel=2)
+    elif not found:
+        warnings.warn(
+            f"accelerate found no neuraloperator layer and no Transolver in this {type(model).__name__}.",
+            stacklevel=2,
+        )
+    return model
+
+
+def _swaps() -> Iterator[tuple[type, type, Callable[[Any], str | None]]]:
+    """Each kind of layer, its faster subclass, and what says why a layer must stay as it is.
+
+    A model cannot hold the layers of a library that has not been imported.
+    """
+    if "neuralop" in sys.modules:
         from neuralop.layers.base_spectral_conv import BaseSpectralConv
 
         from . import accelerated_conv as conv
         from . import accelerated_gno as gno
 
-        swaps = (
-            (BaseSpectralConv, conv.AcceleratedSpectralConv, conv.obstacle),
-            (gno.IntegralTransform, gno.AcceleratedIntegralTransform, gno.obstacle),
-            (gno.NeighborSearch, gno.AcceleratedNeighborSearch, gno.obstacle),
-        )
-        for (name, layer), (kind, faster, obstacle) in itertools.product(
-            model.named_modules(), swaps
-        ):
-            if not isinstance(layer, kind):
-                continue
-            found += 1
-            if isinstance(layer, faster):
-                continue
-            if reason := obstacle(layer):
-                left.append(f"{name or 'the model'}: {reason}")
-            else:
-                layer.__class__ = faster
-                if isinstance(layer, conv.AcceleratedSpectralConv):
-                    layer.note_settings()
-    if left:
-        warnings.warn("accelerate left these layers alone:\n  " + "\n  ".join(left), stacklevel=2)
-    elif not found:
-        warnings.warn(
-            f"accelerate found no neuraloperator layer in this {type(model).__name__}.",
-            stacklevel=2,
-        )
-    return model
+        yield BaseSpectralConv, conv.AcceleratedSpectralConv, conv.obstacle
+        yield gno.IntegralTransform, gno.AcceleratedIntegralTransform, gno.obstacle
+        yield gno.NeighborSearch, gno.AcceleratedNeighborSearch, gno.obstacle
+    if "physicsnemo.nn.module.physics_attention" in sys.modules:
+        from . import accelerated_slices as slices
+
+        yield slices.PhysicsAttentionBase, slices.AcceleratedPhysicsAttention, slices.obstacle

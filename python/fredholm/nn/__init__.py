@@ -15,6 +15,7 @@ from .invertible import (
     Volterra,
 )
 from .kernel_integral import KernelIntegral
+from .mesh_transformer import MeshTransformer
 from .neural_operator import NeuralOperator
 from .operator_layer import OperatorLayer
 from .partition import (
@@ -24,6 +25,7 @@ from .partition import (
     Mixture,
     TaylorPatches,
 )
+from .slice_attention import SliceAttention
 
 __all__ = [
     "BijectiveFiniteRank",
@@ -41,9 +43,11 @@ __all__ = [
     "KernelIntegral",
     "LeraySchauderOperator",
     "Lifting",
+    "MeshTransformer",
     "Mixture",
     "NeuralOperator",
     "OperatorLayer",
+    "SliceAttention",
     "TaylorPatches",
     "Volterra",
 ]

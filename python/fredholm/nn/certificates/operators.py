@@ -14,7 +14,8 @@ from ...ops.spectral.modes import gram_bound, hermitian
 from ..fields import field
 from ..finite_rank import FiniteRank
 from ..kernel_integral import KernelIntegral
-from ..neural_operator import NeuralOperator, PointwiseNetwork
+from ..lifting import PointwiseNetwork
+from ..neural_operator import NeuralOperator
 from ..operator_layer import OperatorLayer
 from .certificate import times
 from .lipschitz import kernel_bound

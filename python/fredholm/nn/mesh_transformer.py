@@ -1,0 +1,138 @@
+"""A transformer whose attention runs among slices of the domain."""
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .._user_code import is_exactly
+from ..domains import Domain
+from ..domains.checks import check_count, check_flag, check_parameter, widened
+from ..domains.domain import check_function, check_query
+from ..ops.channels import normalised
+from ..ops.precision import requested_precision
+from ..ops.recomputation import recomputing, transient
+from ..ops.resampling import resample
+from ..ops.spectral.layer import layer
+from .inputs import check_input, required_domain
+from .lifting import PointwiseNetwork, with_coordinates
+from .slice_attention import SliceAttention
+
+
+class SliceBlock(nn.Module):
+    """v + attention(norm(v)), and then v + network(norm(v)). Backward keeps the input alone.
+
+    The normalisations have no scale or shift, since a linear map follows each.
+    """
+
+    def __init__(self, channels: int, *, slices: int, heads: int) -> None:
+        super().__init__()
+        self.attention = SliceAttention(channels, slices=slices, heads=heads)
+        self.network = PointwiseNetwork(channels, channels, channels)
+
+    def forward(self, v: Tensor, domain: Domain, query: Domain | None = None) -> Tensor:
+        target = domain if query is None else query
+        skip = v if query is None else query._masked(resample(v, domain, query))
+        if not is_exactly(self.attention, SliceAttention):
+            given = normalised(v.flatten(2)).view(v.shape)
+            v = skip + self.attention(given, domain, query)
+            return v + self.network(normalised(v.flatten(2)).view(v.shape))
+        with recomputing():
+            middle = self._attended(v, skip, domain, query)
+            change = self.network(transient(normalised, middle).unflatten(2, target.shape))
+        return middle.unflatten(2, target.shape) + change
+
+    def _attended(self, v: Tensor, skip: Tensor, domain: Domain, query: Domain | None) -> Tensor:
+        attention = self.attention
+        check_parameter(v, attention.key_weight, "the layer")
+        given, at_query = transient(normalised, v.flatten(2)), None
+        if query is not None:
+            at_query = query._masked(resample(given.view(v.shape), domain, query)).flatten(2)
+        heads = attention._heads(given, domain, at_query)
+        joining = (widened(attention.out_weight), widened(attention.out_bias), skip.flatten(2))
+        no_expansion, slope = "", 0.0
+        return transient(
+            layer, heads, *joining, no_expansion, "identity", slope, requested_precision(v)
+        )
+
+
+class MeshTransformer(nn.Module):
+    """Transolver with quadrature weights, on any domain.
+
+    The coordinates are appended to u, and a pointwise network lifts it. Each of `n_layers` blocks
+    then adds a `SliceAttention` and a pointwise network, both of the normalised state. A last
+    network projects. Backward keeps one state for each block, and computes the rest again. The
+    last block is the one that moves to the `query`.
+
+    Args:
+        dimension: the number of coordinates.
+        slices, heads: as in `SliceAttention`.
+        scale_coordinates: as in `NeuralOperator`.
+
+    >>> model = fh.nn.MeshTransformer(1, 2, 32, dimension=3, n_layers=2, heads=4)
+    >>> model(torch.randn(4, 1, 200), fh.Points(torch.rand(200, 3), torch.ones(200))).shape
+    torch.Size([4, 2, 200])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        hidden_channels: int,
+        *,
+        dimension: int,
+        n_layers: int = 8,
+        slices: int = 32,
+        heads: int = 8,
+        scale_coordinates: bool = False,
+    ) -> None:
+        super().__init__()
+        self.in_channels = check_count("in_channels", in_channels)
+        self.out_channels = check_count("out_channels", out_channels)
+        width = check_count("hidden_channels", hidden_channels)
+        if width % check_count("heads", heads) != 0:
+            raise ValueError(
+                f"hidden_channels is {width}, which heads={heads} does not divide. Change one of them."
+            )
+        self.dimension = check_count("dimension", dimension)
+        check_flag("scale_coordinates", scale_coordinates)
+        self.scale_coordinates = scale_coordinates
+        blocks = [
+            SliceBlock(width, slices=slices, heads=heads)
+            for _ in range(check_count("n_layers", n_layers))
+        ]
+        self.lifting = PointwiseNetwork(in_channels + self.dimension, 2 * width, width)
+        self.layers = nn.ModuleList(blocks)
+        self.projection = PointwiseNetwork(width, width, out_channels)
+
+    def forward(
+        self, u: Tensor, domain: Domain | None = None, query: Domain | None = None
+    ) -> Tensor:
+        domain = required_domain(domain)
+        check_input(u, self.in_channels, u)
+        check_function(u, domain, sharded=True)
+        if query is domain:
+            query = None
+        if query is not None:
+            check_query(u, domain, query)
+        v = self.lifting(
+            with_coordinates(u, domain, self.dimension, is_scaled=self.scale_coordinates)
+        )
+        for index, block in enumerate(self.layers, 1):
+            own = query if index == len(self.layers) else None
+            if torch.compiler.is_dynamo_compiling() and _may_run_twice(block, domain, own):
+                v = checkpoint(block, v, domain, use_reentrant=False)
+            else:
+                v = block(v, domain, own)
+        with recomputing():
+            out = self.projection(transient(normalised, v.flatten(2)).view(v.shape))
+        return (domain if query is None else query)._masked(out).to(u.dtype)
+
+
+def _may_run_twice(block: nn.Module, domain: Domain, query: Domain | None) -> bool:
+    """A compiled graph has no `recomputing`, so a checkpoint takes its place."""
+    return (
+        torch.is_grad_enabled()
+        and query is None
+        and not domain._is_sharded
+        and is_exactly(block, SliceBlock)
+    )

@@ -1,0 +1,52 @@
+"""Slice attention and its transformer, straight from their formulas."""
+
+import torch
+from torch.nn import functional
+
+
+def shares(keys, matrix):
+    return (torch.einsum("hgd,bhdn->bhgn", matrix[..., :-1], keys) + matrix[..., -1:]).softmax(2)
+
+
+def pool(keys, matrix, values, weights):
+    weighted = shares(keys, matrix) * weights[:, None, None]
+    return torch.cat([weighted @ values.mT, weighted.sum(3, keepdim=True)], 3)
+
+
+def spread(keys, matrix, tokens):
+    return tokens.mT @ shares(keys, matrix)
+
+
+def normalised(u):
+    return functional.layer_norm(u.mT, u.shape[1:2]).mT
+
+
+def attention(p, u, weights, at_query=None):
+    """For (batch, channels, points) and (1 or batch, points)."""
+
+    def by_head(v, weight, bias):
+        return functional.linear(v.mT, weight, bias).unflatten(2, (p.heads, -1))
+
+    def shares_of(v):
+        logits = functional.linear(
+            by_head(v, p.key_weight, p.key_bias), p.slice_weight, p.slice_bias
+        )
+        return (logits / p.log_temperature.exp()[:, None]).softmax(3)
+
+    weighted = shares_of(u) * weights[:, :, None, None]
+    sums = torch.einsum("bnhg,bnhd->bhgd", weighted, by_head(u, p.value_weight, p.value_bias))
+    tokens = functional.linear(sums / weighted.sum(1)[..., None], p.token_weight)
+    tokens = functional.scaled_dot_product_attention(*tokens.chunk(3, 3))
+    heads = torch.einsum("bnhg,bhgd->bnhd", shares_of(u if at_query is None else at_query), tokens)
+    return functional.linear(heads.flatten(2), p.out_weight, p.out_bias).mT
+
+
+def transformer(model, u, points, weights):
+    def network(p, v):
+        return p.second(functional.gelu(p.first(v.mT))).mT
+
+    v = network(model.lifting, torch.cat([u, points.mT.expand(len(u), -1, -1)], 1))
+    for block in model.layers:
+        v = v + attention(block.attention, normalised(v), torch.atleast_2d(weights))
+        v = v + network(block.network, normalised(v))
+    return network(model.projection, normalised(v))
