@@ -68,4 +68,8 @@ def generated(count: int) -> dict[str, Tensor]:
     points = np.stack([vertices(draws) for _ in range(count)])
     mesh = fh.Points.from_mesh(points, cells).to(torch.float32)
     stresses = np.stack([stress(one, cells) for one in points])
-    return {"points": mesh.points, "weights": mesh.weights, "stress": torch.tensor(stresses).float()}
+    return {
+        "points": mesh.points,
+        "weights": mesh.weights,
+        "stress": torch.tensor(stresses).float(),
+    }

@@ -42,6 +42,12 @@ void normalisation(const Call& call, Array u, Array grad, Array out, Index sampl
   invoke(call, Normalisation{u, grad, out, samples, channels, points, epsilon});
 }
 
+void slice_block(const Call& call, int pass, const std::array<Array, 15>& arrays,
+                 const std::array<Index, 6>& sizes, double epsilon) {
+  const auto options = std::tuple(epsilon, static_cast<SliceBlock::Pass>(pass));
+  invoke(call, make<SliceBlock>(std::tuple_cat(arrays, sizes, options)));
+}
+
 }  // namespace
 
 void bind_partition(pybind11::module_& module) {
@@ -51,6 +57,7 @@ void bind_partition(pybind11::module_& module) {
   module.def("moments", &moments);
   module.def("hats", &hats);
   module.def("slices", &slices);
+  module.def("slice_block", &slice_block);
   module.def("normalisation", &normalisation);
 #ifdef FH_CUDA
   module.def("cuda_slices_fit", &cuda::slices_fit);

@@ -35,8 +35,8 @@ struct Lookahead {
         width(columns * Index{sizeof(T)}),
         pitch(step * Index{sizeof(T)}) {}
 
+  template <int kLines = FH_VECTOR_BYTES == 64 ? 2 : 1>
   FH_INLINE void advance() {
-    constexpr int kLines = FH_VECTOR_BYTES == 64 ? 2 : 1;
     if (rows == 0) return;
     FH_UNROLL
     for (Index line = 0; line < kLines; ++line) prefetch(row + done + 64 * line);
@@ -50,6 +50,12 @@ struct Lookahead {
 
 template <class T>
 struct FetchingFactors : Factors<T> {
+  Lookahead* ahead;
+};
+
+// For deep products, which have time to fetch at the pace of memory: a line in four steps.
+template <class T>
+struct PacedFactors : Factors<T> {
   Lookahead* ahead;
 };
 
@@ -67,6 +73,25 @@ struct RegisterTile {
   FH_INLINE RegisterTile(const FetchingFactors<T>& f, Index i, Index j) {
     Lookahead ahead = *f.ahead;
     multiply(f, i, j, [&]() FH_LAMBDA { ahead.advance(); });
+    *f.ahead = ahead;
+  }
+
+  FH_INLINE RegisterTile(const PacedFactors<T>& f, Index i, Index j) {
+    constexpr Index kSteps = 4;
+    Lookahead ahead = *f.ahead;
+    Factors<T> part = f;
+    for (Index left = f.depth; left > 0; left -= kSteps) {
+      ahead.template advance<1>();
+      if (left < kSteps) {
+        part.depth = left;
+        multiply(part, i, j, []() FH_LAMBDA {});
+        break;
+      }
+      part.depth = kSteps;
+      multiply(part, i, j, []() FH_LAMBDA {});
+      part.a += kSteps * f.a_step;
+      part.b += kSteps * f.b_step;
+    }
     *f.ahead = ahead;
   }
 

@@ -89,9 +89,9 @@ struct Math {
     return __builtin_convertvector(whole, Value) + s * series;
   }
 
-  static FH_INLINE Value exp2(Value x) {
+  static FH_INLINE Value exp2(Value x, T least = kFlush) {
     const Split s = split(x);
-    return x < kFlush ? Value{} : s.power * s.rest + s.power;
+    return x < least ? Value{} : s.power * s.rest + s.power;
   }
 
   static FH_INLINE Value exp2m1(Value x) {

@@ -49,14 +49,55 @@ struct Normalisation {
   double epsilon = 0;
 };
 
+// One pass of a transformer's block, on the CPU. With n the normalisation above, and five maps:
+//
+//   sums = pooling of the values (value n(u)) by the keys (key n(u))
+//   middle = u + join (blending of the tokens by those keys) + bias
+//   out = middle + second gelu(first n(middle) + bias) + bias
+//
+// The tokens come from the sums, between two passes. A head has the width channels / heads.
+struct SliceBlock {
+  enum class Pass : std::uint8_t {
+    kPool,         // gives the sums and the keys
+    kFinish,       // gives out
+    kPullNetwork,  // gives the keys, and the gradients of middle (in out), of the heads, of the
+                   // tokens (in sums) and of the last three maps
+    kPullPool,     // its tokens are the sums' gradient and then the tokens, side by side; it
+                   // completes the gradient of u in out, and gives the remaining ones
+  };
+
+  Array u;           // (samples, channels, points), like grad and out
+  Array weights;     // (meshes, points)
+  Array matrix;      // (heads, slices, width + 1)
+  Array maps;        // (5, channels, channels), like their transposes
+  Array biases;      // (3, channels)
+  Array keys;        // as large as u on a multiple of 64 points, in the kernel's own order
+  Array transposes;
+  Array tokens;      // (samples, heads, slices, width), or 2 width + 1 for kPullPool
+  Array grad;
+  Array of_heads;    // like the keys
+  Array out;
+  Array sums;        // (samples, heads, slices, width + 1)
+  Array of_maps, of_biases, of_matrix;
+
+  Index samples = 0;
+  Index channels = 0;
+  Index points = 0;
+  Index meshes = 0;
+  Index heads = 0;
+  Index slices = 0;
+  double epsilon = 0;
+  Pass pass = Pass::kPool;
+};
+
 #define FH_SLICE_KERNELS             \
   void run(const Slices&, Context&); \
   void run(const Normalisation&, Context&);
 
 // clang-format off
-namespace baseline { FH_SLICE_KERNELS }
-namespace avx2 { FH_SLICE_KERNELS }
-namespace avx512 { FH_SLICE_KERNELS }
+namespace baseline { FH_SLICE_KERNELS void run(const SliceBlock&, Context&); }
+namespace avx2 { FH_SLICE_KERNELS void run(const SliceBlock&, Context&); }
+namespace avx512 { FH_SLICE_KERNELS void run(const SliceBlock&, Context&); }
 namespace cuda { FH_SLICE_KERNELS }
 // clang-format on
 

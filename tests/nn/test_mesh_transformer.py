@@ -44,7 +44,7 @@ def test_the_model_and_all_its_gradients_are_the_formulas(meshes, where):
     assert {path for op, path in taken if op != "mapped"} == {"native"}
     expected = with_gradients(slice_oracles.transformer(model, u, *inputs[1:3]), inputs)
     for pair in zip(found, expected, strict=True):
-        assert_close(*pair, 2e-5)  # the guard against empty slices
+        assert_close(*pair, 1e-11)
 
 
 def test_attention_on_a_grid_with_a_query():
@@ -55,7 +55,7 @@ def test_attention_on_a_grid_with_a_query():
     grid, query = fh.Grid((5, 7), rule="gauss"), mesh_of(11)
     at_query = fh.resample(u, grid, query)
     expected = slice_oracles.attention(layer, u.flatten(2), grid.weights[None], at_query)
-    assert_close(layer(u, grid, query), expected, 1e-5)
+    assert_close(layer(u, grid, query), expected, 1e-11)
     assert fh.nn.OperatorLayer(layer).double()(u, grid, query).shape == (2, 6, 11)
 
 
@@ -115,15 +115,18 @@ def kept_bytes(call):
     return sum(event.self_cpu_memory_usage for event in profiler.key_averages())
 
 
-def test_a_block_keeps_little_more_than_its_input():
+@pytest.mark.parametrize("path", ["native", "matmul"])
+def test_a_block_keeps_little_more_than_its_input(path):
     mesh, u = mesh_of(20_000).to(torch.float32), torch.randn(1, 1, 20_000)
     models = [fh.nn.MeshTransformer(1, 1, 32, dimension=2, n_layers=n, heads=4) for n in (1, 5)]
-    shallow, deep = (kept_bytes(lambda m=model: m(u, mesh)) for model in models)
+    with fh.force_path(path):
+        shallow, deep = (kept_bytes(lambda m=model: m(u, mesh)) for model in models)
     assert 1 <= (deep - shallow) / 4 / (32 * 20_000 * 4) < 1.2
 
 
 def test_backward_repeats_no_sum_over_all_points():
-    out = small_model()(torch.randn(1, 2, 9, dtype=F64), mesh_of(9))
+    with fh.force_path("matmul"):
+        out = small_model()(torch.randn(1, 2, 9, dtype=F64), mesh_of(9))
     with fh.record_paths() as taken:
         out.sum().backward()
     ops = [op for op, _ in taken]
@@ -141,7 +144,7 @@ def test_a_kept_graph_a_checkpoint_and_second_derivatives():
 
     expected = curvatures(slice_oracles.transformer(model, u, mesh.points, mesh.weights))
     for pair in zip(curvatures(model(u, mesh)), expected, strict=True):
-        assert_close(*pair, 2e-5)
+        assert_close(*pair, 1e-10)
     plain = with_gradients(model(u, mesh), inputs)
     for pair in zip(
         with_gradients(checkpoint(model, u, mesh, use_reentrant=False), inputs), plain, strict=True
@@ -151,7 +154,8 @@ def test_a_kept_graph_a_checkpoint_and_second_derivatives():
 
 def test_a_parameter_that_changes_before_backward_raises():
     model = small_model()
-    out = model(torch.randn(1, 2, 9, dtype=F64), mesh_of(9))
+    with fh.force_path("matmul"):  # the fused block keeps a copy
+        out = model(torch.randn(1, 2, 9, dtype=F64), mesh_of(9))
     with torch.no_grad():
         model.layers[0].attention.key_weight += 1
     with pytest.raises(RuntimeError, match="inplace"):

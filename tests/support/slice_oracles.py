@@ -35,8 +35,11 @@ def attention(p, u, weights, at_query=None):
 
     weighted = shares_of(u) * weights[:, :, None, None]
     sums = torch.einsum("bnhg,bnhd->bhgd", weighted, by_head(u, p.value_weight, p.value_bias))
-    tokens = functional.linear(sums / weighted.sum(1)[..., None], p.token_weight)
-    tokens = functional.scaled_dot_product_attention(*tokens.chunk(3, 3))
+    masses = (weighted.sum(1) + 1e-7 * weights.sum(1)[:, None, None])[..., None]
+    means = (sums - p.value_bias.view(p.heads, 1, -1) * weighted.sum(1)[..., None]) / masses
+    tokens = functional.linear(means + p.value_bias.view(p.heads, 1, -1), p.token_weight)
+    queries, keys, values = tokens.chunk(3, 3)
+    tokens = (queries @ keys.mT / keys.shape[3] ** 0.5).softmax(3) @ values
     heads = torch.einsum("bnhg,bhgd->bnhd", shares_of(u if at_query is None else at_query), tokens)
     return functional.linear(heads.flatten(2), p.out_weight, p.out_bias).mT
 

@@ -20,13 +20,18 @@ class PointwiseNetwork(nn.Module):
         self.second = nn.Linear(hidden_channels, out_channels)
 
     def forward(self, u: Tensor) -> Tensor:
+        if (tensors := self._plain_parameters()) is None:
+            return self._as_written(u)
+        check_parameter(u, tensors[0], "the layer")
+        return mlp(u, *map(widened, tensors), "gelu", 0.0, requested_precision(u))
+
+    def _plain_parameters(self) -> tuple[Tensor, ...] | None:
+        """Both weights with their biases, unless a layer must be called as written."""
         first, second = self.first, self.second
-        if is_exactly(first, nn.Linear) and is_exactly(second, nn.Linear):
-            tensors = (first.weight, first.bias, second.weight, second.bias)
-            if tensors[1] is not None and tensors[3] is not None:
-                check_parameter(u, tensors[0], "the layer")
-                return mlp(u, *[widened(t) for t in tensors], "gelu", 0.0, requested_precision(u))
-        return self._as_written(u)
+        if not (is_exactly(first, nn.Linear) and is_exactly(second, nn.Linear)):
+            return None
+        tensors = (first.weight, first.bias, second.weight, second.bias)
+        return None if any(t is None for t in tensors) else tensors
 
     def _as_written(self, u: Tensor) -> Tensor:
         like = first_parameter(self, otherwise=u)

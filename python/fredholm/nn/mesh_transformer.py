@@ -9,7 +9,8 @@ from ..domains import Domain
 from ..domains.checks import check_count, check_flag, check_parameter, widened
 from ..domains.domain import check_function, check_query
 from ..ops.channels import normalised
-from ..ops.precision import requested_precision
+from ..ops.partition.block import is_fused, slice_block
+from ..ops.precision import requested_precision, without_autocast
 from ..ops.recomputation import recomputing, transient
 from ..ops.resampling import resample
 from ..ops.spectral.layer import layer
@@ -30,6 +31,8 @@ class SliceBlock(nn.Module):
         self.network = PointwiseNetwork(channels, channels, channels)
 
     def forward(self, v: Tensor, domain: Domain, query: Domain | None = None) -> Tensor:
+        if query is None and (network := self._fused_network(v, domain)) is not None:
+            return self._fused(v, domain, network)
         target = domain if query is None else query
         skip = v if query is None else query._masked(resample(v, domain, query))
         if not is_exactly(self.attention, SliceAttention):
@@ -40,6 +43,31 @@ class SliceBlock(nn.Module):
             middle = self._attended(v, skip, domain, query)
             change = self.network(transient(normalised, middle).unflatten(2, target.shape))
         return middle.unflatten(2, target.shape) + change
+
+    def _fused_network(self, v: Tensor, domain: Domain) -> tuple[Tensor, ...] | None:
+        """The network's parameters, if one kernel can run the whole block."""
+        parts = ((self.attention, SliceAttention), (self.network, PointwiseNetwork))
+        if not is_fused(v) or domain._is_sharded or not all(is_exactly(*part) for part in parts):
+            return None
+        tensors = self.network._plain_parameters()
+        is_square = tensors is not None and all(t.shape == (v.shape[1],) * 2 for t in tensors[::2])
+        return tensors if is_square else None
+
+    def _fused(self, v: Tensor, domain: Domain, network: tuple[Tensor, ...]) -> Tensor:
+        own, (first, first_bias, second, second_bias) = self.attention, network
+        maps = (own.key_weight, own.value_weight, own.out_weight, first, second)
+        biases = (own.value_bias, own.out_bias, first_bias, second_bias)
+        for weight in (own.key_weight, first):
+            check_parameter(v, weight, "the layer")
+        with without_autocast(v.device):
+            out, _ = slice_block(
+                v.flatten(2),
+                domain._scaled_measure(v)[0].flatten(1),
+                own._matrix(),
+                *[widened(torch.stack(tensors)) for tensors in (maps, biases)],
+                widened(own.token_weight),
+            )
+        return out.view(v.shape)
 
     def _attended(self, v: Tensor, skip: Tensor, domain: Domain, query: Domain | None) -> Tensor:
         attention = self.attention
@@ -119,7 +147,7 @@ class MeshTransformer(nn.Module):
         )
         for index, block in enumerate(self.layers, 1):
             own = query if index == len(self.layers) else None
-            if torch.compiler.is_dynamo_compiling() and _may_run_twice(block, domain, own):
+            if torch.compiler.is_dynamo_compiling() and _may_run_twice(block, v, domain, own):
                 v = checkpoint(block, v, domain, use_reentrant=False)
             else:
                 v = block(v, domain, own)
@@ -128,10 +156,11 @@ class MeshTransformer(nn.Module):
         return (domain if query is None else query)._masked(out).to(u.dtype)
 
 
-def _may_run_twice(block: nn.Module, domain: Domain, query: Domain | None) -> bool:
+def _may_run_twice(block: nn.Module, v: Tensor, domain: Domain, query: Domain | None) -> bool:
     """A compiled graph has no `recomputing`, so a checkpoint takes its place."""
     return (
         torch.is_grad_enabled()
+        and not is_fused(v)
         and query is None
         and not domain._is_sharded
         and is_exactly(block, SliceBlock)

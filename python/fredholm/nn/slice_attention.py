@@ -10,12 +10,12 @@ from ..domains.checks import check_count, widened
 from ..domains.domain import check_function, check_query
 from ..ops.channels import mapped
 from ..ops.partition.slices import pool, spread
+from ..ops.partition.tokens import TokenAttention
 from ..ops.precision import requested_precision, without_autocast
 from ..ops.recomputation import recomputing, transient
 from ..ops.resampling import resample
 from .inputs import check_input, required_domain
 
-_EMPTY = 1e-7  # of the volume, which is added to each slice's mass
 _MOST_PARAMETERS = 1 << 31
 
 
@@ -99,24 +99,17 @@ class SliceAttention(nn.Module):
             return transient(mapped, v, widened(weight), precision).unflatten(1, (self.heads, -1))
 
         with without_autocast(u.device):
-            matrix = slice_matrix(
-                *map(widened, (self.slice_weight, self.slice_bias, self.key_bias)),
-                widened(self.log_temperature).exp(),
-            )
+            matrix = self._matrix()
             keys, weights = by_head(u, self.key_weight), domain._scaled_measure(u)[0].flatten(1)
             sums = pool(keys, matrix, by_head(u, self.value_weight), weights, precision)
-            tokens = self._attended(domain._summed(sums))
+            among = (widened(self.value_bias), widened(self.token_weight))
+            tokens = TokenAttention(domain._summed(sums), *among).tokens
             keys = keys if at_query is None else by_head(at_query, self.key_weight)
             return transient(spread, keys, matrix, tokens, precision).flatten(1, 2)
 
-    def _attended(self, sums: Tensor) -> Tensor:
-        """From (batch, heads, slices, width + 1), whose last entries are the masses."""
-        masses = sums[..., -1:]
-        guarded = masses + _EMPTY * masses.sum(2, keepdim=True)
-        tokens = sums[..., :-1] / guarded.where(guarded > 0, 1)
-        tokens = tokens + widened(self.value_bias).view(self.heads, 1, -1)
-        queries, keys, values = (tokens @ widened(self.token_weight).T).chunk(3, 3)
-        return (queries @ keys.mT * keys.shape[3] ** -0.5).softmax(3) @ values
+    def _matrix(self) -> Tensor:
+        given = map(widened, (self.slice_weight, self.slice_bias, self.key_bias))
+        return slice_matrix(*given, widened(self.log_temperature).exp())
 
 
 def slice_matrix(weight: Tensor, bias: Tensor, key_bias: Tensor, temperatures: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from .probe import Probe, fitting
 from .products import factor_dtype, product
 from .registration import Op, Shape, define, expect
 
-_EPSILON = 1e-5  # as in torch's LayerNorm
+EPSILON = 1e-5  # as in torch's LayerNorm
 
 
 def _shape(u: Tensor, *others: Tensor) -> Shape:
@@ -32,13 +32,13 @@ def _cut(*tensors: Tensor) -> list[Tensor]:
 
 def _native(u: Tensor, grad: Tensor | None = None) -> Tensor:
     out, upstream = u.new_empty(u.shape), None if grad is None else grad.contiguous()
-    backend.call("normalisation", u, u.contiguous(), upstream, out, *u.shape, _EPSILON)
+    backend.call("normalisation", u, u.contiguous(), upstream, out, *u.shape, EPSILON)
     return out
 
 
 def _reference(u: Tensor, grad: Tensor | None = None) -> Tensor:
     centred = u - u.mean(1, keepdim=True)
-    scale = (centred.square().mean(1, keepdim=True) + _EPSILON).rsqrt()
+    scale = (centred.square().mean(1, keepdim=True) + EPSILON).rsqrt()
     out = centred * scale
     if grad is None:
         return out
