@@ -1,10 +1,10 @@
 // A whole block of a mesh transformer in two passes over the points, and its gradients in two more.
 // slices_args.h has the formulas.
 //
-// Everything of a tile stays in L2, as planes of all channels. Between passes, only the keys and the
-// gradient of the heads go through memory, tile by tile. Backward computes the rest again. It leaves
-// the softmax's gradient to its second pass, which takes that of pooling and blending at once.
-// The large products fetch the rows that the next tile needs.
+// Everything of a tile stays in L2, as planes of all channels. Between passes, only the keys and
+// the gradient of the heads go through memory, tile by tile. Backward computes the rest again. It
+// leaves the softmax's gradient to its second pass, which takes that of pooling and blending at
+// once. The large products fetch the rows that the next tile needs.
 #include "cpu/parallel.h"
 #include "partition/slices_args.h"
 #include "partition/slices_cpu.h"
@@ -50,12 +50,14 @@ struct Channels {
   Row<T> normalise(T* to, const T* from) const {
     const T share = T(1) / static_cast<T>(count);
     Row<T> means, scales;
-    over_plane<T>(count, [&](int v, Index at) FH_LAMBDA { means.at[v] += load(from + at) * share; });
+    over_plane<T>(count,
+                  [&](int v, Index at) FH_LAMBDA { means.at[v] += load(from + at) * share; });
     over_plane<T>(count, [&](int v, Index at) FH_LAMBDA {
       const V difference = load(from + at) - means.at[v];
       scales.at[v] += difference * difference;
     });
-    for (V& scale : scales.at) scale = T(1) / Math<T>::sqrt(scale * share + static_cast<T>(args.epsilon));
+    for (V& scale : scales.at)
+      scale = T(1) / Math<T>::sqrt(scale * share + static_cast<T>(args.epsilon));
     over_plane<T>(count, [&](int v, Index at) FH_LAMBDA {
       store(to + at, (load(from + at) - means.at[v]) * scales.at[v]);
     });
@@ -122,7 +124,8 @@ struct Tile {
     const Index width = args.channels / args.heads;
     const Index rows = kPlanes * args.channels + round_up(args.channels, kLanes<T>) + 2 * width + 2;
     const Index kept = args.pass == Pass::kPullNetwork ? args.heads : 2;
-    return rows * P + SliceSums<T>{args.slices, width}.scratch_size() + kept * Shares<T>::size(args.slices);
+    return rows * P + SliceSums<T>{args.slices, width}.scratch_size() +
+           kept * Shares<T>::size(args.slices);
   }
 
   [[nodiscard]] T* plane(int number) const { return memory + number * args.channels * P; }
@@ -135,18 +138,24 @@ struct Tile {
   }
   [[nodiscard]] T* tile_in(Array array) const { return array.as<T>() + index * args.channels * P; }
   [[nodiscard]] Row<T> weights() const {
-    return Row<T>::from(args.weights.as<T>() + (args.meshes > 1 ? sample : 0) * args.points + first, count);
+    return Row<T>::from(args.weights.as<T>() + (args.meshes > 1 ? sample : 0) * args.points + first,
+                        count);
   }
 
-  void take(T* to, Array array) const { take_plane(to, rows_in(array), args.points, args.channels, count); }
+  void take(T* to, Array array) const {
+    take_plane(to, rows_in(array), args.points, args.channels, count);
+  }
   void give(Array array, const T* from) const {
     T* to = rows_in(array);
     for (Index r = 0; r < args.channels; ++r, to += args.points, from += P)
-      across<T>([&](int, Index j) FH_LAMBDA { store(to + j, load(from + j), larger(0, count - j)); });
+      across<T>([&](int, Index j)
+                    FH_LAMBDA { store(to + j, load(from + j), larger(0, count - j)); });
   }
 
   // For the next product to fetch: the rows of this tile or of a later one, or a stored tile.
-  void fetch_rows(Array array, Index later) { channels.ahead = {rows_in(array) + later * P, args.channels, P, args.points}; }
+  void fetch_rows(Array array, Index later) {
+    channels.ahead = {rows_in(array) + later * P, args.channels, P, args.points};
+  }
   void fetch_tile(Array array, Index later) {
     channels.ahead = {tile_in(array) + later * args.channels * P, 1, args.channels * P, 0};
   }
@@ -238,11 +247,13 @@ struct Tile {
     channels.map(of_heads, args.transposes, kJoin, grad);
     for (Index head = 0; head < args.heads; ++head) {
       const Shares<T> own = shares(head);
-      sums.add(head_sums + head * sums.size(), own.plane, of_heads + head * width * P, own.inverses, scratch);
+      sums.add(head_sums + head * sums.size(), own.plane, of_heads + head * width * P, own.inverses,
+               scratch);
     }
   }
 
-  // Its rows of `stacked` meet those of the tokens: weighted values, the weights, the heads' gradient.
+  // Its rows of `stacked` meet those of the tokens: weighted values, the weights, the heads'
+  // gradient.
   void pull_head(Index head, const T* values, T* of_keys, T* of_values, T* matrix_sums) const {
     const Index at = head * width * P, pitch = 2 * width + 1;
     const T* tokens = args.tokens.as<T>() + (sample * args.heads + head) * args.slices * pitch;
@@ -251,7 +262,8 @@ struct Tile {
     const Row<T> given = weights();
     T* const rows = stacked;
     T* const slopes = shares(1).plane;
-    over_plane<T>(width, [&](int v, Index i) FH_LAMBDA { store(rows + i, load(values + at + i) * given.at[v]); });
+    over_plane<T>(width, [&](int v, Index i)
+                             FH_LAMBDA { store(rows + i, load(values + at + i) * given.at[v]); });
     given.write(rows + width * P);
     std::memcpy(rows + (width + 1) * P, tile_in(args.of_heads) + at, width * P * sizeof(T));
 
@@ -289,17 +301,22 @@ struct Tile {
 
   void run() {
     switch (args.pass) {
-      case Pass::kPool: return pool();
-      case Pass::kFinish: return finish();
-      case Pass::kPullNetwork: return pull_network();
-      case Pass::kPullPool: return pull_pool();
+      case Pass::kPool:
+        return pool();
+      case Pass::kFinish:
+        return finish();
+      case Pass::kPullNetwork:
+        return pull_network();
+      case Pass::kPullPool:
+        return pull_pool();
     }
   }
 };
 
 // Writes the gradients of the maps from `first` on, of their biases, and of the matrix.
 template <class T>
-void write_gradients(const SliceBlock& args, const LongSums<T>& totals, int workers, Map first, int maps) {
+void write_gradients(const SliceBlock& args, const LongSums<T>& totals, int workers, Map first,
+                     int maps) {
   const Channels<T> channels{args};
   const Index c = args.channels;
   for (int slot = 0; slot < maps; ++slot) {
@@ -325,10 +342,14 @@ void write_gradients(const SliceBlock& args, const LongSums<T>& totals, int work
 template <class T>
 void block(const SliceBlock& args, Context& context) {
   const Index per_sample = ceil_div(args.points, kPlane<T>), tiles = args.samples * per_sample;
-  const int workers = count_workers(context, tiles, 2 * args.samples * args.points * args.channels * (args.channels + args.slices));
+  const int workers =
+      count_workers(context, tiles,
+                    2 * args.samples * args.points * args.channels * (args.channels + args.slices));
   const SliceSums<T> sums{args.slices, args.channels / args.heads};
-  const Index table = args.slices * (sums.width + 1), sample_size = args.sums ? args.heads * table : 0;
-  const int maps = args.pass == Pass::kPullNetwork ? kBiases : (args.pass == Pass::kPullPool ? 2 : 0);
+  const Index table = args.slices * (sums.width + 1),
+              sample_size = args.sums ? args.heads * table : 0;
+  const int maps =
+      args.pass == Pass::kPullNetwork ? kBiases : (args.pass == Pass::kPullPool ? 2 : 0);
   const Index of_matrix = args.pass == Pass::kPullPool ? args.heads * sums.size() : 0;
   const PerWorker<T> memory(context, workers, Tile<T>::size(args));
   const LongSums<T> by_head(context, workers, args.sums ? args.heads * sums.size() : 0);
@@ -352,7 +373,8 @@ void block(const SliceBlock& args, Context& context) {
         parameters.tile_done(worker, end - 1 - tile.index);
       }
       if (!args.sums) continue;
-      T* out = from % per_sample == 0 ? args.sums.as<T>() + tile.sample * sample_size : spares[worker];
+      T* out =
+          from % per_sample == 0 ? args.sums.as<T>() + tile.sample * sample_size : spares[worker];
       clear(out, sample_size);
       for (Index head = 0; head < args.heads; ++head)
         sums.add_totals(out + head * table, by_head.totals(worker) + head * sums.size());

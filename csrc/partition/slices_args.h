@@ -66,18 +66,18 @@ struct SliceBlock {
                    // completes the gradient of u in out, and gives the remaining ones
   };
 
-  Array u;           // (samples, channels, points), like grad and out
-  Array weights;     // (meshes, points)
-  Array matrix;      // (heads, slices, width + 1)
-  Array maps;        // (5, channels, channels), like their transposes
-  Array biases;      // (3, channels)
-  Array keys;        // as large as u on a multiple of 64 points, in the kernel's own order
+  Array u;        // (samples, channels, points), like grad and out
+  Array weights;  // (meshes, points)
+  Array matrix;   // (heads, slices, width + 1)
+  Array maps;     // (5, channels, channels), like their transposes
+  Array biases;   // (3, channels)
+  Array keys;     // as large as u on a multiple of 64 points, in the kernel's own order
   Array transposes;
-  Array tokens;      // (samples, heads, slices, width), or 2 width + 1 for kPullPool
+  Array tokens;  // (samples, heads, slices, width), or 2 width + 1 for kPullPool
   Array grad;
-  Array of_heads;    // like the keys
+  Array of_heads;  // like the keys
   Array out;
-  Array sums;        // (samples, heads, slices, width + 1)
+  Array sums;  // (samples, heads, slices, width + 1)
   Array of_maps, of_biases, of_matrix;
 
   Index samples = 0;

@@ -58,10 +58,11 @@ struct Tile {
 
   void blend(Array array, const T* left, const T* plane, Index width) const {
     shares.blend(left, width + 1, width, plane, scales,
-                 [out = rows_in(array, width), n = args.points, m = count](Index r, Index j, V v) FH_LAMBDA {
-                   prefetch(out + r * n + j + 2 * kPoints);
-                   store(out + r * n + j, v, larger(0, m - j));
-                 });
+                 [out = rows_in(array, width), n = args.points, m = count](Index r, Index j, V v)
+                     FH_LAMBDA {
+                       prefetch(out + r * n + j + 2 * kPoints);
+                       store(out + r * n + j, v, larger(0, m - j));
+                     });
   }
 
   void run(T* token_sums, T* matrix_sums) const {
@@ -71,7 +72,8 @@ struct Tile {
     shares.weigh(scales, weights());
     if (args.of_values) blend(args.of_values, tokens(), shares.plane, args.value_width);
     if (args.of_tokens)
-      SliceSums<T>{args.slices, args.value_width}.add(token_sums, shares.plane, values, scales, scratch);
+      SliceSums<T>{args.slices, args.value_width}.add(token_sums, shares.plane, values, scales,
+                                                      scratch);
     if (!args.of_keys) return;
     shares.affine(slopes, tokens(), values, args.value_width);
     const Row<T> means = shares.pull_back(slopes);

@@ -36,7 +36,8 @@ struct Row {
 
   static FH_INLINE Row from(const T* numbers, Index count = kPlane<T>) {
     Row row;
-    across<T>([&](int v, Index j) FH_LAMBDA { row.at[v] = load(numbers + j, larger(0, count - j)); });
+    across<T>([&](int v, Index j)
+                  FH_LAMBDA { row.at[v] = load(numbers + j, larger(0, count - j)); });
     return row;
   }
   FH_INLINE void write(T* numbers) const {
@@ -68,18 +69,21 @@ struct SliceSums {
     const Index step = pitch(), wide = step - L;
     const Row<T> own = Row<T>::from(scales);
     T* transposed = scratch + width * kPlane<T>;
-    over_plane<T>(width, [&](int v, Index at) FH_LAMBDA { store(scratch + at, load(rows + at) * own.at[v]); });
+    over_plane<T>(width, [&](int v, Index at)
+                             FH_LAMBDA { store(scratch + at, load(rows + at) * own.at[v]); });
     transpose(transposed, wide, scratch, kPlane<T>, width, kPlane<T>, true);
     for (Index g = 0; g < slices; g += kRows, plane += kRows * kPlane<T>, sums += kRows * step) {
       for (Index e = 0; e < wide; e += L) {
         const Factors<T> factors{kPlane<T>, plane, kPlane<T>, 1, transposed + e, wide};
         const RegisterTile<T, kRows, 1> tile(factors, 0, 0);
         FH_UNROLL
-        for (int r = 0; r < kRows; ++r) store(sums + r * step + e, load(sums + r * step + e) + tile.sums[r][0]);
+        for (int r = 0; r < kRows; ++r)
+          store(sums + r * step + e, load(sums + r * step + e) + tile.sums[r][0]);
       }
       for (int r = 0; r < kRows; ++r) {
         Vec<T> sum = load(sums + r * step + wide);
-        across<T>([&](int v, Index j) FH_LAMBDA { sum += load(plane + r * kPlane<T> + j) * own.at[v]; });
+        across<T>([&](int v, Index j)
+                      FH_LAMBDA { sum += load(plane + r * kPlane<T> + j) * own.at[v]; });
         store(sums + r * step + wide, sum);
       }
     }
@@ -103,11 +107,13 @@ struct Shares {
   using V = Vec<T>;
 
   Index slices;
-  T* inverses;                       // of each point's sum
+  T* inverses;  // of each point's sum
   T* plane = inverses + kPlane<T>;
 
   // `SliceSums` reads whole register tiles, so the spare rows should be cleared once.
-  static Index size(Index slices) { return (round_up(slices, SliceSums<T>::kRows) + 1) * kPlane<T>; }
+  static Index size(Index slices) {
+    return (round_up(slices, SliceSums<T>::kRows) + 1) * kPlane<T>;
+  }
 
   // out = left right + the last column of left, where left is (slices, width + 1).
   void affine(T* out, const T* left, const T* right, Index width) const {
@@ -127,7 +133,8 @@ struct Shares {
       peaks.at[v] = logit > peaks.at[v] ? logit : peaks.at[v];
     });
     over_plane<T>(slices, [&](int v, Index at) FH_LAMBDA {
-      const V share = Math<T>::exp2((load(own + at) - peaks.at[v]) * std::numbers::log2e_v<T>, kLeast);
+      const V share =
+          Math<T>::exp2((load(own + at) - peaks.at[v]) * std::numbers::log2e_v<T>, kLeast);
       store(own + at, share);
       sums.at[v] += share;
     });
@@ -135,7 +142,8 @@ struct Shares {
   }
 
   void weigh(T* scales, const Row<T>& weights) const {
-    across<T>([&](int v, Index j) FH_LAMBDA { store(scales + j, weights.at[v] * load(inverses + j)); });
+    across<T>([&](int v, Index j)
+                  FH_LAMBDA { store(scales + j, weights.at[v] * load(inverses + j)); });
   }
 
   // Calls emit(r, j, scales[j] sum_g left[g * pitch + r] from[g, j]) for r below `width`.
@@ -151,7 +159,8 @@ struct Shares {
   Row<T> pull_back(T* slopes) const {
     const T* const own = plane;
     Row<T> means;
-    over_plane<T>(slices, [&](int v, Index at) FH_LAMBDA { means.at[v] += load(own + at) * load(slopes + at); });
+    over_plane<T>(slices, [&](int v, Index at)
+                              FH_LAMBDA { means.at[v] += load(own + at) * load(slopes + at); });
     across<T>([&](int v, Index j) FH_LAMBDA { means.at[v] *= load(inverses + j); });
     over_plane<T>(slices, [&](int v, Index at) FH_LAMBDA {
       store(slopes + at, load(own + at) * (load(slopes + at) - means.at[v]));
