@@ -31,7 +31,8 @@ def _attention(p: fh.nn.SliceAttention, x: Tensor, weights: Tensor) -> Tensor:
     values = by_head(p.value_weight, p.value_bias)
     sums = shares.mT @ (functional.pad(values, (0, 1), value=1) * weights[:, None])
     tokens = sums[..., :-1] / (sums[..., -1:] + 1e-7 * weights.sum())
-    tokens = functional.scaled_dot_product_attention(*(tokens @ p.token_weight.T).chunk(3, 3))
+    queries, keys, values = (tokens @ p.token_weight.T).chunk(3, 3)
+    tokens = functional.scaled_dot_product_attention(queries, keys, values)
     return functional.linear((shares @ tokens).transpose(1, 2).flatten(2), p.out_weight, p.out_bias)
 
 

@@ -44,7 +44,10 @@ def stress(points: Array, cells: NDArray[np.int64]) -> Array:
     strains = np.zeros((len(cells), 3, 3, 2))  # of each corner's two displacements
     strains[:, 0, :, 0] = strains[:, 2, :, 1] = slopes[:, 0]
     strains[:, 1, :, 1] = strains[:, 2, :, 0] = slopes[:, 1]
-    by_unknown, unknowns = strains.reshape(-1, 3, 6), (2 * cells[..., None] + [0, 1]).reshape(-1, 6)
+    by_unknown, unknowns = (
+        strains.reshape(-1, 3, 6),
+        np.stack([2 * cells, 2 * cells + 1], 2).reshape(-1, 6),
+    )
     entries = areas[:, None, None] * by_unknown.transpose(0, 2, 1) @ STIFFNESS @ by_unknown
     places = (np.repeat(unknowns, 6, 1).ravel(), np.tile(unknowns, 6).ravel())
     matrix = sparse.csr_matrix((entries.ravel(), places))

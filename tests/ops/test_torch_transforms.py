@@ -12,6 +12,7 @@ import oracles
 import partition_oracles
 import slice_oracles
 from fredholm.ops.channels import mapped, normalised
+from fredholm.ops.partition.block import slice_block
 from fredholm.ops.partition.slices import pool, spread
 from fredholm.ops.registration import REVISION
 from fredholm.ops.spectral.layer import layer
@@ -34,6 +35,7 @@ GRID = fh.Grid((5, 4), rule="left")
 SPEC = grid_spec(BASIS._key, GRID, GRID._box, "evaluate")
 SPECS = (grid_spec(BASIS._key, GRID, GRID._box, "measure"), SPEC, "float32")
 SLICE_SHAPES = [(2, 2, 1, 5), (2, 4, 2)]  # of the keys and the matrix
+BLOCK_SHAPES = [(2, 3, 4), (1, 4), (3, 2, 2), (5, 3, 3), (4, 3), (3, 1)]
 MATRICES = (1, 2, 3, 3)
 gelu = torch.nn.functional.gelu
 
@@ -164,11 +166,12 @@ CASES = {
         slice_oracles.spread,
         [*SLICE_SHAPES, (2, 2, 4, 3)],
     ),
-    "normalised": (
-        normalised,
-        lambda u: (u - u.mean(1, True)) / (u.var(1, correction=0, keepdim=True) + 1e-5).sqrt(),
-        [(2, 3, 4)],
+    "slice_block": (
+        lambda u, w, *parameters: slice_block(u, w.exp(), *parameters)[0],
+        lambda u, w, *parameters: slice_oracles.block(w.exp(), u, *parameters),
+        BLOCK_SHAPES,
     ),
+    "normalised": (normalised, slice_oracles.normalised, [(2, 3, 4)]),
     "mapped": (lambda u, w: mapped(u, w, "float32"), lambda u, w: w @ u, [(2, 3, 4), (2, 3)]),
     "distances_1": partition("distances", 1),
     "distances_3": partition("distances", 3),
@@ -304,6 +307,8 @@ OPS = {
     "pool": ([*SLICE_SHAPES, (2, 2, 3, 5), (1, 5)], ["float32"]),
     "spread": ([*SLICE_SHAPES, (2, 2, 4, 3)], ["float32"]),
     "slices_backward": ([*SLICE_SHAPES, (2, 2, 3, 5), (2, 5), (2, 2, 4, 4)], [True, "float32"]),
+    "slice_block": (BLOCK_SHAPES, []),
+    "slice_block_backward": ([(2, 3, 4), (2, 3, 2, 2), *BLOCK_SHAPES], []),
     "normalised": ([(2, 3, 4)], []),
     "normalised_backward": ([(2, 3, 4), (2, 3, 4)], []),
     "mapped": ([(2, 3, 4), (5, 3)], ["float32"]),

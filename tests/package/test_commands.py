@@ -76,6 +76,7 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     assert searches - lacking == {"nearest, 100 points"}
     # The rows for meshes compare two of our own calls.
     lacking -= searches | {row["case"] for row in rows if row["group"] in ("growth", "sobolev")}
+    lacking -= {"300 points"}  # the mesh transformer's largest size, where plain torch has no room
     assert lacking == {"the same FNO after accelerate", "64 points, after accelerate", "6 points"}
     assert plot.read_bytes().startswith(b"\x89PNG")
 
@@ -130,6 +131,23 @@ def test_boundary_example_finds_the_harmonic_function_and_its_shape_gradient(tmp
     solution, gradient = map(float, re.findall(r"relative error (\S+)", result.stdout))
     assert solution < 5e-3 and gradient < 1e-2
     assert (tmp_path / "boundary.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plates_example_learns_from_generated_data(tmp_path):
+    result = run(EXAMPLES / "plates.py", "--samples", 60, "--epochs", 8, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert float(re.fullmatch(r"test error (\S+)", result.stdout.splitlines()[-1])[1]) < 0.2
+    assert (tmp_path / "plates.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plates_example_reads_a_file_and_names_what_is_wrong_with_one(tmp_path):
+    points = torch.rand(12, 50, 2, dtype=torch.float64)
+    data = {"points": points, "weights": torch.full((12, 50), 0.02), "stress": 1 + points[..., 0]}
+    options = ["--data", "plates.pt", "--model", "slices", "--epochs", 1]
+    torch.save(data, tmp_path / "plates.pt")
+    assert "test error" in run(EXAMPLES / "plates.py", *options, cwd=tmp_path).stdout
+    torch.save(data | {"points": points.mT}, tmp_path / "plates.pt")
+    assert "(12, 2, 50)" in run(EXAMPLES / "plates.py", *options, cwd=tmp_path).stderr
 
 
 def test_physics_example_learns_from_the_residual_alone(tmp_path):

@@ -76,6 +76,12 @@ def test_a_spectral_layer_does_not_wait(name, domain):
     assert waits_in(training_step(SPECTRAL[name](), DOMAINS[domain]())) == []
 
 
+@pytest.mark.parametrize("domain", DOMAINS)
+def test_a_mesh_transformer_does_not_wait(domain):
+    model = fh.nn.MeshTransformer(CHANNELS, 1, 8, dimension=2, n_layers=2, slices=4, heads=2)
+    assert waits_in(training_step(model, DOMAINS[domain]())) == []
+
+
 @pytest.mark.parametrize("query", DOMAINS)
 @pytest.mark.parametrize("domain", DOMAINS)
 @pytest.mark.parametrize("name", ["model", "integral"])

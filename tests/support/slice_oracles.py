@@ -18,7 +18,7 @@ def spread(keys, matrix, tokens):
 
 
 def normalised(u):
-    return functional.layer_norm(u.mT, u.shape[1:2]).mT
+    return (u - u.mean(1, keepdim=True)) / (u.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
 
 
 def attention(p, u, weights, at_query=None):
@@ -42,6 +42,18 @@ def attention(p, u, weights, at_query=None):
     tokens = (queries @ keys.mT / keys.shape[3] ** 0.5).softmax(3) @ values
     heads = torch.einsum("bnhg,bhgd->bnhd", shares_of(u if at_query is None else at_query), tokens)
     return functional.linear(heads.flatten(2), p.out_weight, p.out_bias).mT
+
+
+def block(weights, u, matrix, maps, biases, token_weight):
+    heads = len(matrix)
+    keys, values = ((m @ normalised(u)).unflatten(1, (heads, -1)) for m in maps[:2])
+    sums = pool(keys, matrix, values, weights.to(u))
+    means = sums[..., :-1] / (sums[..., -1:] + 1e-7 * sums[..., -1:].sum(2, keepdim=True))
+    q, k, v = functional.linear(means + biases[0].view(heads, 1, -1), token_weight).chunk(3, 3)
+    tokens = (q @ k.mT / q.shape[3] ** 0.5).softmax(3) @ v
+    u = u + maps[2] @ spread(keys, matrix, tokens).flatten(1, 2) + biases[1, :, None]
+    hidden = functional.gelu(maps[3] @ normalised(u) + biases[2, :, None])
+    return u + maps[4] @ hidden + biases[3, :, None]
 
 
 def transformer(model, u, points, weights):

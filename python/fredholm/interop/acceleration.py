@@ -47,7 +47,8 @@ def accelerate(model: Model) -> Model:
         warnings.warn("accelerate left these layers alone:\n  " + "\n  ".join(left), stacklevel=2)
     elif not found:
         warnings.warn(
-            f"accelerate found no neuraloperator layer and no Transolver in this {type(model).__name__}.",
+            "accelerate found no neuraloperator layer and no Transolver in this "
+            f"{type(model).__name__}.",
             stacklevel=2,
         )
     return model

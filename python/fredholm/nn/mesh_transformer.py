@@ -119,7 +119,7 @@ class MeshTransformer(nn.Module):
         width = check_count("hidden_channels", hidden_channels)
         if width % check_count("heads", heads) != 0:
             raise ValueError(
-                f"hidden_channels is {width}, which heads={heads} does not divide. Change one of them."
+                f"hidden_channels is {width}, which heads={heads} does not divide. Change either."
             )
         self.dimension = check_count("dimension", dimension)
         check_flag("scale_coordinates", scale_coordinates)

@@ -108,8 +108,8 @@ class SliceAttention(nn.Module):
             return transient(spread, keys, matrix, tokens, precision).flatten(1, 2)
 
     def _matrix(self) -> Tensor:
-        given = map(widened, (self.slice_weight, self.slice_bias, self.key_bias))
-        return slice_matrix(*given, widened(self.log_temperature).exp())
+        weight, bias, key_bias = map(widened, (self.slice_weight, self.slice_bias, self.key_bias))
+        return slice_matrix(weight, bias, key_bias, widened(self.log_temperature).exp())
 
 
 def slice_matrix(weight: Tensor, bias: Tensor, key_bias: Tensor, temperatures: Tensor) -> Tensor:

@@ -6,25 +6,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn import functional
 
 import fredholm as fh
-import slice_oracles
 from fredholm.ops import backend
 from fredholm.ops.partition.block import slice_block
 from oracles import assert_close, assert_matches
-
-
-def oracle(weights, u, matrix, maps, biases, token_weight):
-    heads, normalised = len(matrix), slice_oracles.normalised
-    keys, values = ((m @ normalised(u)).unflatten(1, (heads, -1)) for m in maps[:2])
-    sums = slice_oracles.pool(keys, matrix, values, weights.to(u))
-    means = sums[..., :-1] / (sums[..., -1:] + 1e-7 * sums[..., -1:].sum(2, keepdim=True))
-    q, k, v = functional.linear(means + biases[0].view(heads, 1, -1), token_weight).chunk(3, 3)
-    tokens = (q @ k.mT / math.sqrt(q.shape[3])).softmax(3) @ v
-    u = u + maps[2] @ slice_oracles.spread(keys, matrix, tokens).flatten(1, 2) + biases[1, :, None]
-    hidden = functional.gelu(maps[3] @ normalised(u) + biases[2, :, None])
-    return u + maps[4] @ hidden + biases[3, :, None]
+from slice_oracles import block as oracle
 
 
 def ours(weights, u, *parameters):

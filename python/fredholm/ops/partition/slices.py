@@ -54,7 +54,7 @@ class _Form(NamedTuple):
 
 
 class _Derivatives(NamedTuple):
-    """Flags, shapes or tensors. Those of the matrix and the weights are for each sample and head."""
+    """Flags, shapes or tensors. The matrix's and the weights' are for each sample and head."""
 
     tokens: Any = None
     values: Any = None

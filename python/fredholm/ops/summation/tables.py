@@ -111,7 +111,7 @@ class _Sampler:
 
 
 def surveyed(request: Request, highest: int) -> Survey | None:
-    """None if polynomials of the `highest` degree do not resolve the kernel in a table that fits."""
+    """None unless polynomials of the `highest` degree resolve the kernel in a table that fits."""
     sampler, d = _Sampler(request), request.kernel.dimension
     ranks = torch.zeros(len(offsets_in(d)), dtype=torch.int64, device="cpu")
     degree = _degree(sampler, highest) if sampler.nodes else 0
