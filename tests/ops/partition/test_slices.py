@@ -71,7 +71,7 @@ def test_strided_arguments_and_huge_logits(device):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("sizes", [(2, 2, 64, 16, 16, 150, 1), (1, 3, 19, 5, 9, 70, 1)])
+@pytest.mark.parametrize("sizes", [(2, 2, 48, 16, 16, 150, 1), (1, 3, 19, 5, 9, 70, 1)])
 def test_tensor_cores_round_a_little(sizes, precision, emulation):
     given = inputs(*sizes)
     assert assert_matches(ours(precision), ORACLE, given, torch.float32, "cpu", 1e-2) == {"native"}
