@@ -18,6 +18,8 @@
 #include "partition/slices_args.h"
 #include "solver/args.h"
 #include "spectral/args.h"
+#include "spectral/gridding_args.h"
+#include "spectral/sphere_args.h"
 #include "summation/args.h"
 
 // An Array is None, or anything with a data_ptr() method.

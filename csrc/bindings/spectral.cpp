@@ -1,4 +1,4 @@
-// The spectral kernels' Python signatures. Tuples hold the fields of spectral/args.h in order.
+// The spectral kernels' Python signatures. Tuples hold the fields of their structs in order.
 #include <vector>
 
 #include "bindings/call.h"
@@ -9,6 +9,9 @@ namespace {
 using AxisFields = std::tuple<Array, Index, Index, Index, Index, bool>;
 using MatrixFields = std::tuple<Array, Index, Index, bool>;
 using WaveletFields = std::tuple<Array, int, int, int>;
+using FamilyFields = std::tuple<int, WaveletFields, int, int>;
+using MeridianFields =
+    std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index, bool>;
 using LayerFields = std::tuple<Array, Array, Array, Array, Array, AxisFields, Index, Index, Index,
                                Index, int, double>;
 using MlpFields = std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index,
@@ -79,23 +82,31 @@ void mlp_backward(const Call& call, const MlpFields& fields, Array u, Array w1, 
 }
 
 void scattered(const Call& call, Array in, Array out, Array points, Index meshes, Index rows,
-               Index count, bool expand, int family, const WaveletFields& wavelet,
-               const std::vector<int>& modes, const std::vector<int>& orders) {
-  Scattered args{in,
-                 out,
-                 points,
-                 meshes,
-                 rows,
-                 count,
-                 expand,
-                 static_cast<Family>(family),
-                 make<Wavelet>(wavelet),
-                 checked_rank(modes.size())};
+               Index count, bool expand, const std::vector<FamilyFields>& axes) {
+  Scattered args{in, out, points, meshes, rows, count, expand, checked_rank(axes.size())};
   for (int a = 0; a < args.rank; ++a) {
-    args.modes[a] = modes[a];
-    args.orders[a] = orders.at(a);
+    const auto& [family, wavelet, modes, order] = axes[a];
+    args.families[a] = static_cast<Family>(family);
+    args.wavelets[a] = make<Wavelet>(wavelet);
+    args.modes[a] = modes;
+    args.orders[a] = order;
   }
   invoke(call, args);
+}
+
+void gridding(const Call& call, Array values, Array grid, Array places, Array order, Array starts,
+              Array window, Index meshes, Index rows, Index count, int terms, bool interpolate,
+              const std::vector<std::pair<int, int>>& axes) {
+  Gridding args{values, grid, places, order, starts,      window,
+                meshes, rows, count,  terms, interpolate, checked_rank(axes.size()),
+                {}};
+  for (int a = 0; a < args.rank; ++a)
+    args.axes[a] = {axes[a].first, static_cast<Ends>(axes[a].second)};
+  invoke(call, args);
+}
+
+void meridians(const Call& call, const MeridianFields& fields) {
+  invoke(call, make<Meridians>(fields));
 }
 
 }  // namespace
@@ -109,6 +120,8 @@ void bind_spectral(pybind11::module_& module) {
   module.def("mlp", &mlp);
   module.def("mlp_backward", &mlp_backward);
   module.def("scattered", &scattered);
+  module.def("gridding", &gridding);
+  module.def("meridians", &meridians);
 }
 
 }  // namespace fredholm

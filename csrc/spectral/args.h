@@ -130,7 +130,7 @@ struct MlpBackward {
   Array grad_u, grad_weight1, grad_bias1, grad_weight2, grad_bias2;
 };
 
-// In the order of Family.code in bases/.
+// A basis names these by its `_code`.
 enum class Family : std::uint8_t { kFourier, kCosine, kSine, kLegendre, kWavelet };
 
 // A mother wavelet on [start, start + support), piecewise linear in `resolution` cells per unit.
@@ -142,7 +142,7 @@ struct Wavelet {
 };
 
 // out[b, r, k] = sum_p in[b, r, p] phi_k(points[b, p]), or with `expand` the transpose. phi_k is a
-// product over the axes of the family's functions on [0, 1], differentiated orders[axis] times.
+// product over the axes of their families' functions on [0, 1], differentiated orders[axis] times.
 struct Scattered {
   Array in, out;
   Array points;  // (meshes, count, rank)
@@ -150,9 +150,9 @@ struct Scattered {
   Index rows = 0;
   Index count = 0;
   bool expand = false;
-  Family family = Family::kFourier;
-  Wavelet wavelet;
   int rank = 0;
+  Family families[kMaxAxes] = {};
+  Wavelet wavelets[kMaxAxes] = {};
   int modes[kMaxAxes] = {};
   int orders[kMaxAxes] = {};
 

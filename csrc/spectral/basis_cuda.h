@@ -25,6 +25,7 @@ struct LegendreSteps {
   LegendreStep* steps[kMaxAxes];
 
   FH_DEVICE void operator()(Index axis) const {
+    if (steps[axis] == nullptr) return;
     const LegendreRecurrence<double> rule{s.orders[axis]};
     for (int k = rule.order + thread_index(); k < s.modes[axis]; k += kThreads) {
       steps[axis][k] = {rule.forward(k), rule.backward(k), rule.norm(k)};
@@ -48,13 +49,13 @@ struct Basis {
       const bool fits = s.rank > 1 && cache_rows + s.modes[a] <= room / kPitch<T>;
       cached[a] = fits ? cache_rows : -1;
       if (fits) cache_rows += s.modes[a];
-      if (s.family == Family::kLegendre) steps[a] = context.take<LegendreStep>(s.modes[a]);
+      if (s.families[a] == Family::kLegendre) steps[a] = context.take<LegendreStep>(s.modes[a]);
     }
   }
 
   // Fills the workspace. It comes before any kernel that uses the basis.
   void prepare(const Context& context) const {
-    if (s.family != Family::kLegendre) return;
+    if (!steps[0] && !steps[1] && !steps[2] && !steps[3]) return;
     launch(context, LegendreSteps{s, {steps[0], steps[1], steps[2], steps[3]}}, s.rank, 0);
   }
 
@@ -87,13 +88,13 @@ struct Basis {
 
   // out[i * kPitch] = function first + i of an axis at x, for i < count.
   FH_DEVICE void evaluate(T* out, int axis, T x, int first, int count) const {
-    if (s.family == Family::kLegendre) return evaluate_legendre(out, axis, x, first, count);
+    if (s.families[axis] == Family::kLegendre) return evaluate_legendre(out, axis, x, first, count);
 #pragma unroll 1
     for (int k = first; k < first + count; ++k, out += kPitch<T>) {
-      if (s.family == Family::kWavelet) {
-        *out = wavelet_value<T>(s.wavelet, k, s.orders[axis], x);
+      if (s.families[axis] == Family::kWavelet) {
+        *out = wavelet_value<T>(s.wavelets[axis], k, s.orders[axis], x);
       } else {
-        const Wave<T> wave(s.family, k, s.orders[axis]);
+        const Wave<T> wave(s.families[axis], k, s.orders[axis]);
         *out = wave.amplitude * cosine_wave(wave.half_cycles, x, wave.quarter_turns);
       }
     }

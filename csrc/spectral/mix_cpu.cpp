@@ -3,14 +3,13 @@
 // Vectors run along the modes, so no size of the matrices needs padding. A worker packs b, and a
 // strip of a at a time, for a few vectors of modes. That turns their long strides into consecutive
 // memory and splits complex numbers into a real and an imaginary vector.
+#include "cpu/caches.h"
 #include "cpu/parallel.h"
 #include "cpu/tile.h"
 #include "spectral/args.h"
 
 namespace fredholm::FH_ISA {
 namespace {
-
-constexpr Index kPackedBytes = Index{448} * 1024;
 
 // kParts is 1 for real numbers and 2 for complex ones.
 template <class T, int kParts>
@@ -125,7 +124,7 @@ struct Mixer {
     const Index a_panel = panel_size(kRows, m.depth);
     const Index b_panel = panel_size(m.columns, m.depth);
     const Index bytes = (a_panel + b_panel) * Index{sizeof(T)};
-    const Index block = smaller(larger(1, kPackedBytes / bytes), 16);
+    const Index block = smaller(larger(1, second_level_bytes() * 7 / 16 / bytes), 16);
     const int workers =
         count_workers(context, vectors, m.rows * m.columns * m.depth * length * kParts);
     const PerWorker<T> packed(context, workers, block * (a_panel + b_panel));

@@ -75,15 +75,15 @@ struct BasisTile {
     for (int a = 0; a < s.rank; out += s.modes[a++] * kPoints) {
       double x[kPoints] = {};
       for (Index p = 0; p < count; ++p) x[p] = points[p * s.rank + a];
-      if (s.family == Family::kLegendre) {
+      if (s.families[a] == Family::kLegendre) {
         fill_legendre(out, s.modes[a], s.orders[a], x);
-      } else if (s.family == Family::kWavelet) {
+      } else if (s.families[a] == Family::kWavelet) {
         for (Index i = 0; i < s.modes[a] * kPoints; ++i) {
-          out[i] = wavelet_value<T>(s.wavelet, static_cast<int>(i / kPoints), s.orders[a],
+          out[i] = wavelet_value<T>(s.wavelets[a], static_cast<int>(i / kPoints), s.orders[a],
                                     x[i % kPoints]);
         }
       } else {
-        fill_waves(out, s.family, s.modes[a], s.orders[a], x);
+        fill_waves(out, s.families[a], s.modes[a], s.orders[a], x);
       }
     }
   }

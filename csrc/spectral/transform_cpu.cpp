@@ -6,6 +6,7 @@
 //
 // Vectors run across the axis being summed, so a mode count needs no padding. The last axis is
 // contiguous: projection transposes a tile of rows first, and expansion runs vectors along it.
+#include "cpu/caches.h"
 #include "cpu/parallel.h"
 #include "cpu/tile.h"
 #include "spectral/axis_cpu.h"
@@ -17,7 +18,6 @@ constexpr Index kDepth = 64;      // folded nodes per tile; also bounds the leng
 constexpr Index kColumns = 128;   // columns per tile on a leading axis
 constexpr Index kRows = 32;       // rows per tile on the last axis
 constexpr Index kSegment = 1024;  // nodes per tile when expanding the last axis
-constexpr Index kCached = 32768;  // numbers in a worker's intermediate
 
 template <class T>
 Index scratch_size(const Step& step) {
@@ -171,8 +171,9 @@ void transform(const Transform& t, Context& context) {
   }
   const int workers = count_workers(context, context.threads, operations);
   const bool by_planes = t.rank > 1 && (t.planes % workers == 0 || t.planes >= 8 * Index{workers});
+  const Index cached = second_level_bytes() / 8 / Index{sizeof(T)};  // in a worker's intermediate
   const Index group =
-      by_planes ? smaller(larger(1, kCached / between), ceil_div(t.planes, workers)) : t.planes;
+      by_planes ? smaller(larger(1, cached / between), ceil_div(t.planes, workers)) : t.planes;
   const PerWorker<T> scratch(context, workers, scratch_count);
   const Index buffer_size = round_up(group * between, 16);
   const PerWorker<T> buffers(context, by_planes ? workers : 1, (t.rank > 2 ? 2 : 1) * buffer_size);

@@ -1,7 +1,7 @@
 """Fused PyTorch ops for learning maps between functions."""
 
 from . import bases, interop, kernels, nn
-from .domains import Domain, Grid, Points, Sharded, collate, integrate, quadrature_nodes
+from .domains import Domain, Grid, Points, Sharded, Sphere, collate, integrate, quadrature_nodes
 from .nn.certificates import Certificate, certify
 from .ops import (
     Holder,
@@ -40,6 +40,7 @@ __all__ = [
     "Sharded",
     "Sobolev",
     "Solution",
+    "Sphere",
     "analyze",
     "bases",
     "blend",

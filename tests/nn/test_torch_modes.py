@@ -42,6 +42,7 @@ OF_EACH_CLASS = [
     *("neural_operator", "attention", "equation", "mixture", "deep_sets", "leray_schauder"),
     *("gavurin", "taylor", "invertible_lifted_chain", "invertible_volterra_linear"),
     *("invertible_contractive_hammerstein", "injectivized", "atlas", "flow"),
+    "mesh_transformer",
 ]
 
 

@@ -11,10 +11,10 @@ from ..domains import Domain
 from ..domains.checks import check_count, check_real, holds
 from ..domains.domain import check_function, check_one_mesh
 from ..domains.stored import StoredFunctions
-from .basis import Basis
+from .basis import ValuedBasis
 
 
-class Custom(Basis):
+class Custom(ValuedBasis):
     """Any `size` functions on any domain, in any dimension. `.shape` is (size,).
 
     Args:
@@ -91,8 +91,22 @@ class Custom(Basis):
     def _default_domain(self, u: Tensor) -> Domain:
         return super()._default_domain(u) if self.samples is None else self.samples.own_domain()
 
+    @property
+    def _dimension(self) -> int | None:  # type: ignore[override]
+        stored = None if self.samples is None else self.samples.domain
+        return None if stored is None else stored._dimension
+
+    def _sampled(self, domain: Domain, like: Tensor) -> Tensor | None:
+        if self.samples is None:
+            return None
+        if self.samples.values.device != like.device:
+            raise ValueError(
+                f"the basis is on {self.samples.values.device} but the function is on "
+                f"{like.device}. Move the basis with .to(device)."
+            )
+        return self.samples.on(domain, len(like)).flatten(2).to(like.dtype)
+
     def _evaluate(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """`function` at (meshes, n, d), as (meshes, size, n)."""
         assert self.function is not None
         values = call_at_coordinates(self, partial(call_on_copies, self.function), [x], [], dtype)
         check_real("the result of the basis's function", values)

@@ -19,6 +19,7 @@ class Legendre(ProductBasis):
     """
 
     _name, _code = "legendre", 3
+    _alternates = True
 
     def _values(self, axis: int, x: Tensor, order: int = 0) -> Tensor:
         t = 2 * x - 1

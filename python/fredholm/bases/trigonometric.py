@@ -63,6 +63,7 @@ class Fourier(Trigonometric):
     """
 
     _name, _code, _rule = "fourier", 0, "left"
+    _is_periodic = True
 
     def _functions(self, modes: int) -> int:
         return 2 * (modes // 2) + 1
@@ -92,44 +93,57 @@ class Sine(Trigonometric):
     """
 
     _name, _code, _rule = "sine", 2, "midpoint"
+    _is_square = False  # its last function is at the Nyquist frequency
 
     def _frequencies(self, k: Tensor) -> tuple[Tensor, Tensor]:
         return k + 1, k >= 0
 
 
-def spectrum_key(sizes: Sequence[int], lowest: Sequence[int], variant: str) -> str:
-    return " ".join(
-        ["spectrum", ",".join([f"{n}" for n in sizes]), ",".join([f"{k}" for k in lowest]), variant]
-    )
+def spectrum_key(
+    sizes: Sequence[int], lowest: Sequence[int], variant: str, periods: Sequence[int] = ()
+) -> str:
+    listed = [",".join([f"{n}" for n in numbers]) for numbers in (sizes, lowest, periods)]
+    return " ".join(["spectrum", *listed[:2], variant, listed[2]]).rstrip()
 
 
 class Spectrum(Trigonometric):
     """exp(-2 pi i k x) for consecutive k from `lowest` on each axis. Not a public basis.
 
     Coefficients get a last axis for their real and imaginary parts. The last grid axis starts at
-    k = 0, and synthesis doubles its other modes, which stand for their conjugates too. Variants:
-    "masked" drops modes at the Nyquist frequency as real bases do, "whole" drops none, and "edge"
-    drops none and counts the last mode once, being a grid's Nyquist mode.
+    k = 0, and synthesis doubles its other modes, which stand for their conjugates too.
+
+    Args:
+        variant: "masked" drops modes at the Nyquist frequency as real bases do. "leading" does so
+            too but doubles none, for axes before the last. "whole" drops none. "edge" drops none
+            and counts the last mode once, being a grid's Nyquist mode.
+        periods: of the leading axes, if k is taken modulo those. A mode is then dropped if that
+            leaves it beyond the grid, as when an FFT of that length is cut off.
     """
 
     _name = "spectrum"
+    _is_complex = True
 
-    def __init__(self, sizes: Sequence[int], lowest: str, variant: str) -> None:
+    def __init__(self, sizes: Sequence[int], lowest: str, variant: str, periods: str = "") -> None:
         super().__init__(sizes)
         self.lowest = [int(k) for k in lowest.split(",")]
         self.variant = variant
+        self.periods = [int(n) for n in periods.split(",") if n]
 
     def _cycles(self, axis: int) -> Tensor:
-        return torch.arange(self.shape[axis], device="cpu") + self.lowest[axis]
+        cycles = torch.arange(self.shape[axis], device="cpu") + self.lowest[axis]
+        return cycles % self.periods[axis] if axis < len(self.periods) else cycles
 
     def _values(self, axis: int, x: Tensor, order: int = 0) -> Tensor:
         return torch.exp(-2j * math.pi * (x[..., None] * self._cycles(axis)).remainder(1))
 
     def _gains(self, axis: int, rule: str | None, nodes: int, measuring: bool) -> Tensor:
         gains = torch.ones(self.shape[axis], dtype=torch.float64, device="cpu")
-        if not measuring and axis == len(self.shape) - 1:
+        if axis < len(self.periods):
+            gains *= self._cycles(axis) < nodes
+        if not measuring and axis == len(self.shape) - 1 and self.variant != "leading":
             gains[1 : -1 if self.variant == "edge" else None] = 2
-        if measuring and self.variant == "masked" and rule not in (None, *POLYNOMIAL_RULES):
+        is_masked = self.variant in ("masked", "leading")
+        if measuring and is_masked and rule not in (None, *POLYNOMIAL_RULES):
             gains *= 2 * self._cycles(axis).abs() < cell_count(str(rule), nodes)
         return gains
 

@@ -30,17 +30,23 @@ class Wavelet(ProductBasis):
     _name, _code, _rule = "wavelet", 4, "left"
 
     def __init__(self, modes: int | Sequence[int], wavelet: str = "db2") -> None:
-        super().__init__(modes)
         if wavelet not in _NAMES:
             raise ValueError(
                 f"wavelet is {wavelet!r}, but it must name an orthogonal wavelet: 'haar', 'db1' to "
                 "'db38', 'sym2' to 'sym20' or 'coif1' to 'coif17'."
             )
         self.wavelet = wavelet
-        self._key = self._key and f"{self._key} {wavelet}"
+        super().__init__(modes)
 
     def extra_repr(self) -> str:
         return f"{self.modes}, wavelet={self.wavelet!r}"
+
+    @property
+    def _filter(self) -> str:  # type: ignore[override]
+        return self.wavelet
+
+    def _key_for(self, sizes: Sequence[int]) -> str:
+        return f"{super()._key_for(sizes)} {self.wavelet}"
 
     def _values(self, axis: int, x: Tensor, order: int = 0) -> Tensor:
         count = self.shape[axis]

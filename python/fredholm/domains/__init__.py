@@ -6,5 +6,15 @@ from .grid import Grid
 from .node_count import quadrature_nodes
 from .points import Points
 from .sharded import Sharded
+from .sphere import Sphere
 
-__all__ = ["Domain", "Grid", "Points", "Sharded", "collate", "integrate", "quadrature_nodes"]
+__all__ = [
+    "Domain",
+    "Grid",
+    "Points",
+    "Sharded",
+    "Sphere",
+    "collate",
+    "integrate",
+    "quadrature_nodes",
+]

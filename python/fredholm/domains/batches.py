@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from .arrays import copied
-from .grid import Grid
+from .domain import Domain
 from .points import Points, padded_stack
 
 
@@ -40,7 +40,7 @@ def _fields(column: Sequence[Any], path: str) -> dict[Any, list[Any]] | None:
             return set(item)
         if isinstance(item, tuple | list):
             return f"{len(item)} entries"
-        return "a domain" if isinstance(item, Points | Grid) else "a plain value"
+        return "a domain" if isinstance(item, Domain) else "a plain value"
 
     first = column[0]
     for index, item in enumerate(column):
@@ -74,7 +74,7 @@ def _joined(column: Sequence[Any], path: str, counts: list[list[int]]) -> Any:
         return tuple(parts.values()) if isinstance(first, tuple) else list(parts.values())
     if all(isinstance(item, Points) for item in column):
         return Points.stack(column)
-    if isinstance(first, Points | Grid):
+    if isinstance(first, Domain):
         for index, item in enumerate(column):
             if item != first:
                 raise ValueError(

@@ -127,6 +127,12 @@ def real_part(value: Any) -> Any:
     return value.real if is_complex else value
 
 
+def is_exporting_to_onnx() -> bool:
+    """Then only standard operators may run, and tables become constants."""
+    is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return is_traced and torch.onnx.is_in_onnx_export()
+
+
 def holds(condition: Tensor) -> bool | None:
     """Whether `condition` is true everywhere, or None where values cannot be read."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

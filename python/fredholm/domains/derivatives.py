@@ -1,45 +1,42 @@
 """Partial derivatives on grids."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .grid import Grid
-from .rules import POLYNOMIAL_RULES
-from .stencils import apply_local, barycentric_weights, local_weights
+from .stencils import Axis, apply_local, barycentric_weights, local_weights
 from .tiles import map_tiles
 
 
-def grid_derivative(u: Tensor, grid: Grid, exponents: tuple[int, ...]) -> Tensor:
-    for axis, order in enumerate(exponents):
+def grid_derivative(u: Tensor, axes: Sequence[Axis], exponents: tuple[int, ...]) -> Tensor:
+    for place, (axis, order) in enumerate(zip(axes, exponents, strict=True), 2):
         if order == 0:
             continue
-        if grid.rule != "left" and grid.shape[axis] <= order:
+        if axis.rule != "left" and axis.size <= order:
             raise ValueError(
-                f"domain has shape {grid.shape}, but a derivative of order {order} needs more than "
-                f"{order} nodes on every axis. Refine the grid or lower the order."
+                f"domain has shape {tuple(u.shape[2:])}, but a derivative of order {order} needs "
+                f"more than {order} nodes on every axis. Refine the grid or lower the order."
             )
-        low, high = grid.bounds[axis]
-        u = _along_axis(u.movedim(2 + axis, -1), grid, axis, order).movedim(-1, 2 + axis)
-        u = u / (high - low) ** order
+        u = _along_axis(u.movedim(place, -1), axis, order).movedim(-1, place)
+        u = u / (axis.high - axis.low) ** order
     return u
 
 
-def _along_axis(u: Tensor, grid: Grid, axis: int, order: int) -> Tensor:
-    count = grid.shape[axis]
-    nodes = grid._axis(axis, u.device)
-    if grid.rule == "left":
+def _along_axis(u: Tensor, axis: Axis, order: int) -> Tensor:
+    count, nodes = axis.size, axis.nodes(u.device)
+    if axis.rule == "left":
         frequency = torch.arange(count // 2 + 1, dtype=u.dtype, device=u.device)
         if order % 2 == 1:  # odd derivatives of the Nyquist cosine vanish at the nodes
             frequency = torch.where(2 * frequency == count, 0, frequency)
         return torch.fft.irfft(
             torch.fft.rfft(u) * ((2 * math.pi * frequency) ** order * 1j**order), count
         )
-    if grid.rule not in POLYNOMIAL_RULES:
-        return apply_local(u, *local_weights(grid, axis, nodes, order + 4, order))
+    if not axis.is_global:
+        return apply_local(u, *local_weights(axis, nodes, order + 4, order))
     for _ in range(order):
-        u = _polynomial_slope(u, nodes, barycentric_weights(grid, axis, u.device))
+        u = _polynomial_slope(u, nodes, barycentric_weights(axis, u.device))
     return u
 
 

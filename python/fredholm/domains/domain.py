@@ -1,6 +1,7 @@
 """What grids and scattered points have in common."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,9 +12,14 @@ from .rounding import Rounding
 
 ORDINARY_VOLUME = 1e12  # between it and its inverse, float32 has room for the weights
 
+Sums = list[list[tuple[int, ...]]]  # of partial derivatives, each given by its order on every axis
+# (values, indices, weights), as `plain_gather` in fitting/stencils.py has them. Ops pass a native
+# one, which this package may not call by itself.
+Gather = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 
 class Domain:
-    """Weighted points: `Grid` and `Points`, which are immutable pytrees, or `Sharded`.
+    """Weighted points: `Grid`, `Sphere` and `Points`, which are immutable pytrees, or `Sharded`.
 
     Attributes:
         points: (n, d) in row-major order, or (batch, n, d).
@@ -29,8 +35,14 @@ class Domain:
         weights: Tensor
         _dimension: int
         _box: str  # `bounds` as text, for the ops
+        _options: str  # if it is fixed: all that describes it beside its kind and its shape
 
+    # Ops ask these and the methods below, and never for the class.
     _is_sharded = False
+    _is_fixed = False  # whether it is described by plain data, so that tables for it can be cached
+    _is_fitted = True  # whether its stencils come from a search, rather than from matrices
+    _has_circles = False  # whether it is a grid of latitudes and longitudes
+    _rules: tuple[str, ...] = ()  # of its axes, if it is their product on its bounds
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(self, "_box"):  # which is set last
@@ -47,6 +59,37 @@ class Domain:
 
     def _coordinates(self, like: Tensor) -> Tensor:
         """(1 or batch, n, d), in the working precision of `like` and on its device."""
+        raise NotImplementedError
+
+    def _own_points(self, device: torch.device) -> Tensor:
+        """`_coordinates` at their own precision. An absent point takes a present one's place."""
+        raise NotImplementedError
+
+    def _precise_points(self, device: torch.device) -> Tensor:
+        return self._own_points(device).double()
+
+    def _presence(self) -> Tensor | None:
+        """(1 or batch, n), or None if no point can be absent."""
+        return None
+
+    def _normals(self, device: torch.device) -> Tensor | None:
+        """Like `_own_points`, if it has any."""
+        return None
+
+    def _leaves(self) -> list[Tensor]:
+        """The tensors that it holds: its points, its weights and any normals, or none."""
+        return []
+
+    def _interpolated(self, u: Tensor, query: "Domain", gather: Gather) -> Tensor:
+        """u at the query's points, which may be flattened."""
+        raise NotImplementedError
+
+    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
+        """As (batch, channels, sums, n)."""
+        raise NotImplementedError
+
+    def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """For a checkpoint: its plain settings, and its tensors."""
         raise NotImplementedError
 
     def _rounding(self) -> Rounding:
@@ -148,6 +191,19 @@ def check_same_space(domain: Domain, query: Domain, sharded: bool = False) -> No
 def check_query(u: Tensor, domain: Domain, query: Domain, sharded: bool = False) -> None:
     check_same_space(domain, query, sharded)
     query._check_serves(u, "u", "query")
+
+
+def interpolate(u: Tensor, domain: Domain, query: Domain, gather: Gather) -> Tensor:
+    """`fh.resample`."""
+    check_function(u, domain)
+    check_query(u, domain, query)
+    if query is domain or (query._is_fixed and query == domain):
+        return u
+    if u.numel() == 0 and 0 in u.shape[:2]:
+        return u.reshape(*u.shape[:2], *query.shape)
+    with torch.autocast(u.device.type, enabled=False):
+        out = domain._interpolated(widened(u), query, gather)
+    return query._masked(out.reshape(*u.shape[:2], *query.shape)).to(u.dtype).contiguous()
 
 
 def integrate(u: Tensor, domain: Domain) -> Tensor:

@@ -21,7 +21,9 @@ from .checks import (
     widened,
     working_dtype,
 )
-from .domain import Domain, box_from_key, box_key
+from .domain import Domain, Gather, Sums, box_from_key, box_key
+from .fitting.first_format import linear_fit
+from .fitting.stencils import differentiated, interpolated
 from .normals import mesh_normals
 from .rounding import Rounding, points_rounding
 from .samples import sample_weights
@@ -250,6 +252,30 @@ class Points(Domain):
 
     def _coordinates(self, like: Tensor) -> Tensor:
         return self._finite_points().to(working_dtype(like.dtype))
+
+    def _own_points(self, device: torch.device) -> Tensor:
+        return self._finite_points()
+
+    def _presence(self) -> Tensor:
+        return self._present()
+
+    def _normals(self, device: torch.device) -> Tensor | None:
+        return (
+            self.normals if self.normals is None or self.normals.dim() == 3 else self.normals[None]
+        )
+
+    def _interpolated(self, u: Tensor, query: Domain, gather: Gather) -> Tensor:
+        at = query._precise_points(u.device)
+        if self._has_first_fit:
+            return linear_fit(u, self, at)
+        return interpolated(u, self, query, at, gather)
+
+    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
+        return differentiated(u, self, sums, gather)
+
+    def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        settings = {"bounds": self.bounds, "has_first_fit": self._has_first_fit}
+        return settings, dict(zip(("points", "weights", "normals"), self._leaves(), strict=False))
 
     def _rounding(self) -> Rounding:
         if self._decided is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from .collectives import broadcast, summed
-from .domain import Domain
+from .domain import Domain, Gather, Sums
 from .points import Points, unchecked_points
 from .rounding import Rounding
 
@@ -31,7 +31,7 @@ class Sharded(Domain):
         if not isinstance(local, Points):
             raise TypeError(
                 f"local is a {type(local).__name__}, but it must be fh.Points. For a part of a "
-                "Grid, pass the same rows of its points and weights."
+                "Grid or a Sphere, pass the same rows of its points and weights."
             )
         if not dist.is_initialized():
             raise RuntimeError(
@@ -66,6 +66,20 @@ class Sharded(Domain):
 
     def _coordinates(self, like: Tensor) -> Tensor:
         return self.local._coordinates(like)
+
+    def _own_points(self, device: torch.device) -> Tensor:
+        return self.local._own_points(device)
+
+    def _presence(self) -> Tensor:
+        return self.local._present()
+
+    def _leaves(self) -> list[Tensor]:
+        return self.local._leaves()
+
+    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
+        values, whole = self._fetched(u, range(len(self._counts)))
+        parts = whole._differentiated(values, sums, gather).split(self._counts, 3)
+        return parts[dist.get_rank(self.group)]
 
     def _rounding(self) -> Rounding:
         return self.local._rounding()

@@ -5,44 +5,58 @@ Clenshaw-Curtis nodes, and the cubic through the nearest four nodes on the other
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .grid import Grid
+from .domain import Domain
 from .rules import POLYNOMIAL_RULES, cell_count
 
 
-def is_global(grid: Grid) -> bool:
-    """Whether the interpolant reads every node of an axis."""
-    return grid.rule == "left" or grid.rule in POLYNOMIAL_RULES
+class Axis(NamedTuple):
+    rule: str
+    size: int
+    low: float
+    high: float
+    unit: Domain  # the same rule on [0, 1]
+
+    @property
+    def is_global(self) -> bool:
+        """Whether the interpolant reads every node."""
+        return self.rule == "left" or self.rule in POLYNOMIAL_RULES
+
+    def nodes(self, device: torch.device) -> Tensor:
+        """On [0, 1], in float64."""
+        return self.unit._precise_points(device).flatten()
 
 
-def barycentric_weights(grid: Grid, axis: int, device: torch.device) -> Tensor:
-    nodes = grid._axis(axis, device)
+def barycentric_weights(axis: Axis, device: torch.device) -> Tensor:
+    nodes = axis.nodes(device)
     index = torch.arange(len(nodes), device=device)
-    if grid.rule == "gauss":
-        size = (nodes * (1 - nodes) * grid._axis(axis, device, "weights")).sqrt()
+    if axis.rule == "gauss":
+        size = (nodes * (1 - nodes) * axis.unit._measure(nodes).flatten()).sqrt()
     else:
         size = torch.where((index == 0) | (index == len(nodes) - 1), 0.5, torch.ones_like(nodes))
     return size * (1 - 2 * (index % 2))
 
 
-def global_weights(grid: Grid, axis: int, x: Tensor) -> Tensor:
+def dense_weights(axis: Axis, x: Tensor) -> Tensor:
     """The weight of every node at `x` in the unit interval: (*x.shape, nodes), in float64."""
-    count = grid.shape[axis]
-    if grid.rule == "left":
-        return _dirichlet_weights(x, count)
-    offsets = x[..., None] - grid._axis(axis, x.device)
+    if axis.rule == "left":
+        return periodic_weights(x, axis.size)
+    if not axis.is_global:
+        return x.new_zeros(*x.shape, axis.size).scatter(-1, *local_weights(axis, x))
+    offsets = x[..., None] - axis.nodes(x.device)
     # The barycentric formula times the offset from the nearest node, which removes its pole.
     nearest = offsets.abs().argmin(-1, keepdim=True)
-    is_nearest = torch.arange(count, device=x.device) == nearest
+    is_nearest = torch.arange(axis.size, device=x.device) == nearest
     ratios = offsets.gather(-1, nearest) / torch.where(is_nearest, 1, offsets)
-    terms = barycentric_weights(grid, axis, x.device) * torch.where(is_nearest, 1, ratios)
+    terms = barycentric_weights(axis, x.device) * torch.where(is_nearest, 1, ratios)
     return terms / terms.sum(-1, keepdim=True)
 
 
-def _dirichlet_weights(x: Tensor, count: int) -> Tensor:
+def periodic_weights(x: Tensor, count: int) -> Tensor:
     """As a sum of waves. The closed form is 0 / 0 at a node, and its derivatives cancel nearby."""
     if x.numel() == 0:  # which the FFT refuses
         return x[..., None].expand(*x.shape, count)
@@ -53,14 +67,12 @@ def _dirichlet_weights(x: Tensor, count: int) -> Tensor:
     return torch.fft.irfft(torch.complex(phase.cos(), phase.sin() * (2 * cycles != count)), count)
 
 
-def local_weights(
-    grid: Grid, axis: int, x: Tensor, width: int = 4, order: int = 0
-) -> tuple[Tensor, Tensor]:
+def local_weights(axis: Axis, x: Tensor, width: int = 4, order: int = 0) -> tuple[Tensor, Tensor]:
     """The indices and weights, (*x.shape, width), of derivative `order` of the local polynomial."""
-    count = grid.shape[axis]
-    cells = cell_count(grid.rule, count)
+    count = axis.size
+    cells = cell_count(axis.rule, count)
     width = min(width, count)
-    position = x * cells - (0.5 if grid.rule == "midpoint" else 0.0)
+    position = x * cells - (0.5 if axis.rule == "midpoint" else 0.0)
     first = (position.detach().nan_to_num() + 1 - width / 2).floor().clamp(0, count - width)
     t = position - first
     weights = []

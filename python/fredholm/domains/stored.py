@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from .constants import isolated
-from .domain import Domain
+from .domain import Domain, interpolate
 from .fitting.meshes import is_readable
+from .fitting.stencils import plain_gather
+from .fixed import KINDS
 from .grid import Grid
-from .interpolation import interpolate
 from .points import Points
 
 
@@ -76,21 +77,9 @@ class DomainKeeper(nn.Module):
         domain = self.domain
         if domain is None:
             return
-        if isinstance(domain, Grid):
-            settings = {"shape": domain.shape, "rule": domain.rule, "bounds": domain.bounds}
-            fields = {"settings": encoded(settings)}
-        else:
-            assert isinstance(domain, Points)
-            # Copies, or safetensors would drop them wherever a shared module appears again.
-            fields = {
-                "settings": encoded(
-                    {"bounds": domain.bounds, "has_first_fit": domain._has_first_fit}
-                ),
-                "points": domain.points.clone(),
-                "weights": domain.weights.clone(),
-            }
-            if isinstance(domain, Points) and domain.normals is not None:
-                fields["normals"] = domain.normals.clone()
+        settings, tensors = domain._stored()
+        # Copies, or safetensors would drop them wherever a shared module appears again.
+        fields = {"settings": encoded(settings)} | {name: t.clone() for name, t in tensors.items()}
         destination.update({f"{prefix}domain.{name}": field for name, field in fields.items()})
 
 
@@ -108,6 +97,8 @@ def take_domain(state_dict: dict[str, Tensor], prefix: str) -> Domain | None:
         settings = decoded(f"{start}settings", fields["settings"])
     else:
         settings = _settings_of_first_format(start, fields)
+    if "kind" in settings:
+        return KINDS[settings["kind"]]._described(tuple(settings["shape"]), settings["options"])
     if "rule" in settings:
         return Grid(**settings)
     is_first = settings.pop("has_first_fit", True)  # as in each checkpoint that does not say
@@ -157,7 +148,8 @@ class StoredFunctions(DomainKeeper):
     def on(self, query: Domain, batch: int) -> Tensor:
         """The functions as (1 or batch, count, *query.shape)."""
         meshes = 1 if query._meshes() == 1 else batch
-        return interpolate(self.values.expand(meshes, *self.values.shape), self.own_domain(), query)
+        values = self.values.expand(meshes, *self.values.shape)
+        return interpolate(values, self.own_domain(), query, plain_gather)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         domain, values = take_domain(state_dict, prefix), state_dict.get(f"{prefix}values")

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..bases import Basis, Fourier
-from ..bases.basis import ProductBasis
-from ..domains import Domain, Grid
+from ..bases import Basis
+from ..domains import Domain
 from ..domains.checks import check_count, widened
 from ..domains.domain import check_query
 from ..ops.precision import requested_precision
 from ..ops.spectral import analysis
-from ..ops.spectral.mix import mix
+from ..ops.spectral.groups import groups_of, has_convolution
 from ..ops.spectral.sampling import grid_spec
 from ..ops.spectral.whole import finite_rank
 from .inputs import check_input
@@ -29,9 +28,11 @@ class FiniteRank(nn.Module):
 
     - dense: any matrix; `weight` is (in, N, out, N).
     - low_rank: the product of `left`, (in, N, rank), and `right`, (rank, out, N).
-    - diagonal: a matrix per function; `weight` is (in, out, *basis.shape). The default.
-    - convolution: a complex matrix per frequency, as in an FNO. `Fourier` only, and its default.
-      `weight` is (in, out, *frequencies, 2), with -K..K on the leading axes and 0..K on the last.
+    - diagonal: a matrix per function; `weight` is (in, out, *basis.shape). The default, unless the
+      basis has a convolution.
+    - convolution: with `Fourier` axes, a complex matrix per frequency, as in an FNO. `weight` is
+      (in, out, *frequencies, 2), with 0..K on the last such axis and -K..K on the others. With
+      `Harmonics`, a matrix per degree, which commutes with rotations; `weight` is (in, out, degree).
 
     It maps (batch, in_channels, *domain.shape) to (batch, out_channels, *query.shape). The query
     defaults to the domain, and uses the domain's box.
@@ -62,12 +63,9 @@ class FiniteRank(nn.Module):
         elif coupling == "low_rank":
             rank = checked_rank(rank, min(in_channels, out_channels) * size)
             shapes = {"left": (in_channels, size, rank), "right": (rank, out_channels, size)}
-        elif coupling == "diagonal":
-            shapes = {"weight": (in_channels, out_channels, *basis.shape)}
         else:
-            assert isinstance(basis, Fourier)
-            frequencies = analysis.half_spectrum(basis)[0]
-            shapes = {"weight": (in_channels, out_channels, *frequencies, 2)}
+            groups = groups_of(basis, coupling)
+            shapes = {"weight": (in_channels, out_channels, *groups.shape, *groups.parts)}
         check_parameter_count(coupling, sum(math.prod(shape) for shape in shapes.values()))
         for name, shape in shapes.items():
             self.register_parameter(name, nn.Parameter(torch.empty(shape)))
@@ -81,10 +79,7 @@ class FiniteRank(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "basis":
             checked_coupling(value, self.coupling, rank=None)
-            if self.coupling == "convolution":
-                self._key = analysis.half_spectrum(value)[1]
-            else:
-                self._key = value._key if isinstance(value, ProductBasis) else ""
+            self._key = groups_of(value, self.coupling).key
         super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
@@ -96,7 +91,8 @@ class FiniteRank(nn.Module):
             nn.init.normal_(self.left, std=math.prod(self.left.shape[:2]) ** -0.5)
             nn.init.normal_(self.right, std=0.02 * len(self.right) ** -0.5)
         else:
-            terms = {"dense": self.weight.shape[1], "diagonal": 1, "convolution": 2}[self.coupling]
+            parts = math.prod(groups_of(self.basis, self.coupling).parts)
+            terms = self.weight.shape[1] if self.coupling == "dense" else parts
             nn.init.normal_(self.weight, std=0.02 * (terms * self.in_channels) ** -0.5)
 
     def forward(
@@ -112,9 +108,7 @@ class FiniteRank(nn.Module):
             out = finite_rank(x, matrices, query.shape, *specs, requested_precision(u))[0]
             return out if x is u else out.to(u.dtype)
         mixed = self._mixed(widened(u), domain)
-        if isinstance(self.basis, Fourier) and self.coupling == "convolution":
-            return analysis.from_spectrum(mixed, self.basis, self._key, domain, query).to(u.dtype)
-        return analysis.from_coefficients(mixed, self.basis, domain, query).to(u.dtype)
+        return groups_of(self.basis, self.coupling).synthesized(mixed, domain, query).to(u.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, coupling={self.coupling!r}"
@@ -124,15 +118,12 @@ class FiniteRank(nn.Module):
         return analysis.checked_domain(u, self.basis, domain)
 
     def _mixed(self, u: Tensor, domain: Domain) -> Tensor:
-        """The output's coefficients, or its half spectrum."""
-        precision = requested_precision(u)
-        if isinstance(self.basis, Fourier) and self.coupling == "convolution":
-            spectrum = analysis.to_spectrum(u, self.basis, self._key, domain)
-            return mix(spectrum, widened(self.weight), is_complex=True, precision=precision)
-        coefficients = analysis.to_coefficients(u, self.basis, domain)
-        if self.coupling == "diagonal":
-            return mix(coefficients, widened(self.weight), is_complex=False, precision=precision)
-        flat = coefficients.flatten(1)
+        """The output's spectrum."""
+        groups = groups_of(self.basis, self.coupling)
+        spectrum = groups.analysed(u, domain)
+        if self.coupling in ("diagonal", "convolution"):
+            return groups.mixed(spectrum, widened(self.weight), requested_precision(u))
+        flat = spectrum.flatten(1)
         if self.coupling == "dense":
             flat = flat @ widened(self.weight).flatten(2).flatten(0, 1)
         else:
@@ -141,7 +132,7 @@ class FiniteRank(nn.Module):
 
     def _specs(self, domain: Domain, query: Domain) -> tuple[str, str] | None:
         """Those of both transforms, if the whole layer is one op."""
-        if self.coupling not in ("diagonal", "convolution") or not isinstance(domain, Grid):
+        if self.coupling not in ("diagonal", "convolution") or not domain._rules:
             return None
         if not (synthesis := self._expansion(domain, query)):
             return None
@@ -149,7 +140,7 @@ class FiniteRank(nn.Module):
 
     def _expansion(self, domain: Domain, query: Domain) -> str:
         """The spec with which the fused layer can expand `_mixed`, or "" if it cannot."""
-        if not self._key or not self.basis._key or not isinstance(query, Grid):
+        if not self._key or not self.basis._key or not query._rules:
             return ""
         return grid_spec(self._key, query, domain._box, "evaluate")
 
@@ -157,7 +148,7 @@ class FiniteRank(nn.Module):
 def checked_coupling(basis: Basis, coupling: str | None, rank: int | None) -> str:
     analysis.check_basis(basis)
     if coupling is None:
-        coupling = "convolution" if isinstance(basis, Fourier) else "diagonal"
+        coupling = "convolution" if has_convolution(basis) else "diagonal"
     if coupling not in _COUPLINGS:
         raise ValueError(
             f"coupling is {coupling!r}, but it must be one of {', '.join(_COUPLINGS)}."
@@ -166,9 +157,10 @@ def checked_coupling(basis: Basis, coupling: str | None, rank: int | None) -> st
         raise ValueError(
             f"rank is {rank!r}, but coupling is {coupling!r}. Use coupling='low_rank'."
         )
-    if coupling == "convolution" and not isinstance(basis, Fourier):
+    if coupling == "convolution" and not has_convolution(basis):
         raise ValueError(
-            f"coupling is 'convolution', which needs a Fourier basis, not {basis}. Use 'diagonal'."
+            f"coupling is 'convolution', which needs a Fourier basis on some axis, or Harmonics, "
+            f"not {basis}. Use 'diagonal'."
         )
     return coupling
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ..bases import Basis, Custom
+from ..bases import Basis
 from ..domains import Domain
 from ..domains.checks import check_count, check_flag
 from ..ops.spectral.analysis import check_basis, checked_domain
@@ -90,10 +90,7 @@ class NeuralOperator(nn.Module):
 
 def _dimension(basis: Basis, given: int | None) -> int:
     check_basis(basis)
-    known: int | None = len(basis.shape)
-    if isinstance(basis, Custom):
-        stored = None if basis.samples is None else basis.samples.domain
-        known = None if stored is None else stored._dimension
+    known = basis._dimension
     if known is None and given is None:
         raise ValueError(
             "dimension is None, and this Custom basis does not tell it. Pass the number of "

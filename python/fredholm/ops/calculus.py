@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..domains import Domain, Grid, Points, Sharded
+from ..domains import Domain
 from ..domains.checks import check_real, widened
-from ..domains.derivatives import grid_derivative
-from ..domains.domain import check_domain, check_function
+from ..domains.domain import Sums, check_domain, check_function
 from ..domains.fitting.polynomials import Exponents, multi_indices
-from ..domains.fitting.stencils import differentiated
 from .registration import outside_graph
 from .stencil import stencil
 
@@ -16,8 +14,9 @@ from .stencil import stencil
 def gradient(u: Tensor, domain: Domain) -> Tensor:
     """From (batch, channels, *domain.shape) to (batch, channels, d, *domain.shape).
 
-    It is spectral on left, Gauss and Clenshaw-Curtis grids, of fourth order on the other grids, and
-    of second order on `Points`. On a curve or a surface it is tangential. It is 0 at absent points.
+    It is spectral on a `Sphere` and on left, Gauss and Clenshaw-Curtis grids, of fourth order on
+    the other grids, and of second order on `Points`. On a curve or a surface it is tangential. It
+    is 0 at absent points.
 
     >>> grid = fh.Grid(3, rule="trapezoid")
     >>> fh.gradient((grid.points.T[None] + 1) ** 2, grid)
@@ -46,7 +45,7 @@ def divergence(v: Tensor, domain: Domain) -> Tensor:
         )
     check_function(v[:, :, 0], domain, "v", sharded=True)
     wide, slopes = widened(v), [[e] for e in _along_axes(domain, 1)]
-    if isinstance(domain, Grid):
+    if domain._rules:  # where each derivative takes a pass of its own
         terms = [_as_function(wide[:, :, k], domain, [e])[:, :, 0] for k, e in enumerate(slopes)]
         return sum(terms[1:], terms[0]).to(v.dtype)
     every = _as_function(wide.flatten(1, 2), domain, slopes).unflatten(1, v.shape[1:3])
@@ -79,23 +78,17 @@ def _along_axes(domain: Domain, order: int) -> Exponents:
     return [tuple([order * (k == axis) for k in axes]) for axis in axes]
 
 
-def _as_function(u: Tensor, domain: Domain, sums: list[Exponents]) -> Tensor:
+def _as_function(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
     if u.numel() == 0:
         return u[:, :, None].expand(*u.shape[:2], len(sums), *domain.shape).clone()
     # On a card, TF32 could round the products with a grid's matrices.
-    is_precise = u.is_cuda and isinstance(domain, Grid)
+    is_precise = u.is_cuda and not domain._is_fitted
     with torch.autocast(u.device.type, enabled=False):
         out = _sums(u.double() if is_precise else widened(u), domain, sums)
     return out.to(u.dtype).contiguous().unflatten(3, domain.shape)
 
 
-def _sums(u: Tensor, domain: Domain, sums: list[Exponents]) -> Tensor:
+def _sums(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
     """Those sums of partial derivatives, as (batch, channels, sums, n)."""
-    if isinstance(domain, Sharded):
-        whole = _sums(*domain._fetched(u, range(len(domain._counts))), sums)
-        return whole.split(domain._counts, 3)[torch.distributed.get_rank(domain.group)]
-    if isinstance(domain, Points):
-        return outside_graph(differentiated)(u, domain, sums, stencil)
-    assert isinstance(domain, Grid)
-    each = [[grid_derivative(u, domain, e).flatten(2) for e in exponents] for exponents in sums]
-    return torch.stack([sum(terms[1:], terms[0]) for terms in each], 2)
+    run = outside_graph(domain._differentiated) if domain._is_fitted else domain._differentiated
+    return run(u, sums, stencil)

@@ -7,11 +7,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from ..domains import Domain, Grid, Points, Sharded
+from ..domains import Domain, Sharded
 from ..domains.checks import check_count, widened
 from ..domains.collectives import joined_norms
 from ..domains.domain import check_function, rescaled
-from ..domains.interpolation import precise_points
 from ..domains.tiles import exact_distances, tiles
 from .calculus import derivatives
 from .integral.sides import extreme_volume
@@ -85,8 +84,7 @@ def _norm(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
         # On a card, TF32 could round the products that differentiate. On a scaled domain, the
         # derivatives may leave the range of a precision in which their norm still fits.
         is_precise = k > 0 and (
-            extreme_volume(domain, widened(u)) is not None
-            or (u.is_cuda and isinstance(domain, Grid))
+            extreme_volume(domain, widened(u)) is not None or (u.is_cuda and not domain._is_fitted)
         )
         terms = derivatives(u.double() if is_precise else widened(u), domain, k)
         sums = lebesgue(terms.flatten(1, 2), weights.flatten(2), p)
@@ -126,11 +124,11 @@ def lebesgue(values: Tensor, weights: Tensor, p: float) -> Tensor:
 
 def quotient_factors(domain: Domain, piece: slice, alpha: float, like: Tensor) -> Tensor:
     """|x - y|^-alpha for x in the piece, as (meshes, piece, n). It is 0 for what is no pair."""
-    points = precise_points(domain, like.device).detach()
+    points = domain._precise_points(like.device).detach()
     distances = exact_distances(points[:, piece], points)
     counted = distances > 0
-    if isinstance(domain, Points):
-        counted = counted & domain._present()[:, piece, None] & domain._present()[:, None]
+    if (present := domain._presence()) is not None:
+        counted = counted & present[:, piece, None] & present[:, None]
     return torch.where(counted, distances**-alpha, 0).to(like.dtype)
 
 
@@ -154,7 +152,7 @@ def _seminorm(values: Tensor, domain: Domain, alpha: float) -> Tensor:
     slope, first = torch.cat(steepest, 1).max(1)
     second = torch.cat(partners, 1).gather(1, first[:, None])[:, 0]
     sample = torch.arange(batch, device=v.device)
-    points = precise_points(domain, v.device).expand(batch, -1, -1)
+    points = domain._precise_points(v.device).expand(batch, -1, -1)
     rise = (values[sample, :, first] - values[sample, :, second]).abs().amax(1)
     offset = points[sample, first] - points[sample, second]
     return torch.where(slope == 0, 0, quotient(rise, offset, alpha))

@@ -20,6 +20,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..domains.checks import is_exporting_to_onnx
 from . import paths
 from .choice import Choice
 from .replay import replayed
@@ -101,6 +102,8 @@ def define(
     takes_sizes = "SymInt[]" in arguments
 
     def apply(*args: Any) -> Any:
+        if is_exporting_to_onnx():
+            return twin(*args)
         if takes_sizes and torch.jit.is_tracing():
             return op(*map(_without_traced_sizes, args), REVISION)
         return op(*args, REVISION)

@@ -3,10 +3,9 @@
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..domains import Domain, Points
+from ..domains import Domain
 from ..domains.checks import holds
-from ..domains.domain import check_function, check_query
-from ..domains.interpolation import interpolate
+from ..domains.domain import check_function, check_query, interpolate
 from .registration import outside_graph
 from .stencil import stencil
 
@@ -15,16 +14,16 @@ def resample(u: Tensor, domain: Domain, query: Domain) -> Tensor:
     """Interpolates (batch, channels, *domain.shape) to (batch, channels, *query.shape).
 
     The interpolant follows the domain: trigonometric on a left grid, the global polynomial on Gauss
-    and Clenshaw-Curtis nodes, piecewise cubic on the other grids, and on `Points` the cubic
-    that is fitted around the nearest one. Beyond the domain it continues, periodically on a left
-    grid. Nothing is filtered on the way to a coarser domain. The result is 0 at absent query
-    points.
+    and Clenshaw-Curtis nodes, piecewise cubic on the other grids, a double Fourier series on a
+    `Sphere`, and on `Points` the cubic that is fitted around the nearest one. Beyond the domain it
+    continues: periodically on a left grid, and along the rays from a sphere's centre. Nothing is
+    filtered on the way to a coarser domain. The result is 0 at absent query points.
 
     >>> coarse, fine = fh.Grid(3, rule="gauss"), fh.Grid(3, rule="trapezoid")
     >>> fh.resample(coarse.points.T[None] ** 2 + 1, coarse, fine)
     tensor([[[1.0000, 1.2500, 2.0000]]], dtype=torch.float64)
     """
-    run = outside_graph(interpolate) if isinstance(domain, Points) else interpolate
+    run = outside_graph(interpolate) if domain._is_fitted else interpolate
     return run(u, domain, query, stencil)
 
 
@@ -32,12 +31,13 @@ def moved(u: Tensor, domain: Domain, query: Domain) -> Tensor:
     """`resample` with 0 at absent points, and without the fit if both have the same `Points`."""
     check_function(u, domain)
     check_query(u, domain, query)
+    present, wanted = domain._presence(), query._presence()
     same = (
-        isinstance(domain, Points)
-        and isinstance(query, Points)
+        present is not None
+        and wanted is not None
         and domain.shape == query.shape
         and not (domain.points.requires_grad or query.points.requires_grad)
         and forward_ad._current_level < 0  # or the points may have a tangent
-        and holds((domain.points == query.points).all(-1) & domain._present() | ~query._present())
+        and holds((domain.points == query.points).all(-1) & present | ~wanted)
     )
     return query._masked(u) if same or query is domain else resample(u, domain, query)

@@ -7,7 +7,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from ..domains import Domain, Points
+from ..domains import Domain
 from ..domains.checks import (
     check_count,
     check_flag,
@@ -180,7 +180,7 @@ def _zero_function(kernel: Kernel, domain: Domain) -> Tensor:
             "depends on u. Pass u, such as the value of fh.solve."
         )
     own = [t for t in (*kernel.parameters(), *kernel.buffers()) if t.is_floating_point()]
-    placed = [domain.points] if isinstance(domain, Points) else []
+    placed = domain._leaves()[:1]
     dtype = working_dtype([*own, *placed, torch.empty(0, dtype=torch.float64)][0].dtype)
     device = [*placed, *own, torch.empty(0)][0].device
     like = torch.empty(0, dtype=dtype, device=device)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..domains import Domain, Points
+from ..domains import Domain
 from ..domains.checks import real_part, widened
 from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
@@ -172,8 +172,7 @@ def _may_have_graph(kernel: Kernel, domain: Domain, detached: Plan, u: Tensor) -
     if not is_native or description.is_singular:
         return True
     own: list[Any] = [*kernel.parameters(), *kernel.buffers(), profile and profile.lengthscale]
-    if isinstance(domain, Points):
-        own += domain._leaves()
+    own += domain._leaves()
     if any(getattr(t, "requires_grad", False) for t in own):
         return True
     # A user's g may close over any tensor.

@@ -3,13 +3,18 @@
 Its model was trained with this one, and must still give the same outputs.
 """
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ..points import Points
 from ..tiles import exact_distances, map_tiles
+
+if TYPE_CHECKING:
+    from ..points import Points
 
 
 def linear_fit(u: Tensor, domain: Points, at: Tensor) -> Tensor:

@@ -4,9 +4,11 @@ Where tensors cannot be read, as in a compiled graph or under `vmap`, two ops ch
 every call instead. They do not know the cells.
 """
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,10 +19,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..cells import Cells
 from ..constants import isolated
-from ..points import Points
 from .neighbours import Sites
 from .patches import Patches, patches_of, width_of
 from .polynomials import Shape
+
+if TYPE_CHECKING:
+    from ..points import Points
 
 Result = TypeVar("Result")
 

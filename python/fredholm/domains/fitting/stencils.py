@@ -3,23 +3,24 @@
 Differences keep constants exact in float32, however large the weights of a thin cell are.
 """
 
+from __future__ import annotations
+
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
-from ..domain import Domain
-from ..points import Points
+from ..domain import Domain, Gather, Sums
 from ..tiles import map_tiles, tiles
 from .meshes import is_fixed, is_readable, kept_for, nearest, patches, without_modes
 from .patches import Patches
-from .polynomials import Exponents, Fit, terms_at
+from .polynomials import Fit, terms_at
 
-# (values, indices, weights) as `plain_gather` has them.
-Gather = Callable[[Tensor, Tensor, Tensor], Tensor]
+if TYPE_CHECKING:
+    from ..points import Points
 
 _MOST_TERMS = 35  # of the interpolating polynomial, which is a cubic up to four dimensions
 _MOST_KEPT = 1 << 25  # weights of all of a mesh's coefficients
@@ -40,7 +41,7 @@ def plain_gather(values: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
     return torch.cat([some(piece) for piece in tiles(len(indices), entries)])
 
 
-def differentiated(u: Tensor, domain: Points, sums: list[Exponents], gather: Gather) -> Tensor:
+def differentiated(u: Tensor, domain: Points, sums: Sums, gather: Gather) -> Tensor:
     """Those sums of partial derivatives, as (batch, channels, sums, n)."""
     order = max([sum(e) for exponents in sums for e in exponents])
     found = patches(domain, order + 1, least=order)
@@ -89,7 +90,7 @@ def interpolated(u: Tensor, domain: Points, query: Domain, at: Tensor, gather: G
 
         return indices, _weights(domain, found, degree, combinations, u.dtype, own)
 
-    given = (query.points, query.weights) if isinstance(query, Points) else ()
+    given = query._leaves()[:2]
     if not is_kept:
         indices, weights = folded()
         change = gather(values, indices, weights)
@@ -111,9 +112,9 @@ def _for_query(
     build: Callable[[], tuple[Tensor, Tensor]],
 ) -> tuple[Tensor, Tensor]:
     """Kept while both domains live and stay the same."""
-    if isinstance(query, Points):
+    if not query._is_fixed:
         queries: Any = kept_for(domain).get("queries", weakref.WeakKeyDictionary)
-        results = queries.setdefault(kept_for(query), {})
+        results = queries.setdefault(kept_for(cast("Points", query)), {})
     else:
         results, key = kept_for(domain).get("grids", dict), (query, *key)
         if key not in results and len(results) >= _KEPT_GRIDS:

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..._user_code import is_exactly
-from ...bases import Fourier
 from ...domains import Domain
 from ...kernels.kernel import Kernel
 from ...ops.modules import pinned, snapshot
-from ...ops.spectral.modes import from_frequencies, to_frequencies
+from ...ops.spectral.groups import Groups, groups_of
 from ...solvers.direct import by_matrix
 from ..finite_rank import FiniteRank
 from ..kernel_integral import KernelIntegral
@@ -182,7 +181,8 @@ def _on_modes(layer: nn.Module, linear: Map, nodes: Nodes, out: int) -> list[Par
     except ValueError:  # too coarse for the modes, so only the dense matrix tells
         return None
     if span.modes.is_plain and integral.coupling in ("diagonal", "convolution"):
-        parts = [_block_part(weight + mode_blocks(integral), span)]
+        groups = groups_of(integral.basis, integral.coupling)
+        parts = [_block_part(groups.for_each_entry(weight + mode_blocks(integral)), groups, span)]
     elif span.count * max(nodes.channels, out) <= MOST_UNKNOWNS:
         parts = [dense_part(linear, span, span.coordinates)]
     else:
@@ -200,21 +200,19 @@ def _on_modes(layer: nn.Module, linear: Map, nodes: Nodes, out: int) -> list[Par
     return parts
 
 
-def _block_part(blocks: Tensor, span: Span) -> Part:
-    modes, basis = span.modes, span.modes.basis
+def _block_part(blocks: Tensor, groups: Groups, span: Span) -> Part:
+    modes = span.modes
 
     def read(z: Tensor) -> Tensor:
         a = modes.coordinates(z)
         if blocks.is_complex():
-            assert isinstance(basis, Fourier)
-            a = torch.complex(*to_frequencies(a, basis).unbind(-1))
+            a = torch.complex(*groups.grouped(a).unbind(-1))
         return a[0].flatten(1).T[..., None]
 
     def write(x: Tensor) -> Tensor:
         a = x[..., 0].T.reshape(1, -1, *blocks.shape[:-2])
         if blocks.is_complex():
-            assert isinstance(basis, Fourier)
-            a = from_frequencies(torch.stack([a.real, a.imag], -1), basis)
+            a = groups.ungrouped(torch.stack([a.real, a.imag], -1))
         return modes.function(a)
 
     return Part(blocks.flatten(0, -3), read, write)

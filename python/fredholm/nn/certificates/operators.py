@@ -10,7 +10,8 @@ from ..._user_code import is_exactly
 from ...domains import Domain
 from ...ops.activation import recognized
 from ...ops.integral.geometry import Geometry, Reach, geometry_of
-from ...ops.spectral.modes import gram_bound, hermitian
+from ...ops.spectral.groups import groups_of
+from ...ops.spectral.modes import gram_bound
 from ..fields import field
 from ..finite_rank import FiniteRank
 from ..kernel_integral import KernelIntegral
@@ -106,8 +107,7 @@ def _coupling_bound(layer: FiniteRank) -> float:
 
 
 def mode_blocks(layer: FiniteRank) -> Tensor:
-    """A diagonal or convolution coupling as (*modes or frequencies, out, in), in float64."""
-    weight = layer.weight.double()
-    if layer.coupling == "diagonal":
-        return weight.movedim((1, 0), (-2, -1))
-    return hermitian(torch.complex(*weight.unbind(-1)).movedim((1, 0), (-2, -1)))
+    """A diagonal or convolution coupling as (*groups, out, in), in float64."""
+    groups = groups_of(layer.basis, layer.coupling)
+    rank = len(groups.shape)
+    return groups.acting(layer.weight.double().movedim((1, 0), (rank, rank + 1)))

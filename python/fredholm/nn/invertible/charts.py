@@ -5,8 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from ...domains import Domain, Grid
-from ...domains.interpolation import precise_points
+from ...domains import Domain
 from ...ops import distances, partition_of_unity
 from ...ops.pointwise import linear
 from ...ops.resampling import resample
@@ -109,8 +108,8 @@ def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
 
 
 def _is_same(first: Domain, second: Domain) -> bool:
-    if isinstance(first, Grid) or isinstance(second, Grid):
+    if first._is_fixed or second._is_fixed:
         return first == second
     return first.bounds == second.bounds and _are_equal(
-        *[[precise_points(one, one.points.device), one.weights] for one in (first, second)]
+        *[[one._precise_points(one.points.device), one.weights] for one in (first, second)]
     )

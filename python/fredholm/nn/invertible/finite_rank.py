@@ -7,14 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ..._user_code import current
-from ...bases import Basis, Fourier
-from ...bases.basis import ProductBasis
-from ...domains import Domain, Grid
+from ...bases import Basis
+from ...domains import Domain
 from ...domains.checks import check_count, working_dtype
 from ...domains.domain import check_domain, check_one_mesh
 from ...ops.pointwise import linear
 from ...ops.precision import full_precision
-from ...ops.spectral import analysis
 from ...ops.spectral.layer import layer
 from ...ops.spectral.modes import Modes
 from ...ops.spectral.sampling import grid_spec
@@ -117,21 +115,14 @@ class BijectiveFiniteRank(Invertible):
     def _fused(self, modes: Modes) -> tuple[Map, Callable[[Tensor, bool], Tensor], str] | None:
         """For the fused layer, if it applies: the analysis, the term from that, and its spec."""
         basis, grid, mixing = self.basis, modes.domain, self.mixing
-        if (
-            not (
-                isinstance(basis, ProductBasis)
-                and isinstance(grid, Grid)
-                and self.pointwise.is_uniform
-            )
-            or not basis._key
-        ):
+        if not (basis._form == "axes" and grid._rules and self.pointwise.is_uniform):
             return None
-        if isinstance(basis, Fourier) and mixing.coupling == "convolution" and modes.is_plain:
-            key = analysis.half_spectrum(basis)[1]
+        if mixing.coupling == "convolution" and modes.is_plain:
+            groups = mixing.groups
             return (
-                lambda u: analysis.to_spectrum(u, basis, key, grid),
+                lambda u: groups.analysed(u, grid),
                 mixing.change_of_spectrum,
-                grid_spec(key, grid, grid._box, "evaluate"),
+                grid_spec(groups.key, grid, grid._box, "evaluate"),
             )
         return (
             modes.coordinates,

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...bases import Basis, Cosine, Custom, Sine
-from ...bases.basis import ProductBasis
+from ...bases import Basis, Cosine
 from ...domains import Domain, Grid
 from ...domains.checks import check_count, check_parameter, checked_finite, widened
 from ...domains.domain import check_domain
@@ -56,8 +55,8 @@ class Flow(nn.Module):
         analysis.check_basis(basis)
         self.basis, self.channels = basis, check_count("channels", channels)
         self.reference = GaussianReference(channels * math.prod(basis.shape), covariance)
-        self._latent = Cosine(basis.shape) if isinstance(basis, Custom | Sine) else basis
-        self.grid: Grid = unit_grid(basis.shape, getattr(self._latent, "_rule", None) or "gauss")
+        self._latent = basis if basis._square_rules else Cosine(basis.shape)
+        self.grid: Grid = unit_grid(basis.shape, self._latent._square_rules)
         if not isinstance(layers, nn.Module):
             width = check_count("hidden_features", hidden_features)
             layers = _couplings(self._latent, channels, check_count("layers", layers), width)
@@ -216,7 +215,7 @@ def _check_layer(name: str, layer: Any, channels: int) -> None:
 def _check_resolved(layers: Invertible, grid: Grid) -> None:
     for layer in layers.modules():
         basis = getattr(layer, "basis", None)
-        if isinstance(layer, Invertible) and isinstance(basis, ProductBasis):
+        if isinstance(layer, Invertible) and basis is not None and basis._form != "values":
             try:
                 Modes(basis, grid, torch.empty(0, device="cpu"))
             except ValueError:

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._user_code import current
-from ...bases import Basis, Fourier
+from ...bases import Basis
 from ...domains.checks import widened
 from ...ops.pointwise import linear
-from ...ops.spectral import analysis
-from ...ops.spectral.mix import mix
-from ...ops.spectral.modes import from_frequencies, hermitian, to_frequencies
+from ...ops.spectral.groups import Groups, groups_of
 from ..finite_rank import check_parameter_count, checked_coupling, checked_rank
 from .bounded import Memo, bounded, identity_like, inverted, log_det
 
@@ -19,7 +17,7 @@ from .bounded import Memo, bounded, identity_like, inverted, log_det
 class Mixing(nn.Module):
     """B on (batch, channels, *basis.shape), with singular values in [1 / spread, spread].
 
-    It is one bounded matrix per mode or frequency, one for all, or one on a trained subspace.
+    It is one bounded matrix per mode, frequency or degree, one for all, or one on a trained subspace.
     """
 
     def __init__(
@@ -36,34 +34,34 @@ class Mixing(nn.Module):
             shape = (rank, rank)
         elif self.coupling == "dense":
             shape = (self.size, self.size)
-        elif isinstance(basis, Fourier) and self.coupling == "convolution":
-            shape = (*analysis.half_spectrum(basis)[0], channels, channels, 2)
         else:
-            shape = (*basis.shape, channels, channels)
+            shape = (*self.groups.shape, channels, channels, *self.groups.parts)
         check_parameter_count(self.coupling, math.prod(shape) + self.size * (rank or 0))
         self.weight = nn.Parameter(0.02 * torch.randn(shape) / shape[-2] ** 0.5)
         if rank is not None:
             self.subspace = nn.Parameter(torch.randn(self.size, rank) / self.size**0.5)
 
+    @property
+    def groups(self) -> Groups:
+        return groups_of(self.basis, self.coupling)
+
     def change(self, a: Tensor, inverse: bool = False) -> Tensor:
         """B a - a, or the same for the inverse."""
-        if isinstance(self.basis, Fourier) and self.coupling == "convolution":
-            mixed = self.change_of_spectrum(to_frequencies(a, self.basis), inverse)
-            return from_frequencies(mixed, self.basis)
+        if self.coupling in ("diagonal", "convolution"):
+            groups = self.groups
+            return groups.ungrouped(groups.mixed(groups.grouped(a), self._weight(inverse)))
         weight = self._weight(inverse)
-        if self.coupling == "diagonal":
-            return mix(a, weight, is_complex=False)
         if self.coupling == "dense":
             return (a.flatten(1) @ weight).view(a.shape)
         frame = self._frame()
         return (a.flatten(1) @ frame @ weight @ frame.T).view(a.shape)
 
     def change_of_spectrum(self, spectrum: Tensor, inverse: bool) -> Tensor:
-        """The same for a convolution, on the half spectrum."""
-        return mix(spectrum, self._weight(inverse), is_complex=True)
+        """The same for a convolution, on its spectrum."""
+        return self.groups.mixed(spectrum, self._weight(inverse))
 
     def log_det(self) -> Tensor:
-        return self._with_conjugates(log_det(self._matrices())[..., None]).sum()
+        return self.groups.for_each_function(log_det(self._matrices())[..., None]).sum()
 
     def singular_values(self, before: Tensor) -> Tensor:
         """Of `before`, which is (channels, channels) in float64, times B."""
@@ -71,7 +69,7 @@ class Mixing(nn.Module):
             matrices = self._matrices()
             precise = torch.promote_types(matrices.dtype, before.dtype)
             product = before.to(precise) @ matrices.to(precise)
-            return self._with_conjugates(torch.linalg.svdvals(product))
+            return self.groups.for_each_function(torch.linalg.svdvals(product))
         matrix = self._matrices().double()
         if self.coupling == "low_rank":
             frame = self._frame().double()
@@ -94,9 +92,7 @@ class Mixing(nn.Module):
 
     def _matrices(self) -> Tensor:
         raw = widened(current(self, "weight"))
-        if self.coupling == "convolution":
-            raw = hermitian(torch.complex(*raw.unbind(-1)))
-        return bounded(raw, self.spread)
+        return bounded(self.groups.acting(raw), self.spread)
 
     def _weight(self, inverse: bool) -> Tensor:
         return self._memo(inverse, current(self, "weight"), lambda: self._change_matrices(inverse))
@@ -115,9 +111,3 @@ class Mixing(nn.Module):
             return q.where(r.diagonal() >= 0, -q)
 
         return self._memo("frame", subspace, compute)
-
-    def _with_conjugates(self, values: Tensor) -> Tensor:
-        """Flattens (*frequencies, count), with those again that the half spectrum leaves out."""
-        if self.coupling == "convolution":
-            values = torch.cat([values, values[..., 1:, :]], -2)
-        return values.flatten()

@@ -10,7 +10,6 @@ from ..._user_code import current
 from ...domains import Domain
 from ...domains.checks import widened
 from ...domains.domain import check_query
-from ...domains.interpolation import precise_points
 from ...domains.stored import DomainKeeper, take_domain
 from ...ops.resampling import moved
 from .resizable import Resizable
@@ -106,7 +105,7 @@ class Functions(Resizable, DomainKeeper):
     def _sines(self, domain: Domain, dtype: torch.dtype) -> Tensor:
         """(meshes, n, width)"""
         middle, extent = self.box
-        x = ((precise_points(domain, self.box.device) - middle) / extent).to(dtype)
+        x = ((domain._precise_points(self.box.device) - middle) / extent).to(dtype)
         angles = x @ self.frequencies.to(dtype) + self.phases.to(dtype)
         return torch.sin(angles * _GAIN) * _GAIN
 
@@ -118,7 +117,7 @@ class Functions(Resizable, DomainKeeper):
     def _fit(self, values: Tensor, domain: Domain) -> None:
         """Least squares for the last layer, at the lowest bandwidth that is nearly the best."""
         weights = domain._measure(values).flatten().detach()
-        points = precise_points(domain, values.device)[0, weights > 0].detach()
+        points = domain._precise_points(values.device)[0, weights > 0].detach()
         low, high = points.aminmax(dim=0)
         self._put("box", torch.stack([(low + high) / 2, torch.where(high > low, high - low, 1)]))
         width, weights = _WIDTH * domain._dimension, weights / weights.sum()

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from ... import kernels
 from ...domains import Domain, integrate
 from ...domains.checks import widened
-from ...domains.interpolation import precise_points
 from ...ops import kernel_integral
 from ...ops.resampling import moved
 from ..inputs import first_parameter
@@ -82,7 +81,7 @@ class TokenNetwork(nn.Module):
 
     def standardize(self, inputs: Tensor, targets: Tensor, domain: Domain) -> None:
         weights = domain._measure(inputs).detach().double().flatten()
-        points = precise_points(domain, inputs.device).mT
+        points = domain._precise_points(inputs.device).mT
         for buffer, data in ((self.inputs, inputs), (self.nodes, points), (self.outputs, targets)):
             values = torch.where(weights > 0, data.detach().double().flatten(2), 0)
             mean = (values @ weights).mean(0) / weights.sum()
@@ -105,7 +104,7 @@ class TokenNetwork(nn.Module):
 
     def _embed(self, u: Tensor, domain: Domain) -> Tensor:
         values = (widened(domain._masked(u)).movedim(1, -1) - self.inputs[0]) / self.inputs[1]
-        nodes = (precise_points(domain, u.device) - self.nodes[0]) / self.nodes[1]
+        nodes = (domain._precise_points(u.device) - self.nodes[0]) / self.nodes[1]
         dtype = first_parameter(self, otherwise=u).dtype
         waves = self.waves(nodes.to(dtype).unflatten(1, domain.shape)).sin()
         return self.embedding(

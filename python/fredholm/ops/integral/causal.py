@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...domains import Domain, Grid
+from ...domains import Domain
 from .pairs import Pairs
 from .sides import Side, count_samples
 
@@ -13,7 +13,7 @@ def causal_keys(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The keys of the queries x and of the sources, and the matching weights over `volume`."""
     y, weights = sources.points, sources.weights
-    if causal is True and isinstance(domain, Grid):
+    if causal is True and domain._rules:
         own, other, widths = _on_cells(domain, x, y)
         widths = widths if volume is None else widths / volume
         own, other, weights = (t.to(weights.dtype) for t in (own, other, widths))
@@ -41,14 +41,14 @@ def _in_same_order(x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Te
     return ranks(x), ranks(y)
 
 
-def _on_cells(grid: Grid, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _on_cells(grid: Domain, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each node stands for the cell between the midpoints to its neighbours, and the last node not
     after x for all from its cell's start up to x. Up to a node, that is the trapezoidal rule.
     """
     own_keys, shares, other_keys = [], [], []
     weights = torch.ones_like(y[..., 0])
     step = y.shape[1]
-    for axis, (low, high) in enumerate(grid.bounds):
+    for axis, (low, high) in enumerate(grid.bounds or ()):
         step = step // grid.shape[axis]
         nodes = y[0, : step * grid.shape[axis] : step, axis].contiguous()
         middles = (nodes[1:] + nodes[:-1]) / 2

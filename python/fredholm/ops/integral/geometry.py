@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...domains import Domain, Grid
+from ...domains import Domain
 from ...domains.checks import working_dtype
 from ...domains.points import filled
 from ...kernels.description import Description
@@ -124,7 +124,7 @@ def geometry_of(
         keys = Pairs(own, other)
     elif causal:
         own, other, weights = causal_keys(causal, domain, queries.points, sources, volume)
-        if description.softmax is not None and causal is True and isinstance(domain, Grid):
+        if description.softmax is not None and causal is True and domain._rules:
             # A mean over a vanishing interval has a limit, which a tiny share gives.
             order, shares = own.chunk(2, 2)
             own = torch.cat([order, shares.clamp(min=1e-9)], 2)
@@ -155,9 +155,9 @@ def geometry_of(
 
 
 def _normals_of(domain: Domain, sources: Side) -> Tensor:
-    if (normals := getattr(domain, "normals", None)) is None:
+    if (normals := domain._normals(sources.points.device)) is None:
         raise ValueError(
             f"the domain {domain} has no normals, but the double layer needs them. Build it with "
             "Points.from_mesh from a curve or a surface, or pass normals= to Points."
         )
-    return filled(normals if normals.dim() == 3 else normals[None], sources.anywhere)
+    return filled(normals, sources.anywhere)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ...domains import Domain, Points
+from ...domains import Domain
 from ...domains.checks import check_count, check_positive
 from ...domains.domain import check_domain, check_same_space
 from .nearest import nearest
@@ -70,7 +70,7 @@ def find_neighbors(
     if radius is None and count is None:
         raise ValueError("radius and count are both None. Give one of them, or both.")
     radius = None if radius is None else check_positive("radius", radius)
-    given = [d.points for d in (domain, query) if isinstance(d, Points)]
+    given = [d.points for d in (domain, query) if d is not None and not d._is_fixed]
     meshes = {t.shape[0] for t in given if t.dim() == 3} - {1}
     if len({t.device for t in given}) > 1 or len(meshes) > 1:
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...domains import Domain, Grid, Points
+from ...domains import Domain
 from ...domains.checks import holds_without_waiting, working_dtype
 from ...domains.domain import ORDINARY_VOLUME
 from ...domains.points import filled
@@ -35,7 +35,7 @@ def extreme_volume(domain: Domain, like: Tensor) -> Tensor | None:
     """The volume as (1 or batch, 1, 1) in float64, if the weights may not fit `like` without it."""
     if like.dtype == torch.float64 or like.is_mps:
         return None
-    if isinstance(domain, Points) and domain.weights.dtype != torch.float64:
+    if not domain._is_fixed and domain.weights.dtype != torch.float64:
         return None
     volume = domain._scaled_measure(like)[1]
     if volume is None or holds_without_waiting(volume.log().abs() < math.log(ORDINARY_VOLUME)):
@@ -52,12 +52,10 @@ def side_of(domain: Domain, like: Tensor, volume: Tensor | None = None) -> Side:
     weights = domain._measure(like if volume is None else volume).flatten(1)[..., None]
     if volume is not None:
         weights = (weights / volume).to(working_dtype(like.dtype))
-    if isinstance(domain, Grid):
-        dtype = torch.float32 if like.device.type == "mps" else torch.float64
-        return Side(domain._table("points", dtype, like.device)[None], weights, None, None)
-    assert isinstance(domain, Points)
-    present = domain._present()[..., None]
-    return Side(domain._finite_points(), torch.where(present, weights, 0), present, None)
+    points, present = domain._own_points(like.device), domain._presence()
+    if present is None:
+        return Side(points, weights, None, None)
+    return Side(points, torch.where(present[..., None], weights, 0), present[..., None], None)
 
 
 def count_samples(*tensors: Tensor | None) -> int:

@@ -9,8 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...domains import Domain, Grid
-from ...domains.interpolation import precise_points
+from ...domains import Domain
 from ...domains.tiles import tiles
 from ..norms import quotient, quotient_factors
 from .lp import distance_labels, lp_distances
@@ -18,8 +17,8 @@ from .lp import distance_labels, lp_distances
 
 def seminorm_distances(x: Tensor, y: Tensor, domain: Domain, alpha: float) -> Tensor:
     """From (batch, rows, n) and (count, rows, n) to (batch, count)."""
-    points = precise_points(domain, x.device)[0]
-    if alpha == 1 and isinstance(domain, Grid) and domain._dimension == 1:
+    points = domain._precise_points(x.device)[0]
+    if alpha == 1 and len(domain._rules) == 1:
         # No chord is steeper than all the steps under it.
         steps = points[:, 0].diff().to(x.dtype)
         return _sup(*[(t.diff() / steps).flatten(1) for t in (x, y)])

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ...domains import Domain, Points
+from ...domains import Domain
 from ...domains.checks import check_positive, check_real, holds
 from ..norms import Norm
 from .blending import blend
@@ -61,10 +61,9 @@ def leray_schauder(
             [0.3750]])
     """
     weights = working_weights(u, centers, domain, radius, norm, outside)
-    domain = None if domain is None else domain._own()
-    if not isinstance(domain, Points):
+    if domain is None or (present := domain._presence()) is None:
         return blend(weights, centers.to(weights.dtype)[None]).to(u.dtype)
-    centers = torch.where(domain._present().any(0), centers, 0).to(weights.dtype)
+    centers = torch.where(present.any(0), centers, 0).to(weights.dtype)
     return domain._masked(blend(weights, centers[None])).to(u.dtype)
 
 

@@ -201,7 +201,7 @@ def _window(a: Layer) -> tuple[slice, ...]:
     each = max(a.weight.shape) * math.prod(others)
     kept = fitting(first, each)
     if a.spec and kept < first:
-        kept = min(first, coarser_count(parse(a.spec).rule, kept))
+        kept = min(first, coarser_count(parse(a.spec).rules[0], kept))
     return slice(fitting(batch, each * first)), slice(None), slice(kept)
 
 

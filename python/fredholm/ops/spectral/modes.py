@@ -3,17 +3,15 @@
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...bases import Basis, Fourier
-from ...bases.basis import ProductBasis
-from ...domains import Domain, Grid, Points
+from ...bases import Basis
+from ...domains import Domain
 from ...domains.checks import holds
 from ...domains.constants import cached_constants, forget, recall, remember
-from ...domains.grid import unit_grid
 from ..registration import is_eager
 from . import analysis
 from .sampling import grid_spec, parse
@@ -36,11 +34,11 @@ class Modes:
         self.basis, self.domain = basis, domain
         self._axes: Sequence[Tensor | None] = ()
         self._whole: Tensor | None = None
-        if _has_tables(basis) and isinstance(domain, Grid):
+        if _is_separable(basis, domain):
             self._axes = _axis_factors(
                 *_specs(basis, domain), domain.shape, like.dtype, like.device
             )
-        else:
+        elif not basis._is_orthonormal_on(domain):
             self._whole = _remembered_factor(basis, domain, like)
 
     @property
@@ -73,7 +71,9 @@ class Modes:
 
 def gram_bound(basis: Basis, domain: Domain, like: Tensor) -> float:
     """The norm of synthesis after analysis, which is 1 for an orthonormal basis."""
-    if _has_tables(basis) and isinstance(domain, Grid):
+    if basis._is_orthonormal_on(domain):
+        return 1.0
+    if _is_separable(basis, domain):
         grams = _axis_grams(*_specs(basis, domain), domain.shape)
     else:
         grams = [_gram(basis, domain, like)]
@@ -86,31 +86,8 @@ def degrees(shape: Sequence[int]) -> Tensor:
     return torch.stack(places).square().sum(0).flatten()
 
 
-def to_frequencies(coordinates: Tensor, basis: Fourier) -> Tensor:
-    """The half spectrum on which a convolution acts, through the grid with a node per function."""
-    grid, key = unit_grid(basis.shape, "left"), analysis.half_spectrum(basis)[1]
-    return analysis.to_spectrum(
-        analysis.from_coefficients(coordinates, basis, grid, grid), basis, key, grid
-    )
-
-
-def from_frequencies(spectrum: Tensor, basis: Fourier) -> Tensor:
-    grid, key = unit_grid(basis.shape, "left"), analysis.half_spectrum(basis)[1]
-    return analysis.to_coefficients(
-        analysis.from_spectrum(spectrum, basis, key, grid, grid), basis, grid
-    )
-
-
-def hermitian(matrices: Tensor) -> Tensor:
-    """(*frequencies, out, in) as it acts on real functions, for which k and -k are one."""
-    plane, rest = matrices[..., :1, :, :], matrices[..., 1:, :, :]
-    mirrored = plane.flip(list(range(plane.dim() - 2))).conj()
-    return torch.cat([(plane + mirrored) / 2, rest], -3)
-
-
-def _has_tables(basis: Basis) -> TypeGuard[ProductBasis]:
-    """A subclass that changes the functions has none."""
-    return isinstance(basis, ProductBasis) and bool(basis._key)
+def _is_separable(basis: Basis, domain: Domain) -> bool:
+    return basis._form == "axes" and bool(domain._rules)
 
 
 def _inverse_root(gram: Tensor, basis: Basis, where: Any) -> Tensor:
@@ -124,7 +101,7 @@ def _inverse_root(gram: Tensor, basis: Basis, where: Any) -> Tensor:
     return torch.linalg.solve_triangular(torch.linalg.cholesky(gram), eye, upper=False)
 
 
-def _specs(basis: ProductBasis, grid: Grid) -> tuple[str, str]:
+def _specs(basis: Basis, grid: Domain) -> tuple[str, str]:
     measure, evaluate = (grid_spec(basis._key, grid, grid._box, r) for r in ("measure", "evaluate"))
     return measure, evaluate
 
@@ -155,7 +132,8 @@ def _gram(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
     if meshes * size * max(size, points) > _MOST_SAMPLES:
         raise ValueError(
             f"basis has {size} functions, and on {meshes} meshes of {points} points they take more "
-            "than 2**28 numbers to orthonormalise. Use fewer modes, or a Grid."
+            "than 2**28 numbers to orthonormalise. Use fewer modes, or a Grid or a Sphere on which "
+            "they are orthonormal."
         )
     eye = torch.eye(size, dtype=like.dtype, device=like.device).view(size, *basis.shape)
     values = analysis.from_coefficients(eye.expand(meshes, *eye.shape), basis, domain, domain)
@@ -170,16 +148,23 @@ def _factor(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
 
 def _remembered_factor(basis: Basis, domain: Domain, like: Tensor) -> Tensor:
     """Every layer of a model asks for the same one at every step."""
+    mesh = domain._leaves()[:2]
     if (
-        not _has_tables(basis)
-        or not isinstance(domain, Points)
+        not basis._key
+        or domain._is_sharded
         or not is_eager()
         or torch.is_inference_mode_enabled()
-        or any(t.requires_grad or t.is_inference() for t in (domain.points, domain.weights))
+        or any(t.requires_grad or t.is_inference() for t in mesh)
     ):
         return _factor(basis, domain, like)
+    if domain._is_fixed:
+        fixed = (domain, basis._key, like.dtype, like.device)
+        found = recall(fixed)
+        return (
+            remember(fixed, _factor(basis, domain, like), like.device) if found is None else found
+        )
     # A version counter would miss edits through numpy or `.data`.
-    mesh, key = (domain.points, domain.weights), (id(domain), basis._key, like.dtype)
+    key = (id(domain), basis._key, like.dtype)
     kept = recall(key)
     if kept is None or not all(map(torch.equal, kept, mesh)):
         forget(key)

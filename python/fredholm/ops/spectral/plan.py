@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...bases.wavelet import Wavelet, decompose, is_dyadic, reconstruct
+from ...bases.wavelet import decompose, is_dyadic, reconstruct
 from ...domains.constants import cached_constants
 from .plan_direct import DirectPlan, core_axis, direct_cost
 from .plan_fft import FftPlan, fft_lengths
@@ -24,22 +24,22 @@ _CPU = torch.device("cpu")
 
 
 class FilterBankPlan:
-    def __init__(self, sampling: Sampling, basis: Wavelet, nodes: Sequence[int]) -> None:
-        self.basis = basis
+    def __init__(self, sampling: Sampling, filters: Sequence[str], nodes: Sequence[int]) -> None:
+        self.modes, self.filters = sampling.basis.shape, filters
         self.nodes = nodes
         self.scale = math.prod(
             float(sampling.nodes(a, n)[1][0]) * math.sqrt(n) for a, n in enumerate(nodes)
         )
 
     def project(self, u: Tensor) -> Tensor:
-        for modes in reversed(self.basis.shape):
-            u = decompose(u, self.basis.wavelet, modes).movedim(-1, 2)
+        for name, modes in zip(self.filters[::-1], self.modes[::-1], strict=True):
+            u = decompose(u, name, modes).movedim(-1, 2)
         return (u * self.scale).contiguous()
 
     def expand(self, coefficients: Tensor) -> Tensor:
         out = coefficients * self.scale
-        for count in self.nodes:
-            out = reconstruct(out.movedim(2, -1), self.basis.wavelet, count)
+        for name, count in zip(self.filters, self.nodes, strict=True):
+            out = reconstruct(out.movedim(2, -1), name, count)
         return out.contiguous()
 
 
@@ -65,7 +65,7 @@ def _paths(spec: str, nodes: tuple[int, ...], _: torch.device) -> tuple[str, ...
     sampling = parse(spec)
     if lengths := fft_lengths(sampling, nodes):
         fast, cost = "fft", _fft_cost(lengths)
-    elif _has_filter_bank(sampling, nodes):
+    elif _filters(sampling, nodes):
         fast, cost = "filter_bank", _FILTER_BANK_COST * len(nodes) * math.prod(nodes)
     else:
         return ("native", "matmul")
@@ -76,10 +76,11 @@ def _paths(spec: str, nodes: tuple[int, ...], _: torch.device) -> tuple[str, ...
     return (fast, "native", "matmul") if table <= _LARGEST_TRIED_TABLE else (fast,)
 
 
-def _has_filter_bank(sampling: Sampling, nodes: Sequence[int]) -> bool:
-    return isinstance(sampling.basis, Wavelet) and all(
-        is_dyadic(sampling.spanning_rule(axis), count) for axis, count in enumerate(nodes)
-    )
+def _filters(sampling: Sampling, nodes: Sequence[int]) -> list[str]:
+    """Each axis's wavelet, if a filter bank computes the transform."""
+    names = [family._filter or "" for family, _ in sampling.basis._families()]
+    are_dyadic = [is_dyadic(sampling.spanning_rule(axis), n) for axis, n in enumerate(nodes)]
+    return names if all(names) and all(are_dyadic) else []
 
 
 def plan_for(path: str, spec: str, nodes: Sequence[int], like: Tensor) -> Plan | None:
@@ -101,7 +102,5 @@ def _plan(
     if path == "fft":
         lengths = fft_lengths(sampling, nodes)
         return FftPlan(sampling, nodes, lengths, dtype, device) if lengths else None
-    if not _has_filter_bank(sampling, nodes):
-        return None
-    assert isinstance(sampling.basis, Wavelet)
-    return FilterBankPlan(sampling, sampling.basis, nodes)
+    filters = _filters(sampling, nodes)
+    return FilterBankPlan(sampling, filters, nodes) if filters else None

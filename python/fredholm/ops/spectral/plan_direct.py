@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...bases import Legendre
 from ...bases.trigonometric import Trigonometric
 from .. import backend
 from .remap import Remap, Sparse, kronecker, real_rows
@@ -27,11 +26,11 @@ class CoreAxis(NamedTuple):
 
 
 def core_axis(sampling: Sampling, axis: int, count: int) -> CoreAxis:
-    basis = sampling.basis
-    if isinstance(basis, Trigonometric):
-        return _centred_waves(sampling, basis, axis, count)
-    size = basis.shape[axis]
-    mirrored = isinstance(basis, Legendre) and sampling.spanning_rule(axis) not in (None, "left")
+    family, own = sampling.basis._families()[axis]
+    if isinstance(family, Trigonometric):
+        return _centred_waves(sampling, family, own, axis, count)
+    size = family.shape[own]
+    mirrored = family._alternates and sampling.spanning_rule(axis) not in (None, "left")
     order = np.r_[0:size:2, 1:size:2] if mirrored else np.arange(size)
     to_basis = Sparse(order, np.arange(size), np.ones(size), (size, size))
     return CoreAxis(
@@ -41,13 +40,16 @@ def core_axis(sampling: Sampling, axis: int, count: int) -> CoreAxis:
     )
 
 
-def _centred_waves(sampling: Sampling, basis: Trigonometric, axis: int, count: int) -> CoreAxis:
+def _centred_waves(
+    sampling: Sampling, family: Trigonometric, own: int, axis: int, count: int
+) -> CoreAxis:
+    """For the grid's `axis`, which is the axis `own` of its family."""
     x, factors = sampling.nodes(axis, count)
     centre = float(x[0] + x[-1]) / 2
     if sampling.spanning_rule(axis) not in (None, "left"):
         centre = 0.5  # exactly, so that each cosine or sine keeps a single term
-    functions, half_cycles, amplitudes = basis._waves(axis)
-    gains = basis._gains(axis, sampling.spanning_rule(axis), count, sampling.measuring).numpy()
+    functions, half_cycles, amplitudes = family._waves(own)
+    gains = family._gains(own, sampling.spanning_rule(axis), count, sampling.measuring).numpy()
     values = amplitudes * gains[functions] * np.exp(1j * np.pi * np.fmod(half_cycles * centre, 2))
     # Column f is cos(pi f (x - centre)), and column top + f is the sine.
     speeds, top = np.abs(half_cycles), int(np.abs(half_cycles).max()) + 1
@@ -55,14 +57,14 @@ def _centred_waves(sampling: Sampling, basis: Trigonometric, axis: int, count: i
         np.tile(functions, 2),
         np.r_[speeds, top + speeds],
         np.r_[values, 1j * np.sign(half_cycles) * values],
-        (basis.shape[axis], 2 * top),
+        (family.shape[own], 2 * top),
     ).merged()
     used = np.unique(terms.columns) if len(terms.columns) else np.zeros(1, int)
     to_basis = Sparse(
         terms.rows,
         np.searchsorted(used, terms.columns),
         terms.values,
-        (basis.shape[axis], len(used)),
+        (family.shape[own], len(used)),
     )
 
     def table() -> Tensor:

@@ -18,17 +18,16 @@ def fft_lengths(sampling: Sampling, nodes: Sequence[int]) -> list[int] | None:
 
     Half cycles, and a node at both ends of a period, need the grid padded to twice its length.
     """
-    basis = sampling.basis
-    if (
-        not isinstance(basis, Trigonometric)
-        or sampling.rule in POLYNOMIAL_RULES
-        or sampling.bounds != sampling.box
-    ):
+    if sampling.bounds != sampling.box:
         return None
     lengths = []
-    for axis, count in enumerate(nodes):
-        cells = cell_count(sampling.rule, count)
-        periodic = cells == count and not (basis._waves(axis).half_cycles % 2).any()
+    for (family, own), rule, count in zip(
+        sampling.basis._families(), sampling.rules, nodes, strict=True
+    ):
+        if not isinstance(family, Trigonometric) or rule in POLYNOMIAL_RULES:
+            return None
+        cells = cell_count(rule, count)
+        periodic = cells == count and not (family._waves(own).half_cycles % 2).any()
         lengths.append(cells if periodic else 2 * cells)
     return lengths
 
@@ -87,17 +86,15 @@ class FftPlan:
 
 def _bins(sampling: Sampling, axis: int, count: int, length: int) -> Sparse:
     """Each function of one axis as a combination of the FFT's waves exp(-2 pi i bin j / length)."""
-    basis = sampling.basis
-    assert isinstance(basis, Trigonometric)
-    cells = cell_count(sampling.rule, count)
-    functions, half_cycles, amplitudes = basis._waves(axis)
-    values = (
-        amplitudes * basis._gains(axis, sampling.rule, count, sampling.measuring).numpy()[functions]
-    )
-    if sampling.rule == "midpoint":
+    (family, own), rule = sampling.basis._families()[axis], sampling.rules[axis]
+    assert isinstance(family, Trigonometric)
+    cells = cell_count(rule, count)
+    functions, half_cycles, amplitudes = family._waves(own)
+    values = amplitudes * family._gains(own, rule, count, sampling.measuring).numpy()[functions]
+    if rule == "midpoint":
         values = values * np.exp(1j * np.pi * (half_cycles % (4 * cells)) / (2 * cells))
     bins = -half_cycles * length // (2 * cells) % length
-    return Sparse(functions, bins, values, (basis.shape[axis], length)).merged()
+    return Sparse(functions, bins, values, (family.shape[own], length)).merged()
 
 
 def _on_half_spectrum(m: Sparse, lengths: Sequence[int]) -> Sparse:

@@ -22,7 +22,7 @@ class MatmulPlan:
         self.coefficient_shape, self.is_complex = sampling.coefficient_shape, sampling.is_complex
         *leading, last = (sampling.table(axis, count) for axis, count in enumerate(nodes))
         if self.is_complex:
-            last = torch.view_as_real(last).flatten(1)
+            last = torch.view_as_real(last.to(torch.complex128)).flatten(1)
         self.last = last.contiguous().to(device, dtype)  # (nodes, modes)
         dtype = dtype.to_complex() if self.is_complex else dtype
         self.analyses = [table.T.contiguous().to(device, dtype) for table in leading]

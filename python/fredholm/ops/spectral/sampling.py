@@ -1,6 +1,6 @@
 """A product basis on a grid, named by text, and the twins of the two transforms.
 
-Ops cannot take Python objects. They take a `spec`, "basis|rule|grid's box|basis's box|role", and
+Ops cannot take Python objects. They take a `spec`, "basis|rules|grid's box|basis's box|role", and
 build their tables at run time, so one compiled graph serves every grid size. In the role "measure"
 the table includes the quadrature weights; in the role "evaluate" it does not.
 """
@@ -11,10 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...bases import Cosine, Fourier, Legendre, Sine, Wavelet
-from ...bases.basis import ProductBasis
-from ...bases.trigonometric import Spectrum
-from ...domains import Grid
+from ...bases import Product
+from ...bases.basis import FAMILIES, ProductBasis
+from ...domains import Domain
 from ...domains.checks import Bounds
 from ...domains.constants import cached_constants
 from ...domains.domain import box_from_key
@@ -22,41 +21,38 @@ from ...domains.rules import check_nodes, nodes_and_weights
 
 MAX_TABLE = 1 << 28
 
-_FAMILIES = {kind._name: kind for kind in (Fourier, Cosine, Sine, Legendre, Wavelet, Spectrum)}
 
-
-def grid_spec(basis_key: str, grid: Grid, box: str, role: str) -> str:
-    return "|".join([basis_key, grid.rule, grid._box, box, role])
+def grid_spec(basis_key: str, grid: Domain, box: str, role: str) -> str:
+    return "|".join([basis_key, grid._options, box, role])
 
 
 @functools.lru_cache(256)
 def from_key(key: str) -> ProductBasis:
+    if "*" in key:
+        return Product(*map(from_key, key.split("*")))
     name, sizes, *options = key.split()
-    return _FAMILIES[name]([int(size) for size in sizes.split(",")], *options)
+    return FAMILIES[name]([int(size) for size in sizes.split(",")], *options)
 
 
 class Sampling(NamedTuple):
     basis: ProductBasis
-    rule: str
+    rules: tuple[str, ...]
     bounds: Bounds
     box: Bounds
     measuring: bool
-
-    @property
-    def is_complex(self) -> bool:
-        return isinstance(self.basis, Spectrum)
+    is_complex: bool = False
 
     @property
     def coefficient_shape(self) -> tuple[int, ...]:
         return (*self.basis.shape, 2) if self.is_complex else self.basis.shape
 
     def spanning_rule(self, axis: int) -> str | None:
-        return self.rule if self.bounds[axis] == self.box[axis] else None
+        return self.rules[axis] if self.bounds[axis] == self.box[axis] else None
 
     def nodes(self, axis: int, count: int) -> tuple[Tensor, Tensor]:
         """The nodes in the basis's unit box, and the factor of each one in the table."""
-        check_nodes(self.rule, count)
-        x, weights = map(torch.from_numpy, nodes_and_weights(self.rule, count))
+        check_nodes(self.rules[axis], count)
+        x, weights = map(torch.from_numpy, nodes_and_weights(self.rules[axis], count))
         (start, end), (low, high) = self.bounds[axis], self.box[axis]
         factors = weights * (end - start) if self.measuring else torch.ones_like(weights)
         return (start - low) / (high - low) + (end - start) / (high - low) * x, factors / (
@@ -75,8 +71,10 @@ class Sampling(NamedTuple):
 
 @functools.lru_cache(256)
 def parse(spec: str) -> Sampling:
-    key, rule, bounds, box, role = spec.split("|")
-    return Sampling(from_key(key), rule, box_from_key(bounds), box_from_key(box), role == "measure")
+    key, rules, bounds, box, role = spec.split("|")
+    basis, boxes = from_key(key), (box_from_key(bounds), box_from_key(box))
+    is_complex = any(family._is_complex for family, _ in basis._families())
+    return Sampling(basis, tuple(rules.split(",")), *boxes, role == "measure", is_complex)
 
 
 def check_table(functions: int, nodes: int) -> None:
@@ -91,20 +89,34 @@ def check_table(functions: int, nodes: int) -> None:
 @cached_constants
 def _tables(
     spec: str, nodes: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> list[Tensor]:
-    sampling = parse(spec)
-    dtype = dtype.to_complex() if sampling.is_complex else dtype
-    return [sampling.table(axis, count).to(dtype).to(device) for axis, count in enumerate(nodes)]
+) -> list[list[Tensor]]:
+    """Each axis's real and any imaginary part. The twins stay real, as exporters need it."""
+    tables = [parse(spec).table(axis, count) for axis, count in enumerate(nodes)]
+    each = [(t.real, t.imag) if t.is_complex() else (t,) for t in tables]
+    return [[part.contiguous().to(dtype).to(device) for part in parts] for parts in each]
+
+
+def _along_first_axis(x: list[Tensor], table: list[Tensor]) -> list[Tensor]:
+    """The product of two complex factors, given by their parts. That axis moves to the end."""
+    x = [part.movedim(2, -1) for part in x]
+    if len(x) == 1 or len(table) == 1:
+        return [a @ b for a in x for b in table]
+    return [x[0] @ table[0] - x[1] @ table[1], x[0] @ table[1] + x[1] @ table[0]]
 
 
 def project_reference(u: Tensor, spec: str) -> Tensor:
-    for table in _tables(spec, tuple(u.shape[2:]), u.dtype, u.device):
-        u = u.movedim(2, -1).to(table.dtype) @ table
-    return torch.view_as_real(u) if u.is_complex() else u
+    tables = _tables(spec, tuple(map(int, u.shape[2:])), u.dtype, u.device)
+    parts = functools.reduce(_along_first_axis, tables, [u])
+    return torch.stack(parts, -1) if len(parts) == 2 else parts[0]
 
 
 def expand_reference(coefficients: Tensor, spec: str, nodes: list[int]) -> Tensor:
-    out = torch.complex(*coefficients.unbind(-1)) if parse(spec).is_complex else coefficients
-    for table in _tables(spec, tuple(nodes), coefficients.dtype, coefficients.device):
-        out = out.movedim(2, -1) @ table.T.conj_physical()
-    return out.real
+    """The real part of the conjugate's product with the transposed tables."""
+    parts = [coefficients]
+    if parse(spec).is_complex:
+        parts = [coefficients[..., 0], -coefficients[..., 1]]
+    *leading, last = _tables(spec, tuple(map(int, nodes)), coefficients.dtype, coefficients.device)
+    for table in leading:
+        parts = _along_first_axis(parts, [part.T for part in table])
+    terms = [x.movedim(2, -1) @ part.T for x, part in zip(parts, last, strict=False)]
+    return terms[0] - terms[1] if len(terms) == 2 else terms[0]

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...bases.wavelet import RESOLUTION, Wavelet, mother_wavelet
+from ...bases.wavelet import RESOLUTION, mother_wavelet
 from ...domains.tiles import tiles
 from .. import backend
 from ..choice import Choice
 from ..probe import Probe, fitting
 from ..products import chunks, joined, long_product
 from ..registration import Shape, define, expect
+from .gridding import gridding_plan, speedup
 from .sampling import from_key
 
 
@@ -47,18 +48,46 @@ def _expand_shape(coefficients: Tensor, points: Tensor, key: str, orders: Sequen
 
 def _native(
     x: Tensor, points: Tensor, key: str, orders: Sequence[int], *, expanding: bool
-) -> Tensor:
-    basis = from_key(key)
+) -> Tensor | None:
+    basis, axes = from_key(key), []
+    for (family, own), order in zip(basis._families(), orders, strict=True):
+        if family._code is None:
+            return None
+        wavelet: tuple[Tensor | None, int, int, int] = (None, 0, 0, 0)
+        if family._filter is not None:
+            wavelet = (*mother_wavelet(family._filter, x.dtype, x.device), RESOLUTION)
+        axes.append((family._code, wavelet, family.shape[own], order))
     out = x.new_empty(*x.shape[:2], *(points.shape[1:2] if expanding else basis.shape))
-    wavelet: tuple[Tensor | None, int, int, int] = (None, 0, 0, 0)
-    if isinstance(basis, Wavelet):
-        wavelet = (*mother_wavelet(basis.wavelet, x.dtype, x.device), RESOLUTION)
     arrays = (x.contiguous(), out, points.contiguous())
-    sizes = (*x.shape[:2], points.shape[1])
-    backend.call(
-        "scattered", x, *arrays, *sizes, expanding, basis._code, wavelet, basis.shape, orders
-    )
+    backend.call("scattered", x, *arrays, *x.shape[:2], points.shape[1], expanding, axes)
     return out
+
+
+def _gridded(
+    x: Tensor, points: Tensor, key: str, orders: Sequence[int], *, expanding: bool
+) -> Tensor | None:
+    if (plan := gridding_plan(key, tuple(orders), x.dtype, x.device)) is None:
+        return None
+    return plan.expand(x, points) if expanding else plan.project(x, points)
+
+
+def _order(*args: Any) -> tuple[str, ...]:
+    """A card tries the paths that are not far behind by the count of operations."""
+    gain = speedup(*args)
+    if gain < 1:
+        return ("native", "matmul", "fft") if gain > 1 / 16 else ("native", "matmul")
+    # Far behind, the direct sums are not tried: a trial's few points would flatter them.
+    return ("fft", "native", "matmul") if gain < 16 else ("fft",)
+
+
+def _choice(name: str, reference: Any, matmul: Any, *, expanding: bool) -> Choice:
+    candidates = {
+        "native": functools.partial(_native, expanding=expanding),
+        "matmul": matmul,
+        "fft": functools.partial(_gridded, expanding=expanding),
+    }
+    probe = Probe(functools.partial(_cut, expanding=expanding), data=(0,))
+    return Choice(name, reference, candidates, probe, order=_order)
 
 
 def _matrix(points: Tensor, key: str, orders: Sequence[int]) -> Tensor:
@@ -186,12 +215,7 @@ def _jvp(expanding: bool) -> Callable[..., Tensor]:
 project_points = define(
     "project_points(Tensor values, Tensor points, str basis, int[] orders) -> Tensor",
     shapes=_project_shape,
-    compute=Choice(
-        "project_points",
-        _project_reference,
-        {"native": functools.partial(_native, expanding=False), "matmul": _project_matmul},
-        Probe(functools.partial(_cut, expanding=False), data=(0,)),
-    ),
+    compute=_choice("project_points", _project_reference, _project_matmul, expanding=False),
     vjp=_project_vjp,
     jvp=_jvp(expanding=False),
     batched=(0, 1),
@@ -199,12 +223,7 @@ project_points = define(
 expand_points = define(
     "expand_points(Tensor coefficients, Tensor points, str basis, int[] orders) -> Tensor",
     shapes=_expand_shape,
-    compute=Choice(
-        "expand_points",
-        _expand_reference,
-        {"native": functools.partial(_native, expanding=True), "matmul": _expand_matmul},
-        Probe(functools.partial(_cut, expanding=True), data=(0,)),
-    ),
+    compute=_choice("expand_points", _expand_reference, _expand_matmul, expanding=True),
     vjp=_expand_vjp,
     jvp=_jvp(expanding=True),
     batched=(0, 1),

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ...bases.basis import ProductBasis
-from ...domains import Domain, Grid
+from ...domains import Domain
 from ...domains.checks import Bounds
-from ...domains.interpolation import precise_points
 from ...domains.tiles import map_tiles
 from .. import paths
 from .sampling import Sampling
@@ -22,12 +21,13 @@ def project_subclassed(u: Tensor, basis: ProductBasis, domain: Domain) -> Tensor
     assert domain.bounds is not None
     box = domain.bounds
     with torch.autocast(u.device.type, enabled=False):
-        if isinstance(domain, Grid):
-            sampling = Sampling(basis, domain.rule, box, box, measuring=True)
+        if domain._rules:
+            sampling = Sampling(basis, domain._rules, box, box, measuring=True)
             for axis, count in enumerate(domain.shape):
                 u = u.movedim(2, -1) @ sampling.table(axis, count).to(u)
             return u
-        weighted, x = domain._masked(u) * domain._measure(u), precise_points(domain, u.device)
+        weighted = (domain._masked(u) * domain._measure(u)).flatten(2)
+        x = domain._precise_points(u.device)
         parts = map_tiles(
             lambda piece: weighted[..., piece] @ _matrix(basis, x[:, piece], box).to(u),
             x.shape[1],
@@ -36,21 +36,23 @@ def project_subclassed(u: Tensor, basis: ProductBasis, domain: Domain) -> Tensor
         return sum(parts, next(parts)).unflatten(2, basis.shape)
 
 
-def expand_subclassed(c: Tensor, basis: ProductBasis, box: Bounds, query: Domain) -> Tensor:
+def expand_subclassed(c: Tensor, basis: ProductBasis, domain: Domain, query: Domain) -> Tensor:
     paths.record("expand", "reference")
+    assert domain.bounds is not None
+    box = domain.bounds
     with torch.autocast(c.device.type, enabled=False):
-        if isinstance(query, Grid):
-            sampling = Sampling(basis, query.rule, query.bounds, box, measuring=False)
+        if query._rules:
+            sampling = Sampling(basis, query._rules, query.bounds or (), box, measuring=False)
             for axis, count in enumerate(query.shape):
                 c = c.movedim(2, -1) @ sampling.table(axis, count).to(c).T
             return c
-        x = precise_points(query, c.device)
+        x = query._precise_points(c.device)
         parts = map_tiles(
             lambda piece: c.flatten(2) @ _matrix(basis, x[:, piece], box).to(c).mT,
             x.shape[1],
             len(x) * math.prod(basis.shape),
         )
-        return query._masked(torch.cat(list(parts), 2))
+        return torch.cat(list(parts), 2).unflatten(2, query.shape)
 
 
 def _matrix(basis: ProductBasis, x: Tensor, box: Bounds) -> Tensor:

@@ -42,7 +42,7 @@ def _expand_by(path: str, coefficients: Tensor, spec: str, nodes: Sequence[int])
     return None if plan is None else plan.expand(coefficients)
 
 
-def _some_planes(x: Tensor, nodes: Sequence[int]) -> Tensor:
+def some_planes(x: Tensor, nodes: Sequence[int]) -> Tensor:
     planes = fitting(x.shape[0] * x.shape[1], max(math.prod(nodes), math.prod(x.shape[2:])))
     return x[: max(1, planes // x.shape[1]), :planes]
 
@@ -52,7 +52,7 @@ projecting = Choice(
     project_reference,
     {path: functools.partial(_project_by, path) for path in PLAN_PATHS},
     Probe(
-        cut=lambda u, spec: (_some_planes(u, u.shape[2:]), spec),
+        cut=lambda u, spec: (some_planes(u, u.shape[2:]), spec),
         data=(0,),
         exact=lambda u, _: tuple(u.shape[2:]),
     ),
@@ -62,7 +62,7 @@ expanding = Choice(
     "expand",
     expand_reference,
     {path: functools.partial(_expand_by, path) for path in PLAN_PATHS},
-    Probe(cut=lambda c, spec, nodes: (_some_planes(c, nodes), spec, nodes), data=(0,)),
+    Probe(cut=lambda c, spec, nodes: (some_planes(c, nodes), spec, nodes), data=(0,)),
     order=lambda _, spec, nodes: paths_for(spec, nodes),
 )
 

@@ -1,11 +1,11 @@
-"""The two transforms for `Custom` bases: plain matrix products, in tiles of points."""
+"""The two transforms for a basis that gives only its values: matrix products, in tiles."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ...bases import Custom
+from ...bases.basis import ValuedBasis
 from ...domains import Domain
 from ...domains.domain import rescaled
 from ...domains.tiles import map_tiles
@@ -13,26 +13,16 @@ from ...domains.tiles import map_tiles
 _HIDDEN = 16  # a guess at the temporaries of a user's function, per value that it returns
 
 
-def _samples(basis: Custom, domain: Domain, like: Tensor) -> Tensor:
-    assert basis.samples is not None
-    if basis.samples.values.device != like.device:
-        raise ValueError(
-            f"the basis is on {basis.samples.values.device} but the function is on {like.device}. "
-            "Move the basis with .to(device)."
-        )
-    return basis.samples.on(domain, len(like)).flatten(2).to(like.dtype)
-
-
-def project_custom(u: Tensor, basis: Custom, domain: Domain) -> Tensor:
+def project_values(u: Tensor, basis: ValuedBasis, domain: Domain) -> Tensor:
     weights, volume = domain._scaled_measure(u)
     sums = _sums((domain._masked(u) * weights).flatten(2), basis, domain)
     return rescaled(sums.flatten(1), volume).to(sums.dtype).view_as(sums)
 
 
-def _sums(weighted: Tensor, basis: Custom, domain: Domain) -> Tensor:
+def _sums(weighted: Tensor, basis: ValuedBasis, domain: Domain) -> Tensor:
     with torch.autocast(weighted.device.type, enabled=False):
-        if basis.samples is not None:
-            return weighted @ _samples(basis, domain, weighted).mT
+        if (samples := basis._sampled(domain, weighted)) is not None:
+            return weighted @ samples.mT
         x = domain._coordinates_for_users(weighted)
         parts = map_tiles(
             lambda piece: weighted[..., piece] @ basis._evaluate(x[:, piece], weighted.dtype).mT,
@@ -42,16 +32,18 @@ def _sums(weighted: Tensor, basis: Custom, domain: Domain) -> Tensor:
         return sum(parts, next(parts))
 
 
-def expand_custom(coefficients: Tensor, basis: Custom, domain: Domain) -> Tensor:
+def expand_values(
+    coefficients: Tensor, basis: ValuedBasis, domain: Domain, query: Domain
+) -> Tensor:
     with torch.autocast(coefficients.device.type, enabled=False):
-        if basis.samples is not None:
-            out = coefficients @ _samples(basis, domain, coefficients)
+        if (samples := basis._sampled(query, coefficients)) is not None:
+            out = coefficients @ samples
         else:
-            x = domain._coordinates_for_users(coefficients)
+            x = query._coordinates_for_users(coefficients)
             parts = map_tiles(
                 lambda piece: coefficients @ basis._evaluate(x[:, piece], coefficients.dtype),
-                math.prod(domain.shape),
+                math.prod(query.shape),
                 x.shape[0] * basis.shape[0] * _HIDDEN,
             )
             out = torch.cat(list(parts), 2)
-    return out.unflatten(2, domain.shape)
+    return out.unflatten(2, query.shape)

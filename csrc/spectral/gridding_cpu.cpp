@@ -1,0 +1,231 @@
+// Spreading to a grid, and interpolating from it. See gridding_args.h.
+//
+// Vectors run over the rows, so one weight serves a vector of functions. The work goes from line to
+// line. All points of one line of cells meet the same lines of nodes, which stay in L1 meanwhile.
+#include "cpu/parallel.h"
+#include "cpu/tile.h"
+#include "spectral/gridding_args.h"
+
+namespace fredholm::FH_ISA {
+namespace {
+
+// One vector of rows on one mesh. The points' arrays are in their sorted order.
+template <class T>
+struct Gridder {
+  static constexpr Index L = kLanes<T>;
+  static constexpr int W = kTaps<T>;
+
+  const Gridding& g;
+  Context& context;
+  int nodes = g.last().nodes;
+  Index line_length = nodes + W;  // with the nodes beyond both ends
+  Index lines = g.lines(), cell_lines = g.lines(1);
+  // The numbers in a point or a node. With fewer rows than lanes, vectors overlap their neighbours.
+  Index pitch = smaller(g.rows, L);
+  int workers =
+      count_workers(context, context.threads, g.count * 64 * W * g.rank + 16 * lines * nodes);
+  T* weights = context.take<T>(g.count * g.rank * W);
+  int* cells = context.take<int>(g.count * g.rank);
+  Index* position = context.take<Index>(g.count);  // of each point in that order
+  T* values = context.take<T>(g.count * pitch + L);
+  T* grid = context.take<T>(g.interpolate ? lines * line_length * pitch + L : 0);
+  PerWorker<T> buffers{context, g.interpolate ? 0 : static_cast<int>(smaller(workers, lines)),
+                       2 * line_length * L};
+  Index mesh = 0, row = 0, rows = 0;
+
+  [[nodiscard]] Index start(Index line) const {
+    return g.starts.as<Index>()[mesh * cell_lines + line] - mesh * g.count;
+  }
+  [[nodiscard]] T* grid_line(Index line) const {
+    return g.grid.as<T>() + ((mesh * g.rows + row) * lines + line) * nodes;
+  }
+
+  // Workers take runs in turn, since points may crowd into a few lines.
+  template <class Body>
+  void for_lines(Index count, const Body& body) const {
+    const int team = static_cast<int>(smaller(workers, count));
+    const Index run = larger(1, count / (8 * Index{team}));
+    parallel_for(context, team, team, [&](int worker, Index, Index) {
+      for (Index first = worker * run; first < count; first += team * run) {
+        for (Index line = first; line < smaller(count, first + run); ++line) {
+          if (line % 64 == 0 && context.interrupted()) return;
+          body(worker, line);
+        }
+      }
+    });
+  }
+
+  void weigh() const {
+    using Taps [[gnu::vector_size(W * sizeof(T))]] = T;
+    parallel_for(context, workers, g.count, [&](int, Index begin, Index end) {
+      for (Index p = begin; p < end; ++p) {
+        const Index point = g.order.as<Index>()[mesh * g.count + p];
+        position[point - mesh * g.count] = p;
+        for (int a = 0; a < g.rank; ++a) {
+          const double place = g.places.as<double>()[point * g.rank + a];
+          const int cell = cells[p * g.rank + a] = g.axes[a].cell(place);
+          const T x = static_cast<T>(2 * (place - cell) - 1);
+          Taps sum{}, term;
+          for (Index k = 0; k < g.terms; ++k) {
+            std::memcpy(&term, g.window.as<T>() + k * W, sizeof term);
+            sum = sum * x + term;
+          }
+          std::memcpy(weights + (p * g.rank + a) * W, &sum, sizeof sum);
+        }
+      }
+    });
+  }
+
+  void move_values() const {
+    parallel_for(context, workers, ceil_div(g.count, L), [&](int, Index begin, Index end) {
+      T square[L * L];
+      for (Index first = begin * L; first < smaller(end * L, g.count); first += L) {
+        const Index count = smaller(L, g.count - first);
+        T* given = g.values.as<T>() + (mesh * g.rows + row) * g.count + first;
+        if (!g.interpolate) transpose(square, L, given, g.count, rows, count, true);
+        for (Index i = 0; i < count; ++i) {
+          if (first + i + L < g.count) prefetch(values + position[first + i + L] * pitch);
+          T* own = values + position[first + i] * pitch;
+          g.interpolate ? store(square + i * L, load(own))
+                        : store(own, load(square + i * L), pitch);
+        }
+        if (g.interpolate) transpose(given, g.count, square, L, count, rows, false);
+      }
+    });
+  }
+
+  template <int kRank>
+  __attribute__((noinline)) void add_points(T* line, Crossing crossing, Index begin,
+                                            Index end) const {
+    const T* own = weights + begin * kRank * W;
+    const T* value = values + begin * pitch;
+    const int* cell = cells + begin * kRank + kRank - 1;
+    const Index step = pitch;
+    for (Index left = end - begin; left > 0;
+         --left, own += kRank * W, value += step, cell += kRank) {
+      T leading = static_cast<T>(crossing.sign);
+      for (int a = 0; a + 1 < kRank; ++a) leading *= own[a * W + crossing.taps[a]];
+      const Vec<T> scaled = leading * load(value);
+      T* to = line + *cell * L;
+      FH_UNROLL
+      for (int k = 0; k < W; ++k)
+        store(to + k * L, load(to + k * L) + own[(kRank - 1) * W + k] * scaled);
+    }
+  }
+
+  template <int kRank>
+  void spread_line(T* total, Index line) const {
+    // Sums move on after so many points, so that a dense cluster loses no digits.
+    const Index longest = larger(2048, line_length);
+    T* recent = total + line_length * L;
+    Index added = 0;
+    const auto move_on = [&] {
+      for (Index i = 0; i < line_length * L; i += L) {
+        store(total + i, load(total + i) + load(recent + i));
+        store(recent + i, Vec<T>{});
+      }
+      added = 0;
+    };
+    clear(total, 2 * line_length * L);
+    g.for_sources<W>(line, [&](const Crossing& crossing) {
+      const Index end = start(crossing.line + 1);
+      for (Index p = start(crossing.line); p < end;) {
+        const Index next = smaller(end, p + longest - added);
+        add_points<kRank>(recent, crossing, p, next);
+        added += next - p;
+        p = next;
+        if (added == longest) move_on();
+      }
+    });
+    move_on();
+    T* first = total + W / 2 * L;
+    for (int k = 0; k < W; ++k) {
+      const int beyond = k < W / 2 ? -1 - k : nodes + k - W / 2;
+      const auto [node, sign] = g.last().inside(beyond);
+      store(first + node * L,
+            load(first + node * L) + static_cast<T>(sign) * load(first + beyond * L));
+    }
+    transpose(grid_line(line), lines * nodes, first, L, nodes, rows, false);
+  }
+
+  void take_line(Index line) const {
+    T* first = grid + (line * line_length + W / 2) * pitch;
+    transpose(first, pitch, grid_line(line), lines * nodes, rows, nodes, pitch == L);
+    for (int k = 0; k < W; ++k) {
+      const int beyond = k < W / 2 ? -1 - k : nodes + k - W / 2;
+      const auto [node, sign] = g.last().inside(beyond);
+      store(first + beyond * pitch, static_cast<T>(sign) * load(first + node * pitch, pitch),
+            pitch);
+    }
+  }
+
+  // Up to kRun points, which all lie in one line of cells.
+  static constexpr Index kRun = 64;
+  template <int kRank>
+  void interpolate_run(Index begin, Index end) const {
+    Vec<T> sums[kRun];
+    const Index step = pitch, count = end - begin;
+    for (Index i = 0; i < count; ++i) sums[i] = Vec<T>{};
+    g.for_targets<W>(cells + begin * kRank, [&](const Crossing& crossing) FH_LAMBDA {
+      const T* line = grid + crossing.line * line_length * step;
+      const T* own = weights + begin * kRank * W;
+      for (Index i = 0; i < count; ++i, own += kRank * W) {
+        const T* from = line + cells[(begin + i + 1) * kRank - 1] * step;
+        T leading = static_cast<T>(crossing.sign);
+        for (int a = 0; a + 1 < kRank; ++a) leading *= own[a * W + crossing.taps[a]];
+        Vec<T> parts[2] = {};
+        FH_UNROLL
+        for (int k = 0; k < W; ++k)
+          parts[k % 2] += own[(kRank - 1) * W + k] * load(from + k * step);
+        sums[i] += leading * (parts[0] + parts[1]);
+      }
+    });
+    for (Index i = 0; i < count; ++i) store(values + (begin + i) * step, sums[i], step);
+  }
+
+  template <int kRank>
+  void run_rows() const {
+    if (!g.interpolate) {
+      move_values();
+      return for_lines(lines,
+                       [&](int worker, Index line) { spread_line<kRank>(buffers[worker], line); });
+    }
+    for_lines(lines, [&](int, Index line) { take_line(line); });
+    for_lines(cell_lines, [&](int, Index line) {
+      for (Index p = start(line), end = start(line + 1); p < end; p += kRun)
+        interpolate_run<kRank>(p, smaller(end, p + kRun));
+    });
+    move_values();
+  }
+
+  void run() {
+    clear(values + g.count * pitch, L);
+    if (g.interpolate) clear(grid + lines * line_length * pitch, L);
+    for (mesh = 0; mesh < g.meshes; ++mesh) {
+      weigh();
+      for (row = 0; row < g.rows && !context.interrupted(); row += L) {
+        rows = smaller(L, g.rows - row);
+        switch (g.rank) {
+            // clang-format off
+          case 1: run_rows<1>(); break;
+          case 2: run_rows<2>(); break;
+          case 3: run_rows<3>(); break;
+          default: run_rows<kMaxAxes>();
+            // clang-format on
+        }
+      }
+    }
+  }
+};
+
+template <class T>
+void gridding(const Gridding& g, Context& context) {
+  Gridder<T> gridder{g, context};
+  if (context.ready()) gridder.run();
+}
+
+}  // namespace
+
+FH_ENTRY(Gridding, gridding)
+
+}  // namespace fredholm::FH_ISA

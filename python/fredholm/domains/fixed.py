@@ -1,0 +1,152 @@
+"""Domains that a shape and a few options describe in full, such as grids and spheres."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from .checks import is_exporting_to_onnx, working_dtype
+from .constants import cached_constants
+from .domain import Domain, Gather, Sums
+from .points import Points
+from .rounding import Rounding
+
+_CPU = torch.device("cpu")
+KINDS: dict[str, type["FixedDomain"]] = {}
+
+
+class FixedDomain(Domain):
+    """It holds no tensor, so it serves every device. Ops rebuild it from its description.
+
+    A subclass has a `_name` of its own, and defines `_options`, `_described` and `_tabulated`. It
+    then works in every op, with the derivatives and the interpolation of `Points`.
+    """
+
+    _name: ClassVar[str]
+    _is_fixed = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_name" not in vars(cls):
+            return
+        if KINDS.setdefault(cls._name, cls) is not cls:
+            raise ValueError(f"_name is {cls._name!r}, like another domain's. Choose a new one.")
+
+        def flatten(domain: "FixedDomain") -> tuple[list[Any], list[Any]]:
+            return [], [list(domain.shape), domain._options]
+
+        pytree.register_pytree_node(
+            cls,
+            flatten,
+            lambda _, context: cls._described(tuple(context[0]), context[1]),
+            flatten_with_keys_fn=flatten,
+            serialized_type_name=f"fredholm.{cls.__name__}",
+        )
+
+    @classmethod
+    def _described(cls, shape: tuple[int, ...], options: str) -> "FixedDomain":
+        """The domain with this `shape` and these `_options`."""
+        raise NotImplementedError
+
+    def _tabulated(self, kind: str) -> np.ndarray:
+        """The "points" as (n, d), the "weights" as (n,), or a table of its own, in float64."""
+        raise NotImplementedError
+
+    @property
+    def points(self) -> Tensor:  # type: ignore[override]
+        return self._table("points", torch.float64, _CPU).clone()
+
+    @property
+    def weights(self) -> Tensor:  # type: ignore[override]
+        return self._table("weights", torch.float64, _CPU).clone()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FixedDomain) and self._description() == other._description()
+
+    def __hash__(self) -> int:
+        return hash(self._description())
+
+    def _description(self) -> tuple[str, tuple[int, ...], str]:
+        return self._name, self.shape, self._options
+
+    def _table(
+        self, kind: str, dtype: torch.dtype, device: torch.device, sizes: Sequence[int] = ()
+    ) -> Tensor:
+        """`_tabulated(kind)`, cached. A table of its own comes with its `sizes`."""
+        if not torch.compiler.is_compiling() or is_exporting_to_onnx():
+            shape = tuple(map(int, self.shape))
+            return _cached_table(kind, self._name, shape, self._options, dtype, device)
+        sizes = sizes or (math.prod(self.shape), *[self._dimension] * (kind == "points"))
+        return _traced_table(kind, sizes, self._name, self.shape, self._options, dtype, device)
+
+    def _coordinates(self, like: Tensor) -> Tensor:
+        return self._table("points", working_dtype(like.dtype), like.device)[None]
+
+    def _own_points(self, device: torch.device) -> Tensor:
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        return self._table("points", dtype, device)[None]
+
+    def _rounding(self) -> Rounding:
+        return Rounding()
+
+    def _measure(self, like: Tensor) -> Tensor:
+        weights = self._table("weights", working_dtype(like.dtype), like.device)
+        return weights.view(1, 1, *self.shape)
+
+    def _interpolated(self, u: Tensor, query: Domain, gather: Gather) -> Tensor:
+        return _as_points(self, u.device)._interpolated(u.flatten(2), query, gather)
+
+    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
+        return _as_points(self, u.device)._differentiated(u.flatten(2), sums, gather)
+
+    def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return {"kind": self._name, "shape": self.shape, "options": self._options}, {}
+
+
+@cached_constants
+def _as_points(domain: FixedDomain, device: torch.device) -> Points:
+    return Points(domain.points, domain.weights, domain.bounds).to(device)
+
+
+@cached_constants
+def _cached_table(
+    kind: str,
+    name: str,
+    shape: tuple[int, ...],
+    options: str,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    table = KINDS[name]._described(shape, options)._tabulated(kind)
+    return torch.from_numpy(np.ascontiguousarray(table)).to(device, dtype)
+
+
+# An op, so that a compiled graph holds no table and serves every shape.
+@torch.library.custom_op("fredholm::domain_table", mutates_args=())
+def _traced_table(
+    kind: str,
+    sizes: Sequence[int],
+    name: str,
+    shape: Sequence[int],
+    options: str,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    return _cached_table(kind, name, tuple(shape), options, dtype, device).clone()
+
+
+@_traced_table.register_fake
+def _(
+    kind: str,
+    sizes: Sequence[int],
+    name: str,
+    shape: Sequence[int],
+    options: str,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    return torch.empty(sizes, dtype=dtype, device=device)
