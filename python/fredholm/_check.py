@@ -15,6 +15,7 @@ from . import (
     Grid,
     Holder,
     Points,
+    Sphere,
     __version__,
     bases,
     find_neighbors,
@@ -69,6 +70,8 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
         (bases.Sine((4, 5)), cloud, "native"),
         (bases.Legendre((4, 5)), cloud, "native"),
         (bases.Wavelet((4, 5), "db4"), cloud, "native"),
+        (bases.Product(bases.Fourier(6), bases.Sine(5)), cloud, "fft"),
+        (bases.Harmonics(11), Sphere((37, 24), rule="gauss"), "native"),
     ):
         name = f"{type(basis).__name__} on {type(domain).__name__}{list(domain.shape)}"
         yield name, nn.NeuralOperator(2, 3, 7, basis, n_layers=2), domain, path

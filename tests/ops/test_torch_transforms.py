@@ -19,6 +19,7 @@ from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix
 from fredholm.ops.spectral.mlp import mlp
 from fredholm.ops.spectral.sampling import grid_spec
+from fredholm.ops.spectral.sphere import sphere_spec
 from fredholm.ops.spectral.whole import finite_rank, operator_layer
 from integral_oracles import (
     RADIAL,
@@ -37,6 +38,8 @@ SPECS = (grid_spec(BASIS._key, GRID, GRID._box, "measure"), SPEC, "float32")
 SLICE_SHAPES = [(2, 2, 1, 5), (2, 4, 2)]  # of the keys and the matrix
 BLOCK_SHAPES = [(2, 3, 4), (1, 4), (3, 2, 2), (5, 3, 3), (4, 3), (3, 1)]
 MATRICES = (1, 2, 3, 3)
+SPHERE, HARMONICS = fh.Sphere((3, 5), rule="gauss"), fh.bases.Harmonics(3)
+ON_SPHERE = oracles.harmonics(3, SPHERE.points)
 gelu = torch.nn.functional.gelu
 
 
@@ -140,6 +143,16 @@ CASES = {
         on_points(fh.synthesize),
         on_points(oracles.synthesize),
         [(2, 1, 3, 3), (2, 4, 2)],
+    ),
+    "analyze_sphere": (
+        lambda u: fh.analyze(u, HARMONICS, SPHERE),
+        lambda u: (u.flatten(2) * SPHERE.weights) @ ON_SPHERE,
+        [(2, 1, 3, 5)],
+    ),
+    "synthesize_sphere": (
+        lambda c: fh.synthesize(c, HARMONICS, SPHERE),
+        lambda c: (c @ ON_SPHERE.T).unflatten(2, SPHERE.shape),
+        [(2, 1, 9)],
     ),
     "radial": radial("matern52"),
     "radial_causal": radial("gaussian", causal=True),
@@ -323,6 +336,8 @@ OPS = {
     "expand": ([(2, 3, 3, 3)], [SPEC, [5, 4]]),
     "project_points": ([(2, 3, 7), (2, 7, 2)], [BASIS._key, [0, 1]]),
     "expand_points": ([(2, 3, 3, 3), (2, 7, 2)], [BASIS._key, [0, 0]]),
+    "project_sphere": ([(2, 3, 3, 5)], [sphere_spec(3, SPHERE, "measure")]),
+    "expand_sphere": ([(2, 3, 9)], [sphere_spec(3, SPHERE, "evaluate"), [3, 5]]),
     "mix": (CASES["mix"][2], [True, False, True, "float32"]),
     "layer": (CASES["layer"][2], [SPEC, "gelu", 0.0, "float32"]),
     "layer_backward": ([(1, 2, 5, 4), *CASES["layer"][2]], [SPEC, "gelu", 0.0, True, "float32"]),

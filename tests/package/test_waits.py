@@ -41,6 +41,7 @@ SPECTRAL = {
     },
     "legendre": finite_rank(lambda: fh.bases.Legendre((3, 4))),
     "wavelet": finite_rank(lambda: fh.bases.Wavelet((4, 4))),
+    "product": finite_rank(lambda: fh.bases.Product(fh.bases.Fourier(4), fh.bases.Sine(3))),
     "custom": finite_rank(lambda: fh.bases.Custom(4, nn.Linear(2, 4))),
     "layer": lambda: fh.nn.OperatorLayer(finite_rank(lambda: fh.bases.Cosine((4, 4)))()),
     "model": lambda: fh.nn.NeuralOperator(CHANNELS, 1, 8, fh.bases.Fourier((4, 4)), n_layers=2),
@@ -74,6 +75,22 @@ def training_step(model, domain, *arguments, **options):
 @pytest.mark.parametrize("name", SPECTRAL)
 def test_a_spectral_layer_does_not_wait(name, domain):
     assert waits_in(training_step(SPECTRAL[name](), DOMAINS[domain]())) == []
+
+
+@pytest.mark.parametrize("domain", DOMAINS)
+def test_many_modes_on_points_do_not_wait(domain):
+    with fh.force_path("fft"):
+        assert waits_in(training_step(SPECTRAL["diagonal"](), DOMAINS[domain]())) == []
+
+
+def test_a_model_on_the_sphere_does_not_wait():
+    model = fh.nn.NeuralOperator(CHANNELS, 1, 8, fh.bases.Harmonics(4), n_layers=2)
+    directions = nn.functional.normalize(torch.randn(30, 3))
+    for domain in (
+        fh.Sphere((6, 12), rule="gauss"),
+        fh.Points(directions, torch.ones(30)).to("cuda"),
+    ):
+        assert waits_in(training_step(model, domain)) == []
 
 
 @pytest.mark.parametrize("domain", DOMAINS)

@@ -2,7 +2,9 @@
 
 import math
 
+import numpy as np
 import torch
+from scipy import special
 from torch.nn import functional
 
 import fredholm as fh
@@ -63,9 +65,11 @@ def axis_functions(basis, count, x):
 def basis_matrix(basis, points, bounds, cells=None):
     """(..., n, functions). With `cells`, modes at or above the Nyquist frequency are 0."""
     matrix = torch.ones_like(points[..., :1])
+    factors = basis.bases if isinstance(basis, fh.bases.Product) else [basis]
+    families = [factor for factor in factors for _ in factor.shape]
     for axis, (low, high) in enumerate(bounds):
         values, half_cycles = axis_functions(
-            basis, basis.shape[axis], (points[..., axis] - low) / (high - low)
+            families[axis], basis.shape[axis], (points[..., axis] - low) / (high - low)
         )
         if cells is not None:
             values = values * (torch.tensor(half_cycles) < cells[axis])
@@ -75,8 +79,12 @@ def basis_matrix(basis, points, bounds, cells=None):
 
 def analyze(u, basis, domain):
     cells = None
-    if isinstance(domain, fh.Grid) and domain.rule not in ("gauss", "clenshaw_curtis"):
-        cells = [n - (domain.rule not in ("left", "midpoint")) for n in domain.shape]
+    if isinstance(domain, fh.Grid):
+        rules = [domain.rule] * len(domain.shape) if isinstance(domain.rule, str) else domain.rule
+        cells = [
+            math.inf if rule in ("gauss", "clenshaw_curtis") else n - (rule not in RULES[:2])
+            for rule, n in zip(rules, domain.shape, strict=True)
+        ]
     weighted = u.flatten(2) * domain.weights[..., None, :]
     return (weighted @ basis_matrix(basis, domain.points, domain.bounds, cells)).unflatten(
         2, basis.shape
@@ -86,6 +94,16 @@ def analyze(u, basis, domain):
 def synthesize(c, basis, domain, bounds=None):
     matrix = basis_matrix(basis, domain.points, bounds or domain.bounds)
     return (c.flatten(2) @ matrix.mT).unflatten(2, domain.shape)
+
+
+def harmonics(degree, points):
+    """SciPy's, made real, at unit vectors (..., n, 3): (..., n, degree²)."""
+    x, y, z = np.moveaxis(points.detach().double().numpy()[..., None], -2, 0)
+    n = np.sqrt(np.arange(degree**2)).astype(int)
+    m = np.arange(degree**2) - n * n - n
+    values = special.sph_harm_y(n, abs(m), np.arctan2(np.hypot(x, y), z), np.arctan2(y, x))
+    parts = np.where(m < 0, values.imag, values.real) * (-1.0) ** m
+    return torch.from_numpy(parts * np.where(m == 0, 1, math.sqrt(2)))
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -71,6 +71,9 @@ SHARDED = {
     "analyze": lambda: lambda u, d: fh.analyze(u, fh.bases.Legendre((2, 3)), d),
     "synthesize": lambda: lambda u, d: fh.synthesize(fh.analyze(u, BASIS, d) ** 2, BASIS, d),
     "convolution": lambda: fh.nn.FiniteRank(2, 3, BASIS),
+    "product": lambda: fh.nn.FiniteRank(
+        2, 3, fh.bases.Product(fh.bases.Fourier(3), fh.bases.Legendre(2))
+    ),
     "custom": lambda: fh.nn.FiniteRank(2, 3, fh.bases.Custom(3, network(2, 3)), "dense"),
     "neural_operator": lambda: fh.nn.NeuralOperator(2, 1, 4, BASIS, 2),
     "slice_attention": lambda: fh.nn.OperatorLayer(fh.nn.SliceAttention(2, slices=3, heads=1)),
@@ -147,6 +150,20 @@ def only_coefficients_travel():
             torch.randn(3, 2, 500, requires_grad=True), mesh
         ).sum().backward()
     assert sizes == [3 * 2 * 9] * 2
+
+
+def on_the_sphere():
+    points = nn.functional.normalize(torch.randn(COUNT, 3, dtype=F64))
+    weights, u = torch.rand(COUNT, dtype=F64), torch.randn(3, 2, COUNT, dtype=F64)
+    model = fh.nn.NeuralOperator(2, 1, 4, fh.bases.Harmonics(3), 2).double()
+    whole = model(u, fh.Points(points, weights))
+    part = model(u[..., own()], fh.Sharded(fh.Points(points[own()], weights[own()])))
+    expected, found = (
+        torch.autograd.grad(t.sin().sum(), model.parameters()) for t in (whole, part)
+    )
+    for grad in found:
+        dist.all_reduce(grad)
+    torch.testing.assert_close([part, *found], [whole[..., own()], *expected])
 
 
 def normals_travel():
@@ -250,6 +267,7 @@ CASES = {
         for meshes in ((), (3,))
     },
     "only_coefficients_travel": only_coefficients_travel,
+    "on_the_sphere": on_the_sphere,
     "normals_travel": normals_travel,
     "refusals": refusals,
     **{

@@ -137,6 +137,8 @@ def _bytes_in(value: Any) -> int:
     """Of the arrays in it, through sequences and the attributes of plain objects."""
     if isinstance(value, Tensor | np.ndarray):
         return value.nbytes
-    if isinstance(value, Sequence) and not isinstance(value, str):
+    if isinstance(value, str | int):  # an enum's attributes lead back to itself
+        return 0
+    if isinstance(value, Sequence):
         return sum(map(_bytes_in, value))
     return sum(map(_bytes_in, getattr(value, "__dict__", {}).values()))

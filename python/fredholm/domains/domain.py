@@ -146,8 +146,8 @@ def check_domain(name: str, domain: Any, sharded: bool = False) -> None:
     """Only a caller that says so gets a `Sharded` one: any other would see a part as the whole."""
     if not isinstance(domain, Domain):
         raise TypeError(
-            f"{name} is a {type(domain).__name__}, but it must be fh.Grid(shape, rule=...) or "
-            "fh.Points(points, weights)."
+            f"{name} is a {type(domain).__name__}, but it must be fh.Grid(shape, rule=...), "
+            "fh.Sphere(shape, rule=...) or fh.Points(points, weights)."
         )
     if domain._is_sharded and not sharded:
         raise TypeError(

@@ -49,7 +49,7 @@ class Grid(FixedDomain):
         bounds: BoundsLike = (0.0, 1.0),
     ) -> None:
         self.shape = check_counts("shape", shape)
-        rules = rule if isinstance(rule, tuple | list) else [rule] * len(self.shape)
+        rules: Any = rule if isinstance(rule, tuple | list) else [rule] * len(self.shape)
         if len(rules) != len(self.shape):
             raise ValueError(
                 f"rule is {rule!r}, but shape is {self.shape}. Give one rule, or one for each axis."

@@ -207,8 +207,8 @@ def _rule_of(latitudes: np.ndarray) -> str:
     if errors[best] > _SLACK * 180 / count:
         hint = " If they are radians, convert them." if np.abs(latitudes).max() < 1.6 else ""
         raise ValueError(
-            f"lat has {count} values between {latitudes.min():g} and {latitudes.max():g}, which are "
-            f"no latitudes of the whole sphere: the nearest rule, {best}, differs by "
+            f"lat has {count} values between {latitudes.min():g} and {latitudes.max():g}, which "
+            f"are no latitudes of the whole sphere: the nearest rule, {best}, differs by "
             f"{errors[best]:.3g} degrees.{hint} For a region or other latitudes, use fh.Points."
         )
     return best
@@ -222,9 +222,8 @@ def _start_and_direction(longitudes: np.ndarray) -> tuple[float, bool]:
         if np.abs(errors).max() <= _SLACK * step:
             start = float(longitudes[0] + errors.mean())
             tidy = round(2 * start / step) * step / 2  # what a rounded start stands for
-            return tidy if abs(tidy - start) <= 2 * np.abs(
-                errors
-            ).max() + 1e-5 else start, runs_west
+            is_rounded = abs(tidy - start) <= 2 * np.abs(errors).max() + 1e-5
+            return tidy if is_rounded else start, runs_west
     is_closed = abs((longitudes[-1] - longitudes[0] + 180) % 360 - 180) < _SLACK * step
     remedy = "Its last one repeats its first, so drop that column"
     raise ValueError(

@@ -106,7 +106,8 @@ class Series(NamedTuple):
         def component(exponent: tuple[int, ...]) -> Tensor:
             axes = [axis for axis, power in enumerate(exponent) for _ in range(power)]
             every = sorted(set(itertools.permutations(axes)))
-            terms = [tensors[len(axes)][(slice(None), slice(None), *one)] for one in every]
+            by_component = tensors[len(axes)].movedim((0, 1), (-4, -3))
+            terms = [by_component[one] for one in every]
             return sum(terms[1:], terms[0]) / len(terms)
 
         each = [[component(e) for e in exponents] for exponents in sums]

@@ -32,7 +32,8 @@ class FiniteRank(nn.Module):
       basis has a convolution.
     - convolution: with `Fourier` axes, a complex matrix per frequency, as in an FNO. `weight` is
       (in, out, *frequencies, 2), with 0..K on the last such axis and -K..K on the others. With
-      `Harmonics`, a matrix per degree, which commutes with rotations; `weight` is (in, out, degree).
+      `Harmonics`, a matrix per degree, which commutes with rotations; `weight` is
+      (in, out, degree).
 
     It maps (batch, in_channels, *domain.shape) to (batch, out_channels, *query.shape). The query
     defaults to the domain, and uses the domain's box.

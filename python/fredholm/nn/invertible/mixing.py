@@ -17,7 +17,7 @@ from .bounded import Memo, bounded, identity_like, inverted, log_det
 class Mixing(nn.Module):
     """B on (batch, channels, *basis.shape), with singular values in [1 / spread, spread].
 
-    It is one bounded matrix per mode, frequency or degree, one for all, or one on a trained subspace.
+    It is one bounded matrix per group of functions, one for all, or one on a trained subspace.
     """
 
     def __init__(

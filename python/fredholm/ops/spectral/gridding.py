@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ def _window(taps: int) -> np.ndarray:
     """(terms, taps), as that header defines it."""
 
     def on_tap(tap: int) -> np.ndarray:
-        def value(x: np.ndarray) -> np.ndarray:
+        def value(x: Any) -> Any:
             across = (tap - taps / 2 + (1 - x) / 2) / (taps / 2)
             return special.i0(_SHARPNESS * taps * np.sqrt(1 - across**2))
 

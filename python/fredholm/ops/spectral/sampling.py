@@ -55,9 +55,8 @@ class Sampling(NamedTuple):
         x, weights = map(torch.from_numpy, nodes_and_weights(self.rules[axis], count))
         (start, end), (low, high) = self.bounds[axis], self.box[axis]
         factors = weights * (end - start) if self.measuring else torch.ones_like(weights)
-        return (start - low) / (high - low) + (end - start) / (high - low) * x, factors / (
-            high - low
-        ) ** 0.5
+        side = high - low
+        return (start - low) / side + (end - start) / side * x, factors / side**0.5
 
     def table(self, axis: int, count: int) -> Tensor:
         """(nodes, functions) in double precision."""

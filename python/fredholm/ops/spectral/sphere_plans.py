@@ -58,10 +58,8 @@ class Circles:
         )
         self.orders = self._count // 2 + 1 if self._is_fft else degree
 
-        angles, way = (
-            np.arange(degree) * math.radians(sphere._start),
-            -1 if sphere._runs_west else 1,
-        )
+        angles = np.arange(degree) * math.radians(sphere._start)
+        way = -1 if sphere._runs_west else 1
         cos, sin = np.cos(angles), np.sin(angles)
         turns = np.stack([cos, way * sin, sin, -way * cos], 1) * sampling.is_kept[:, None]
         turns = torch.from_numpy(turns * (1 if self._is_fft else self._count)).view(-1, 2, 2)
