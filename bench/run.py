@@ -16,6 +16,7 @@ import fredholm as fh
 from fredholm.ops import backend
 
 from . import (
+    acceleration,
     darcy,
     equations,
     formulas,
@@ -29,6 +30,7 @@ from . import (
     slices,
     spectral,
     summation,
+    transforms,
 )
 from .case import Case, Cases, Options
 from .compare import Comparison
@@ -38,6 +40,8 @@ from .timing import Machine, measure_machine
 
 _MODULES = (
     spectral,
+    acceleration,
+    transforms,
     host,
     integral,
     formulas,

@@ -190,32 +190,11 @@ def _training(shape: Shape, options: Options) -> Case:
     )
 
 
-def _accelerated(shape: Shape, options: Options) -> Case:
-    """This is for neuraloperator's users, so its one baseline is what they have now."""
-    from neuralop.models import FNO
-
-    u, truth = torch.randn(2, shape.batch, 1, *shape.grid, device=options.device)
-    fno, faster = (FNO(shape.modes, 1, 1, shape.channels).to(options.device) for _ in range(2))
-    fh.interop.accelerate(faster)
-    original = Baseline(
-        "FNO with channel MLPs",
-        partial(fno, u),
-        source=Source.PEER,
-        modes=Mode.EAGER,
-        use=training_step(fno, truth),
-        compared=False,
-    )
-    use = training_step(faster, truth)
-    return Case(partial(faster, u), use, [original], precisions=FNO_PRECISIONS)
-
-
 def training(options: Options) -> Cases:
     """NeuralOperator of four layers, one AdamW step"""
     shapes = options.sized(quick=[_QUICK], cpu=[_USUAL], gpu=[_LARGE, _USUAL])
     for shape in shapes:
         yield str(shape), partial(_training, shape, options)
-    if options.has_neuralop:
-        yield "the same FNO after accelerate", partial(_accelerated, shapes[-1], options)
 
 
 def _layer(shape: Shape, options: Options) -> Case:

@@ -139,14 +139,43 @@ def test_accelerate_keeps_outputs_and_gradients_on_every_grid(modes, grid):
         ((8,), (12,)),
         ((16,), (16,)),
         ((8, 8), (12, 10)),
+        ((16, 16), (8, 8)),
+        ((16, 15), (14, 4)),
+        ((9, 8), (20, 17)),
+        ((12, 8), (12, 11)),
+        ((3, 20), (2, 6)),
+        ((10, 9, 8), (5, 18, 4)),
         ((5, 6, 7), (5, 6, 7)),
     ],
 )
 def test_accelerate_keeps_outputs_when_resizing(fft_norm, grid, size):
-    theirs = Theirs(2, 2, [8] * len(grid), fft_norm=fft_norm, bias=False)
-    assert_same(
-        accelerate(copy.deepcopy(theirs)), theirs, torch.randn(1, 2, *grid), output_shape=size
+    theirs = Theirs(2, 2, [8] * len(grid), fft_norm=fft_norm)
+    ours, x = accelerate(copy.deepcopy(theirs)), torch.randn(1, 2, *grid)
+    for path in ("native", "matmul", "fft"):
+        with fh.force_path(path), fh.record_paths() as taken:
+            assert_same(ours, theirs, x, output_shape=size)
+        assert ("expand", path) in taken
+
+
+@quiet
+@pytest.mark.parametrize("implementation", ["factorized", "reconstructed"])
+@pytest.mark.parametrize("separable", [False, True])
+@pytest.mark.parametrize("factorization", [None, "tucker", "cp", "tt"])
+def test_factorised_and_separable_layers_are_fused(factorization, separable, implementation):
+    theirs = Theirs(
+        3,
+        3,
+        (6, 6),
+        separable=separable,
+        factorization=factorization,
+        implementation=implementation,
     )
+    ours = accelerate(copy.deepcopy(theirs))
+    for modes, grid, size in (((6, 6), (9, 12), None), ((4, 3), (10, 8), (14, 5))):
+        ours.n_modes = theirs.n_modes = modes
+        with fh.record_paths() as taken:
+            assert_same(ours, theirs, torch.randn(2, 3, *grid), output_shape=size)
+        assert ("expand", "native") in taken
 
 
 def test_accelerate_keeps_parameters_keys_and_the_random_state():
@@ -176,13 +205,19 @@ def test_accelerate_warns_once_about_a_reproduced_fault(monkeypatch):
         assert not caught
         model(torch.randn(1, 1, 9, 8))
     assert ["misplaces frequencies" in str(w.message) for w in caught] == [True]
+    with pytest.warns(UserWarning, match="changes the resolution"):
+        model(torch.randn(1, 1, 8, 8), output_shape=(12, 12))
+
+
+@pytest.mark.parametrize("options", [{"factorization": "tucker"}, {"separable": True}])
+def test_a_new_layer_is_dense(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        SpectralConv(2, 2, (4, 4), **options)
 
 
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"factorization": "tucker"}, "factorised"),
-        ({"separable": True}, "separable"),
         ({"complex_data": True}, "complex"),
         ({"fno_block_precision": "mixed"}, "mixed"),
     ],

@@ -1,7 +1,10 @@
 import copy
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
+from neuralop.layers import neighbor_search
 from neuralop.layers.gno_block import GNOBlock
 from neuralop.layers.gno_weighting_functions import dispatch_weighting_fn
 from neuralop.layers.integral_transform import IntegralTransform
@@ -107,6 +110,43 @@ def test_pairs_at_the_radius_fall_as_they_did(nodes, shift, where):
     assert torch.equal(ours["neighbors_row_splits"], theirs["neighbors_row_splits"])
     rows = torch.repeat_interleave(ours["neighbors_row_splits"].diff()) * len(points)
     assert torch.equal((rows + ours["neighbors_index"]).sort()[0], rows + theirs["neighbors_index"])
+
+
+def test_the_default_gino_leaves_no_layer_behind():
+    model = GINO(3, 1, fno_n_modes=(2, 2, 2), in_gno_radius=0.3, out_gno_radius=0.3)
+    latent = fh.Grid((4, 4, 4), rule="trapezoid").points.float().view(1, 4, 4, 4, 3)
+    points, f = torch.rand(1, 30, 3), torch.randn(1, 30, 3)
+    expected = model(points, latent, points, f)
+    with warnings.catch_warnings(), fh.record_paths() as taken:
+        warnings.filterwarnings("error", ".*(accelerate|differs)")
+        out = fh.interop.accelerate(model)(points, latent, points, f)
+    assert_close(out, expected, 1e-4)
+    ops = [op for op, _ in taken]
+    assert (ops.count("network"), ops.count("layer"), ops.count("mlp")) == (2, 8, 6)
+
+
+class FixedRadiusSearch(torch.nn.Module):
+    """Open3D's interface. Each of its wheels serves only one version of torch."""
+
+    metric, ignore_query_point = "L2", False
+
+    def forward(self, points, queries, radius):
+        near = (queries[:, None] - points).square().sum(2) <= radius**2
+        splits = torch.nn.functional.pad(near.sum(1).cumsum(0), (1, 0))
+        return SimpleNamespace(
+            neighbors_index=near.nonzero()[:, 1].int(), neighbors_row_splits=splits
+        )
+
+
+def test_the_search_of_open3d_is_replaced(monkeypatch):
+    monkeypatch.setattr(neighbor_search, "open3d_built", True)
+    monkeypatch.setattr(neighbor_search, "FixedRadiusSearch", FixedRadiusSearch, raising=False)
+    block = GNOBlock(2, 2, 3, 0.3, channel_mlp_layers=[8], use_torch_scatter_reduce=False)
+    y, x, f = torch.rand(60, 3), torch.rand(20, 3), torch.randn(1, 60, 2, requires_grad=True)
+    assert_same(block, lambda m: m(y, x, f), [f])
+    block.neighbor_search.search_fn.metric = "L1"
+    with pytest.warns(UserWarning, match="neighbor_search: its search is neither"):
+        fh.interop.accelerate(block)
 
 
 def test_a_network_that_cannot_be_fused_is_reported():

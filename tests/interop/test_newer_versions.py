@@ -36,7 +36,7 @@ def hermitian_forward(self, x, output_shape=None, embedding=None):
 
 @pytest.fixture(autouse=True)
 def _nothing_checked():
-    imitation._remembered_shift.cache_clear()
+    imitation._remembered_faults.cache_clear()
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_the_check_is_small_rare_and_unseen(monkeypatch):
 def test_the_check_does_not_wait_for_a_card():
     layer, x = accelerate(Theirs(2, 2, (4, 4)).cuda()), torch.randn(1, 2, 8, 8, device="cuda")
     layer(x).sum().backward()
-    imitation._remembered_shift.cache_clear()
+    imitation._remembered_faults.cache_clear()
     assert not waits_in(lambda: layer(x).sum().backward())
 
 
@@ -133,9 +133,6 @@ def adapt_weight(layer):
 
 CHANGES = {
     "weight": adapt_weight,
-    "factors": lambda layer: setattr(
-        layer, "weight", Theirs(2, 2, (4, 4), factorization="cp").weight
-    ),
     "product": lambda layer: setattr(layer, "_contract", lambda x, weight, separable: x),
     "part": lambda layer: layer.add_module("modulator", nn.Linear(2, 2)),
 }
@@ -147,6 +144,12 @@ def test_a_later_change_runs_the_original(name):
     assert is_fused(layer, x)
     CHANGES[name](layer)
     assert not is_fused(layer, x)
+
+
+def test_a_layer_that_is_factorised_later_stays_fused():
+    layer = accelerate(Theirs(2, 2, (4, 4)))
+    layer.weight = Theirs(2, 2, (4, 4), factorization="cp").weight
+    assert is_fused(layer, torch.randn(1, 2, 8, 8))
 
 
 def test_a_pruned_layer_stays_fused():

@@ -6,6 +6,7 @@ Importing this module needs neuraloperator.
 from typing import Any
 
 import torch
+from neuralop.layers import neighbor_search
 from neuralop.layers.channel_mlp import LinearChannelMLP
 from neuralop.layers.integral_transform import IntegralTransform
 from neuralop.layers.neighbor_search import NeighborSearch, native_neighbor_search
@@ -123,7 +124,7 @@ class AcceleratedNeighborSearch(NeighborSearch):
 
     The original decides by `torch.cdist`, whose expanded square is off by a few roundings of the
     coordinates' own squares. Queries with a pair that close to the radius are left to `cdist` here
-    too. Only they cost a second wait for the device.
+    too. Only they cost a second wait for the device. Open3D's search takes exact distances.
     """
 
     def forward(self, data: Tensor, queries: Tensor, radius: float) -> dict[str, Any]:
@@ -136,10 +137,13 @@ class AcceleratedNeighborSearch(NeighborSearch):
             (data.dim(), queries.dim()) != (2, 2)
             or 0 in (*data.shape, *queries.shape)
             or not radius > 1e-7
-            or self.search_fn is not native_neighbor_search
+            or not (self.search_fn is native_neighbor_search or _is_open3d(self.search_fn))
         ):
             return super().forward(data, queries, radius)
         x, y = (widened(t.detach()) for t in (queries, data))
+        if self.search_fn is not native_neighbor_search:  # which gives no weights
+            splits, indices, _, _ = search_with_rim(x, y, radius, doubt=x.new_zeros(()))
+            return {"neighbors_index": indices, "neighbors_row_splits": splits}
         size = x.square().sum(1).max() + y.square().sum(1).max()
         doubt = (2 * x.shape[1] + 4) * torch.finfo(x.dtype).eps * (size + radius**2)
         splits, indices, rim, most = search_with_rim(x, y, radius, doubt)
@@ -153,6 +157,14 @@ class AcceleratedNeighborSearch(NeighborSearch):
                 (queries[rows] - data[indices]).square().sum(1).clamp(1e-14, radius**2)
             )
         return found
+
+
+def _is_open3d(search: Any) -> bool:
+    """Whether it is Open3D's search, with the settings that neuraloperator gives it."""
+    kind = getattr(neighbor_search, "FixedRadiusSearch", None)
+    if kind is None or not is_exactly(search, kind):
+        return False
+    return search.metric == "L2" and not search.ignore_query_point
 
 
 def _kept_by_cdist(
@@ -178,7 +190,8 @@ def obstacle(layer: Any) -> str | None:
     if type(layer) not in (IntegralTransform, NeighborSearch) or "forward" in vars(layer):
         return f"this {type(layer).__name__} is a subclass, or has a forward of its own"
     if type(layer) is NeighborSearch:
-        return None if layer.search_fn is native_neighbor_search else "it searches with Open3D"
+        is_known = layer.search_fn is native_neighbor_search or _is_open3d(layer.search_fn)
+        return None if is_known else "its search is neither neuraloperator's nor Open3D's usual one"
     if _layers(layer.channel_mlp) is None:
         return "its network is not one that fh.kernels.MLP fuses, or has dropout"
     return None

@@ -8,20 +8,23 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .small_copies import NotingSettings
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model) -> Model:
     """Moves the model's layers from other libraries onto the fused ops, and returns it.
 
-    From neuraloperator, these are `SpectralConv`, `IntegralTransform`, and `GNOBlock` with its
-    neighbour search. From PhysicsNeMo, it is the attention of `Transolver` on irregular meshes.
+    From neuraloperator, these are `FNOBlocks`, `SpectralConv`, `ChannelMLP`, `IntegralTransform`
+    and the neighbour search, which make up its FNO, TFNO, UNO and GINO. From PhysicsNeMo, it is
+    the attention of `Transolver` on irregular meshes.
 
     Outputs stay the same up to rounding, also where the installed neuraloperator departs from the
     spectral formula. Parameters, hooks and `state_dict` keys are untouched, so optimisers and
     checkpoints stay valid. A warning lists each layer that was left alone, with the reason.
 
-    At the first call with each class of shape, a spectral layer is compared with the original on a
+    At the first call with each class of shape, a layer of an FNO is compared with the original on a
     small input. If they differ, such calls run the original, with a warning.
 
     >>> from neuralop.models import FNO
@@ -38,11 +41,13 @@ def accelerate(model: Model) -> Model:
         found += 1
         if isinstance(layer, faster):
             continue
-        if reason := obstacle(layer):
+        if obstacle is None:  # it decides at each call, and an obstacle costs its parts nothing
+            if type(layer) is kind and "forward" not in vars(layer):
+                _swap(layer, faster)
+        elif reason := obstacle(layer):
             left.append(f"{name or 'the model'}: {reason}")
         else:
-            layer.__class__ = faster
-            getattr(layer, "note_settings", lambda: None)()
+            _swap(layer, faster)
     if left:
         warnings.warn("accelerate left these layers alone:\n  " + "\n  ".join(left), stacklevel=2)
     elif not found:
@@ -54,7 +59,13 @@ def accelerate(model: Model) -> Model:
     return model
 
 
-def _swaps() -> Iterator[tuple[type, type, Callable[[Any], str | None]]]:
+def _swap(layer: nn.Module, faster: type) -> None:
+    layer.__class__ = faster
+    if isinstance(layer, NotingSettings):
+        layer.note_settings()
+
+
+def _swaps() -> Iterator[tuple[type, type, Callable[[Any], str | None] | None]]:
     """Each kind of layer, its faster subclass, and what says why a layer must stay as it is.
 
     A model cannot hold the layers of a library that has not been imported.
@@ -62,9 +73,13 @@ def _swaps() -> Iterator[tuple[type, type, Callable[[Any], str | None]]]:
     if "neuralop" in sys.modules:
         from neuralop.layers.base_spectral_conv import BaseSpectralConv
 
+        from . import accelerated_block as block
         from . import accelerated_conv as conv
         from . import accelerated_gno as gno
+        from . import accelerated_mlp as mlp
 
+        yield block.FNOBlocks, block.AcceleratedFNOBlocks, None
+        yield mlp.ChannelMLP, mlp.AcceleratedChannelMLP, None
         yield BaseSpectralConv, conv.AcceleratedSpectralConv, conv.obstacle
         yield gno.IntegralTransform, gno.AcceleratedIntegralTransform, gno.obstacle
         yield gno.NeighborSearch, gno.AcceleratedNeighborSearch, gno.obstacle

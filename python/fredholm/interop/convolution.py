@@ -1,13 +1,15 @@
 """neuraloperator's spectral convolution on the fused ops, for both adapters."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..bases.trigonometric import spectrum_key
-from ..domains.checks import check_counts, widened, working_dtype
+from ..domains.checks import check_counts, widened
 from ..domains.grid import unit_grid
 from ..nn.inputs import check_input
 from ..ops.spectral.mix import mix
@@ -61,45 +63,69 @@ def real_weight(weight: Tensor) -> Tensor:
     return torch.view_as_real(weight)
 
 
-def check_grid_input(x: Tensor, weight: Tensor) -> None:
-    check_input(x, weight.shape[0], weight, "x")
-    if x.dim() != weight.dim() or 0 in x.shape[2:]:
+def check_grid_input(x: Tensor, channels: int, axes: int, parameter: Tensor) -> None:
+    check_input(x, channels, parameter, "x")
+    if x.dim() != 2 + axes or 0 in x.shape[2:]:
         raise ValueError(
-            f"x has shape {tuple(x.shape)}, but n_modes has {weight.dim() - 2} axes, so it must be "
-            f"(batch, channels) and {weight.dim() - 2} non-empty grid axes."
+            f"x has shape {tuple(x.shape)}, but n_modes has {axes} axes, so it must be "
+            f"(batch, channels) and {axes} non-empty grid axes."
         )
 
 
-def convolve(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    starts: Sequence[int],
-    kept: Sequence[int],
-    size: Sequence[int],
-    shifts: Sequence[int],
+def _lowest(kept: Sequence[int]) -> list[int]:
+    return [*[-(count // 2) for count in kept[:-1]], 0]
+
+
+def analysed(x: Tensor, kept: Sequence[int]) -> Tensor:
+    """The kept modes, as (batch, channels, *kept, 2)."""
+    grid, key = unit_grid(x.shape[2:], "left"), spectrum_key(kept, _lowest(kept), "whole")
+    return project(widened(x), grid_spec(key, grid, grid._box, "measure"))
+
+
+def mixed_densely(
+    spectrum: Tensor, weight: Tensor, starts: Sequence[int], kept: Sequence[int]
 ) -> Tensor:
-    """Uses kept[a] modes of `weight` from starts[a] on; output frequencies move by shifts[a]."""
-    weight = real_weight(weight).to(working_dtype(x.dtype))
+    """Uses kept[a] modes of `weight` from starts[a] on."""
+    weight = real_weight(weight).to(spectrum.dtype)
     for axis, (start, count) in enumerate(zip(starts, kept, strict=True)):
         if count != weight.shape[2 + axis]:
             weight = weight.narrow(2 + axis, start, count)
-    lowest = [*[-(count // 2) for count in kept[:-1]], 0]
-    source, target = unit_grid(x.shape[2:], "left"), unit_grid(size, "left")
-    spectrum = project(
-        widened(x), grid_spec(spectrum_key(kept, lowest, "whole"), source, source._box, "measure")
-    )
-    spectrum = mix(spectrum, weight, is_complex=True)
-    if bias is not None and not any(shifts):  # as the constant mode, it saves a pass over the grid
-        padding = [0, 1]
-        for count, first in zip(reversed(kept), reversed(lowest), strict=True):
-            padding += [-first, count + first - 1]
-        spectrum = spectrum + torch.nn.functional.pad(bias[..., None].to(spectrum.dtype), padding)
-        bias = None
-    last = 2 * (kept[-1] - 1)
-    variant = "edge" if last == source.shape[-1] or last == size[-1] else "whole"
-    key = spectrum_key(
-        kept, [first + shift for first, shift in zip(lowest, shifts, strict=True)], variant
-    )
-    out = expand(spectrum, grid_spec(key, target, target._box, "evaluate"), size)
-    return out if bias is None else out + bias
+    return mix(spectrum, weight, is_complex=True)
+
+
+class Expansion(NamedTuple):
+    """A function on a grid that is still to be expanded, which a fused layer can do on its way."""
+
+    spectrum: Tensor
+    spec: str
+    size: tuple[int, ...]
+    constant: tuple[int, ...] = ()  # the place of the constant mode, if it is known
+
+    def values(self, bias: Tensor | None) -> Tensor:
+        spectrum = self.spectrum
+        if bias is not None and self.constant:  # which saves a pass over the grid
+            padding = [0, 1]
+            for place, count in zip(self.constant[::-1], axes_of(spectrum)[-2::-1], strict=True):
+                padding += [place, count - place - 1]
+            spectrum = spectrum + functional.pad(bias[..., None].to(spectrum.dtype), padding)
+            bias = None
+        out = expand(spectrum, self.spec, self.size)
+        return out if bias is None else out + bias
+
+
+def expansion(
+    spectrum: Tensor,
+    size: tuple[int, ...],
+    *,
+    ends_at_nyquist: bool,
+    shifts: Sequence[int] = (),
+    periods: Sequence[int] = (),
+) -> Expansion:
+    """On the leading axes, the frequencies move by `shifts`, and are taken modulo `periods`."""
+    kept = [operator.index(count) for count in axes_of(spectrum)[:-1]]
+    lowest, grid = _lowest(kept), unit_grid(size, "left")
+    for axis, shift in enumerate(shifts):
+        lowest[axis] += shift
+    key = spectrum_key(kept, lowest, "edge" if ends_at_nyquist else "whole", periods)
+    constant = () if any(shifts) else tuple([-first for first in lowest])
+    return Expansion(spectrum, grid_spec(key, grid, grid._box, "evaluate"), size, constant)

@@ -1,29 +1,30 @@
 """What the installed neuraloperator's SpectralConv computes, and a check that it really does.
 
-No version number is trusted. For each class of shape, a small layer with the same settings runs
-the original `forward`, and the fused ops must agree. Importing this module needs neuraloperator.
+The check runs once for each class of shape. Importing this module needs neuraloperator.
 """
 
 import functools
+import itertools
 import json
+import math
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from neuralop.layers.spectral_convolution import SpectralConv
-from torch import Tensor, nn
+from neuralop.layers.spectral_convolution import SpectralConv, get_contract_fun
+from tltorch.factorized_tensors import CPTensor, DenseTensor, TTTensor, TuckerTensor
+from torch import Tensor
 
+from .._user_code import is_exactly
 from ..domains.constants import isolated
-from ..ops import paths
-from .convolution import convolve, kept_modes
+from .convolution import Expansion, analysed, expansion, kept_modes, mixed_densely
+from .small_copies import REFUSALS, agree, comparing, small_copy, warn_of_difference
 
-# How far a version may move the frequencies on an odd axis.
-_ODD_SHIFTS = (0, -1)
-# The attributes that the check sets itself, or that change no value.
-_NO_SETTINGS = ("in_channels", "out_channels", "resolution_scaling_factor", "training")
-_TOLERANCE = 1e-4
+_KINDS, _INDEXING = (DenseTensor, TuckerTensor, CPTensor, TTTensor), ("__getitem__", "to_tensor")
+_DENSE_PRODUCT = get_contract_fun(None, "reconstructed", separable=False)
+# The power of the number of nodes by which each `fft_norm` multiplies the mean.
+_NORM_POWERS = {"forward": 0, "ortho": 0.5, "backward": 1, None: 1}
 
 
 class Shapes(NamedTuple):
@@ -33,39 +34,55 @@ class Shapes(NamedTuple):
     size: tuple[int, ...]  # of the output
 
 
-def imitate(
-    x: Tensor, weight: Tensor, bias: Tensor | None, shapes: Shapes, odd_shift: int
-) -> tuple[Tensor, bool]:
-    """The output, and whether it departs from the formula."""
-    kept = kept_modes(shapes.used, shapes.stored, shapes.grid, shapes.size)
-    leading = list(zip(shapes.stored[:-1], kept[:-1], strict=True))
-    starts = [(stored - count) // 2 for stored, count in leading]
-    shifts = [odd_shift if n % 2 == 1 else 0 for n in shapes.size[:-1]]
-    misplaced = any(shifts) or any(stored % 2 == 0 and count % 2 == 1 for stored, count in leading)
-    return convolve(x, weight, bias, [*starts, 0], kept, shapes.size, [*shifts, 0]), misplaced
+class Faults(NamedTuple):
+    """How a version departs from the formula on the axes before the last."""
+
+    odd_shift: int  # it moves the frequencies on an odd axis by this
+    wraps: bool  # it resizes by cutting or padding the FFT's end, the negative frequencies
 
 
-def is_setting(name: str, value: Any) -> bool:
-    """Whether the attribute is a plain value that could change the layer's output."""
-    entries = value if isinstance(value, list | tuple) else [value]
-    is_plain = all(one is None or isinstance(one, int | float | str) for one in entries)
-    return is_plain and not name.startswith("_") and name not in _NO_SETTINGS
+def imitate(layer: Any, x: Tensor, shapes: Shapes, faults: Faults) -> tuple[Expansion, str]:
+    """The output without its bias, and the name of its departure from the formula, if any."""
+    stored, used, grid, size = shapes
+    wraps = faults.wraps and grid[:-1] != size[:-1]
+    kept = kept_modes(used, stored, grid, (*grid[:-1], size[-1]) if wraps else size)
+    leading = list(zip(stored[:-1], kept[:-1], strict=True))
+    starts = [*[(most - count) // 2 for most, count in leading], 0]
+    spectrum = _mixed(layer, analysed(x, kept), starts, kept)
+    if grid != size and (power := _NORM_POWERS[layer.fft_norm]):
+        spectrum = spectrum * (math.prod(grid) / math.prod(size)) ** power
+    shifts = [faults.odd_shift if n % 2 == 1 else 0 for n in (grid if wraps else size)[:-1]]
+    last = 2 * (kept[-1] - 1)
+    out = expansion(
+        spectrum, size, ends_at_nyquist=last == size[-1], shifts=shifts, periods=grid[:-1] * wraps
+    )
+    if wraps or last == grid[-1] < size[-1]:
+        return out, "resize"
+    is_off_centre = any(most % 2 == 0 and count % 2 == 1 for most, count in leading)
+    return out, "shift" if any(shifts) or is_off_centre else ""
 
 
-def settings_of(layer: SpectralConv) -> str:
-    """As text, which `torch.compile` takes as a constant."""
-    return json.dumps({k: v for k, v in vars(layer).items() if is_setting(k, v)}, sort_keys=True)
+def _mixed(layer: Any, spectrum: Tensor, starts: Sequence[int], kept: Sequence[int]) -> Tensor:
+    if _is_dense(layer) and not layer.separable:
+        return mixed_densely(spectrum, layer.weight.tensor, starts, kept)
+    # On the kept modes alone, the library's own contraction of the factors is a small part.
+    channels = [slice(None)] * (1 if layer.separable else 2)
+    modes = [slice(start, start + count) for start, count in zip(starts, kept, strict=True)]
+    weight = layer.weight[(*channels, *modes)]
+    mixed = layer._contract(torch.view_as_complex(spectrum), weight, separable=layer.separable)
+    return torch.view_as_real(mixed)
 
 
-def checked_shift(settings: str, shapes: Shapes) -> int | None:
-    """The `odd_shift` with which `imitate` agrees with the original, or None if there is none."""
+def checked_faults(settings: str, shapes: Shapes) -> Faults | None:
+    """Those with which `imitate` agrees with the original, or None if there are none."""
     stored, used = ([operator.index(m) for m in modes] for modes in (shapes.stored, shapes.used))
     grid, size = [], []
     for axis, (before, after) in enumerate(zip(shapes.grid, shapes.size, strict=True)):
         roomy = 2 * stored[axis] if axis == len(stored) - 1 else 2 * (stored[axis] // 2 + 1)
         grid.append(_least_alike(before, roomy + 2 if before > after else roomy, roomy))
         size.append(_least_alike(after, roomy + 2 if after > before else roomy, roomy))
-    return _constant_shift(settings, tuple(stored), tuple(used), tuple(grid), tuple(size))
+    found = _constant_faults(settings, tuple(stored), tuple(used), tuple(grid), tuple(size))
+    return None if found is None else Faults(*found)
 
 
 def _least_alike(nodes: int, even: int, roomy: int) -> int:
@@ -76,49 +93,56 @@ def _least_alike(nodes: int, even: int, roomy: int) -> int:
 
 
 @torch.compiler.assume_constant_result
-def _constant_shift(settings: str, *shapes: tuple[int, ...]) -> int | None:
-    return _remembered_shift(SpectralConv.forward, settings, *shapes)
+def _constant_faults(settings: str, *shapes: tuple[int, ...]) -> tuple[int, bool] | None:
+    return _remembered_faults(SpectralConv.forward, settings, *shapes)
 
 
 @functools.lru_cache(4096)
-def _remembered_shift(forward: Any, settings: str, *sizes: tuple[int, ...]) -> int | None:
+def _remembered_faults(
+    forward: Any, settings: str, *sizes: tuple[int, ...]
+) -> tuple[int, bool] | None:
     shapes = Shapes(*sizes)
-    shift = isolated(_compare, forward, settings, shapes)
-    if shift is None:
-        warnings.warn(
-            "The installed neuraloperator's SpectralConv differs from fredholm's ops on grids like "
-            f"{shapes.grid}, with the output size {shapes.size} and n_modes={list(shapes.used)}. "
-            "So accelerate runs the original layer for such calls. For a new model, use "
-            "FNO(conv_module=fh.interop.SpectralConv).",
-            stacklevel=2,
+    if (found := isolated(_compare, forward, settings, shapes)) is None:
+        warn_of_difference(
+            "SpectralConv",
+            f" on grids like {shapes.grid}, with the output size {shapes.size} and "
+            f"n_modes={list(shapes.used)}",
         )
-    return shift
+    return found
 
 
-def blank_layer(modes: Sequence[int]) -> SpectralConv:
-    """With two channels. On the meta device, it draws no random numbers."""
-    with torch.device("meta"):
-        return SpectralConv(2, 2, list(modes), max_n_modes=list(modes))
-
-
-def _compare(forward: Any, settings: str, shapes: Shapes) -> int | None:
-    """On the CPU, so that it never waits for a card. `forward` is called without any hook."""
-    noise = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    x = noise(1, 2, *shapes.grid, dtype=torch.float32)
-    weight = noise(2, 2, *shapes.stored, dtype=torch.complex64)
-    bias = noise(2, *[1] * len(shapes.grid), dtype=torch.float32) / x.numel() ** 0.5
-    layer = blank_layer(shapes.stored)
-    vars(layer).update(json.loads(settings))
-    layer.n_modes = [*shapes.used[:-1], 2 * shapes.used[-1] - 1]
-    layer.weight, layer.bias = type(layer.weight)(nn.Parameter(weight)), nn.Parameter(bias)
-    with torch.no_grad(), paths.unrecorded():
+def _compare(forward: Any, settings: str, shapes: Shapes) -> tuple[int, bool] | None:
+    """With dense weights. `forward` is called without any hook."""
+    modes, is_separable = list(shapes.stored), json.loads(settings)["separable"]
+    with comparing() as noise:
+        layer = small_copy(
+            lambda: SpectralConv(2, 2, modes, max_n_modes=modes, separable=is_separable),
+            settings,
+            noise,
+        )
+        layer.n_modes = [*shapes.used[:-1], 2 * shapes.used[-1] - 1]
+        x = noise(1, 2, *shapes.grid)
+        layer.bias /= x.numel() ** 0.5  # or it would hide the modes
         try:
             expected = forward(layer, x, None if shapes.size == shapes.grid else shapes.size)
-        except (RuntimeError, ValueError, TypeError, AttributeError):
-            return None  # the user's own call then gets the original's result or its error
-        for shift in _ODD_SHIFTS:
-            ours = imitate(x, weight, bias, shapes, shift)[0]
-            is_alike = ours.shape == expected.shape
-            if is_alike and (ours - expected).norm() <= _TOLERANCE * expected.norm():
-                return shift
+        except REFUSALS:
+            return None
+        for wraps, odd_shift in itertools.product((False, True), (0, -1)):
+            ours = imitate(layer, x, shapes, Faults(odd_shift, wraps))[0]
+            if agree(ours.values(layer.bias), expected):
+                return odd_shift, wraps
     return None
+
+
+def _is_dense(layer: Any) -> bool:
+    return is_exactly(layer.weight, DenseTensor, _INDEXING) and layer._contract is _DENSE_PRODUCT
+
+
+def has_known_weight(layer: Any) -> bool:
+    """Whether the weight and its contraction are the libraries' own."""
+    if _is_dense(layer):
+        return True
+    weight = layer.weight
+    if type(weight) not in _KINDS or not is_exactly(weight, type(weight), _INDEXING):
+        return False
+    return layer._contract is get_contract_fun(weight, layer.implementation, layer.separable)

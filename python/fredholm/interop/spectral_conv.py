@@ -13,7 +13,15 @@ from ..bases.basis import MAX_AXES
 from ..domains.checks import check_count, check_counts
 from ..domains.grid import unit_grid
 from ..ops.resampling import resample
-from .convolution import axes_of, check_grid_input, convolve, kept_modes, output_size
+from .convolution import (
+    analysed,
+    axes_of,
+    check_grid_input,
+    expansion,
+    kept_modes,
+    mixed_densely,
+    output_size,
+)
 
 
 class _Weight(nn.ParameterDict):
@@ -138,12 +146,15 @@ class SpectralConv(nn.Module):
     def forward(self, x: Tensor, output_shape: Sequence[int] | None = None, **newer: Any) -> Tensor:
         _refuse_newer(newer)
         weight = self.weight.to_tensor()
-        check_grid_input(x, weight)
+        check_grid_input(x, weight.shape[0], self.order, weight)
         size = output_size(self, x, output_shape)
         stored = axes_of(weight)
         kept = kept_modes(self.n_modes, stored, axes_of(x), size)
         starts = [*[m // 2 - k // 2 for m, k in zip(stored[:-1], kept[:-1], strict=True)], 0]
-        return convolve(x, weight, self.bias, starts, kept, size, [0] * self.order).to(x.dtype)
+        spectrum, last = mixed_densely(analysed(x, kept), weight, starts, kept), 2 * (kept[-1] - 1)
+        ends_at_nyquist = last == x.shape[-1] or last == size[-1]
+        out = expansion(spectrum, size, ends_at_nyquist=bool(ends_at_nyquist))
+        return out.values(self.bias).to(x.dtype)
 
     def transform(self, x: Tensor, output_shape: Sequence[int] | None = None) -> Tensor:
         """Resamples a skip branch like neuraloperator: linear in 1-D, bicubic in 2-D, else FFT."""

@@ -21,9 +21,9 @@ class MLP(Kernel):
         output: integrand for net(...) itself; diagonal for net(...) * u(y); matrix for net(...)
             reshaped to (out_channels, channels), times u(y).
 
-    The fused kernels take an `nn.Sequential` of `Linear` layers with one to four hidden layers of
-    width up to 256, each followed by ReLU, LeakyReLU, GELU, SiLU, Tanh or Sigmoid, and without
-    hooks or a `forward` of their own. Any other network is evaluated in tiles.
+    The fused kernels take an `nn.Sequential` of `Linear` layers with one to four hidden layers,
+    each followed by ReLU, LeakyReLU, GELU, SiLU, Tanh or Sigmoid, and without hooks or a `forward`
+    of their own. Any other network is evaluated in tiles.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(7, 32), torch.nn.GELU(), torch.nn.Linear(32, 3))
     >>> kernel = fh.kernels.MLP(net, inputs=("x", "y", "u_y"), output="diagonal")

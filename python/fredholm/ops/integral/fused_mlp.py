@@ -22,7 +22,6 @@ from .network_sum import MAX_STAGES
 from .pairs import Pairs
 from .sides import count_samples
 
-_MAX_WIDTH = 256  # beyond it, torch's own products are as fast
 _BLOCK = 512
 
 
@@ -37,10 +36,7 @@ def fusable(linears: Sequence[Any], activations: Sequence[Any]) -> Layers | None
     if (
         not 1 <= len(known) == len(activations) == len(linears) - 1 < MAX_STAGES
         or not all(is_exactly(m, nn.Linear) for m in linears)
-        or not all(
-            0 < a.out_features == b.in_features <= _MAX_WIDTH
-            for a, b in itertools.pairwise(linears)
-        )
+        or not all(0 < a.out_features == b.in_features for a, b in itertools.pairwise(linears))
         or linears[-1].out_features == 0
     ):
         return None

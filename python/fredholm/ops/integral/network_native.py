@@ -17,6 +17,7 @@ from ..registration import Shape
 from .network_sum import NetworkSum, matrix_sizes, unpacked
 
 _HALVES = ("bfloat16", "float16")
+_MAX_WIDTH = 256  # beyond it, torch's own products are as fast
 _CONSTANT_PITCH = 8  # Network::kConstantPitch
 
 
@@ -36,6 +37,8 @@ def backward(
 
 def _launch(s: NetworkSum, precision: str, direction: str) -> "_Plain | _Half | None":
     on_cuda = backend.name_for(s.values) == "cuda"
+    if max(s.widths) > _MAX_WIDTH:
+        return None
     if on_cuda and torch.are_deterministic_algorithms_enabled():
         return None
     if precision not in _HALVES:

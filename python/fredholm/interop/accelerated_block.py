@@ -1,0 +1,186 @@
+"""neuraloperator's FNOBlocks in three passes over the grid, each of which backward recomputes.
+
+    inner = activation(skip(x) + conv(x)),    out = activation(second_skip(x) + network(inner))
+
+The first pass also expands the convolution's modes. Importing this module needs neuraloperator.
+"""
+
+import functools
+import json
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from neuralop.layers.fno_block import FNOBlocks
+from neuralop.layers.skip_connections import Flattened1dConv, SoftGating
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._user_code import is_exactly
+from ..domains.checks import widened
+from ..domains.constants import cached_constants, isolated
+from ..ops.activation import activate, recognized
+from ..ops.precision import requested_precision, without_autocast
+from ..ops.registration import is_eager
+from ..ops.spectral.layer import layer
+from .accelerated_conv import AcceleratedSpectralConv
+from .accelerated_mlp import (
+    AcceleratedChannelMLP,
+    fused_network,
+    is_pointwise,
+    matrix_and_bias,
+    suits,
+)
+from .convolution import Expansion, axes_of
+from .small_copies import (
+    REFUSALS,
+    NotingSettings,
+    agree,
+    comparing,
+    other_parts,
+    small_copy,
+    warn_of_difference,
+)
+
+_USUAL_PARTS = ("convs", "fno_skips", "channel_mlp", "channel_mlp_skips", "non_linearity")
+_FORWARDS = ("forward_with_postactivation", "forward_with_preactivation")
+_LONGEST_DENSE_AXIS = 512  # up to which a dense matrix resamples faster than torch's bicubic
+
+
+class AcceleratedFNOBlocks(NotingSettings, FNOBlocks):
+    """`accelerate` makes a block an instance of this, which changes nothing but `forward`.
+
+    A block with other parts, such as norms, runs the original code on its accelerated layers.
+    """
+
+    def forward(
+        self,
+        x: Tensor,
+        index: int = 0,
+        output_shape: Sequence[int] | None = None,
+        *more: Any,
+        **named: Any,
+    ) -> Tensor:
+        is_usual = all(extra is None for extra in (*more, *named.values()))
+        if is_usual and self._is_fusable(x, index):
+            u, is_last = widened(x), operator.index(index) >= self.n_layers - 1
+            if self.preactivation:
+                u = activate(u, *_activation(self))
+            term = self.convs[index].expansion(u, output_shape)
+            if term is not None and _constant_verdict(self._settings, is_last):
+                return _fused(self, u, index, term)
+        return super().forward(x, index, output_shape, *more, **named)
+
+    def _is_fusable(self, x: Tensor, index: int) -> bool:
+        """Asked at every call, since an adapter or a hook may come after `accelerate`."""
+        if self.fno_skips is None or self.stabilizer is not None or other_parts(self, _USUAL_PARTS):
+            return False
+        if any(name in self.__dict__ for name in _FORWARDS) or not recognized(self.non_linearity):
+            return False
+        if self.preactivation and getattr(self.non_linearity, "inplace", False):
+            return False  # the original changes the caller's x
+        skips = [self.fno_skips[index]]
+        if self.use_channel_mlp:
+            network = self.channel_mlp[index]
+            if not (is_exactly(network, AcceleratedChannelMLP) and network.is_fusable()):
+                return False
+            if self.channel_mlp_skips is None:
+                return False
+            skips.append(self.channel_mlp_skips[index])
+        conv = self.convs[index]
+        return is_exactly(conv, AcceleratedSpectralConv, ("forward", "transform")) and all(
+            _is_linear(skip, x) for skip in skips
+        )
+
+
+def _is_linear(skip: nn.Module, x: Tensor) -> bool:
+    """Whether it is a skip that we know, and suits x."""
+    if is_exactly(skip, Flattened1dConv):
+        return is_pointwise(skip.conv) and suits(x, skip.conv.weight)
+    if is_exactly(skip, SoftGating):
+        return suits(x, skip.weight) and skip.weight.dim() == x.dim()
+    return is_exactly(skip, nn.Identity) and x.is_floating_point()
+
+
+def _as_matrix(skip: Any, u: Tensor) -> tuple[Tensor, Tensor]:
+    """And its bias."""
+    if isinstance(skip, Flattened1dConv):
+        return matrix_and_bias(skip.conv)
+    identity, zeros = torch.eye(u.shape[1], dtype=u.dtype, device=u.device), u.new_zeros(u.shape[1])
+    if isinstance(skip, nn.Identity):
+        return identity, zeros
+    return identity * skip.weight.flatten(), zeros if skip.bias is None else skip.bias.flatten()
+
+
+def _activation(block: Any) -> tuple[str, float]:
+    found = recognized(block.non_linearity)
+    assert found is not None
+    return found
+
+
+def _fused(block: Any, u: Tensor, index: int, term: Expansion) -> Tensor:
+    conv, precision, none = block.convs[index], requested_precision(u), ("identity", 0.0)
+    first = _activation(block) if index < block.n_layers - 1 else none
+    second = none if block.preactivation else first
+    u = _resized(conv, u, term.size)  # once for both skips, with which it commutes
+    matrix, bias = _as_matrix(block.fno_skips[index], u)
+    bias = bias if conv.bias is None else bias + conv.bias.flatten()
+    inner = layer(u, matrix, bias, term.spectrum, term.spec, *first, precision)
+    if not block.use_channel_mlp:
+        return activate(inner, *second)
+    mapped = fused_network(block.channel_mlp[index], inner)
+    return layer(u, *_as_matrix(block.channel_mlp_skips[index], u), mapped, "", *second, precision)
+
+
+def _resized(conv: Any, u: Tensor, size: tuple[int, ...]) -> Tensor:
+    if (grid := axes_of(u)) == size:
+        return u
+    is_small = len(size) == 2 and max(*grid, *size) <= _LONGEST_DENSE_AXIS
+    if not (is_small and u.is_cpu and is_eager()):
+        return conv.transform(u, output_shape=size).to(u.dtype)
+    down, across = (_bicubic(*pair, u.dtype, u.device) for pair in zip(grid, size, strict=True))
+    with without_autocast(u.device):
+        rows = (u @ across).flatten(0, 1)
+        return torch.bmm(down.T.expand(len(rows), -1, -1), rows).view(*u.shape[:2], *size)
+
+
+@cached_constants
+def _bicubic(before: int, after: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(before, after)"""
+    units = torch.eye(before, dtype=dtype, device=device)[None, :, None]
+    return functional.interpolate(units, (1, after), mode="bicubic", align_corners=True)[0, :, 0]
+
+
+@torch.compiler.assume_constant_result
+def _constant_verdict(settings: str, is_last: bool) -> bool:
+    forwards = [getattr(FNOBlocks, name, None) for name in ("forward", *_FORWARDS)]
+    return _remembered_verdict(settings, is_last, *forwards)
+
+
+@functools.lru_cache(256)
+def _remembered_verdict(settings: str, is_last: bool, *_forwards: Any) -> bool:
+    if not (is_same := isolated(_compare, settings, int(is_last))):
+        warn_of_difference("FNOBlocks")
+    return is_same
+
+
+def _compare(settings: str, index: int) -> bool:
+    """With and without resizing. The convolution has a check of its own, and runs as it is."""
+    given = json.loads(settings)
+    options = {name: given[name] for name in ("fno_skip", "channel_mlp_skip", "use_channel_mlp")}
+    rank = given["n_dim"]
+    with comparing() as noise:
+        block = small_copy(
+            lambda: FNOBlocks(2, 2, [2] * rank, n_layers=2, **options), settings, noise
+        )
+        x, conv = noise(1, 2, *[4] * rank), block.convs[index]
+        u = block.non_linearity(x) if block.preactivation else x
+        for size in ((4,) * rank, (6,) * rank):
+            try:
+                term = Expansion(conv.forward(u, size) - conv.bias, "", size)
+                if not agree(_fused(block, u, index, term), block.forward(x, index, size)):
+                    return False
+            except REFUSALS:
+                return False
+    return True
