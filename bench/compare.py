@@ -177,7 +177,7 @@ def _difference(ours: Values, theirs: Values, precision: Precision, name: str) -
     for index, (a, b) in enumerate(zip(ours, theirs, strict=bool(theirs))):
         if a is None or b is None:  # the gradient of a parameter that one of them skipped
             continue
-        a, b = a.detach().float(), b.detach().float()
+        a, b = (t.detach().to(torch.cfloat if t.is_complex() else torch.float) for t in (a, b))
         if a.shape != b.shape:
             raise ArithmeticError(f"value {index} has shape {a.shape}, but {b.shape} in {name}.")
         differences.append(float((a - b).norm() / b.norm().clamp(min=1e-30)))

@@ -74,11 +74,14 @@ def sphere(options: Options) -> Cases:
 
 
 def _by_finufft(u: Tensor, grad: Tensor, domain: fh.Points, shape: tuple[int, ...]) -> Baseline:
-    """At its least error in float32. Its plans are kept, and each transform takes two channels."""
+    """Near its least error in float32, which is above ours.
+
+    Its plans are kept, and each transform takes two channels.
+    """
     import finufft
 
     angles = (2 * math.pi * domain.points).T.contiguous().numpy()
-    settings = {"eps": 1e-6, "dtype": "complex64", "nthreads": torch.get_num_threads()}
+    settings = {"eps": 5e-6, "dtype": "complex64", "nthreads": torch.get_num_threads()}
     plans = [
         finufft.Plan(kind, shape, u.shape[1] // 2, isign=sign, **settings)
         for kind, sign in ((1, -1), (2, 1))

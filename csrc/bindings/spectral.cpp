@@ -14,6 +14,8 @@ using MeridianFields =
     std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index, bool>;
 using LayerFields = std::tuple<Array, Array, Array, Array, Array, AxisFields, Index, Index, Index,
                                Index, int, double>;
+using TailFields =
+    std::tuple<Array, Array, Array, Array, Array, Index, bool, int, double, int, double>;
 using MlpFields = std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index,
                              Index, int, double>;
 
@@ -37,6 +39,17 @@ Layer make_layer(const LayerFields& fields) {
           rows,
           static_cast<Activation>(activation),
           slope};
+}
+
+Tail make_tail(const TailFields& fields) {
+  const auto& [w1, b1, w2, b2, skip, hidden, is_gated, middle, middle_slope, last, last_slope] =
+      fields;
+  return {w1,           b1,
+          w2,           b2,
+          skip,         hidden,
+          is_gated,     static_cast<Activation>(middle),
+          middle_slope, static_cast<Activation>(last),
+          last_slope};
 }
 
 Mlp make_mlp(const MlpFields& fields) {
@@ -72,6 +85,17 @@ void layer(const Call& call, const LayerFields& fields) { invoke(call, make_laye
 void layer_backward(const Call& call, const LayerFields& fields, Array u, Array weight, Array bias,
                     Array term) {
   invoke(call, LayerBackward{make_layer(fields), u, weight, bias, term});
+}
+
+void block(const Call& call, const LayerFields& head, const TailFields& tail) {
+  invoke(call, LayerBlock{make_layer(head), make_tail(tail)});
+}
+
+void block_backward(const Call& call, const LayerFields& head, const TailFields& tail, Array u,
+                    Array weight, Array bias, Array term, const TailFields& grad_tail) {
+  invoke(call,
+         LayerBlockBackward{
+             {make_layer(head), u, weight, bias, term}, make_tail(tail), make_tail(grad_tail)});
 }
 
 void mlp(const Call& call, const MlpFields& fields) { invoke(call, make_mlp(fields)); }
@@ -117,6 +141,8 @@ void bind_spectral(pybind11::module_& module) {
   module.def("mix", &mix);
   module.def("layer", &layer);
   module.def("layer_backward", &layer_backward);
+  module.def("block", &block);
+  module.def("block_backward", &block_backward);
   module.def("mlp", &mlp);
   module.def("mlp_backward", &mlp_backward);
   module.def("scattered", &scattered);

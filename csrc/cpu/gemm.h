@@ -201,4 +201,12 @@ void gemm_into(T* out, Index pitch, Index rows, Index columns, const F<T>& f, bo
   });
 }
 
+// Multiplies each entry of `out` by that of the product, in whole vectors.
+template <class T>
+void gemm_scaling(T* out, Index pitch, Index rows, Index columns, const Factors<T>& f) {
+  gemm(rows, columns, f, [=](Index i, Index j, Vec<T> v) FH_LAMBDA {
+    store(out + i * pitch + j, load(out + i * pitch + j) * v);
+  });
+}
+
 }  // namespace fredholm::FH_ISA

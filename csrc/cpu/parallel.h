@@ -88,6 +88,17 @@ class LongSums {
     }
   }
 
+  // Writes `count` sums from `offset` on, each of which was kept as a vector.
+  void read_lanes(T* out, Index offset, Index count) const {
+    for (Index i = 0; i < count; ++i, offset += kLanes<T>) {
+      double sum = 0;
+      for (int worker = 0; worker < workers_; ++worker) {
+        for (int l = 0; l < kLanes<T>; ++l) sum += totals_[worker][offset + l];
+      }
+      out[i] = static_cast<T>(sum);
+    }
+  }
+
  private:
   int workers_;
   Index count_;

@@ -25,6 +25,16 @@ FH_INLINE void pack(T* to, Index to_pitch, const T* from, Index pitch, Index row
   }
 }
 
+// Adds each row's vectors to that row's vector of `sums`.
+template <class T>
+void add_rows(T* sums, const T* tile, Index pitch, Index rows, Index columns) {
+  for (Index r = 0; r < rows; ++r) {
+    Vec<T> sum = load(sums + r * kLanes<T>);
+    for (Index j = 0; j < columns; j += kLanes<T>) sum += load(tile + r * pitch + j);
+    store(sums + r * kLanes<T>, sum);
+  }
+}
+
 // Transposes a square of vectors. Each stage interleaves pairs of rows, first by elements within
 // 128-bit blocks and then by whole blocks, which are the shuffles that every instruction set has.
 template <class T, int kStage = 1>

@@ -101,10 +101,8 @@ struct Backward {
       gemm(inputs + 1, outputs, Factors<T>{count, t.values[l - 1], 1, pitch, delta, t.pitches[l]},
            [outputs, to = s.weights + net.weight_offset(l)](Index r, Index c, Vec<T> v)
                FH_LAMBDA { store(to + r * outputs + c, load(to + r * outputs + c) + v); });
-      gemm(count, inputs,
-           Factors<T>{outputs, delta, t.pitches[l], 1, net.stages[l].transposed.as<T>(), inputs},
-           [pitch, to = t.slopes[l - 1]](Index p, Index c, Vec<T> v)
-               FH_LAMBDA { store(to + p * pitch + c, load(to + p * pitch + c) * v); });
+      gemm_scaling<T>(t.slopes[l - 1], pitch, count, inputs,
+                      {outputs, delta, t.pitches[l], 1, net.stages[l].transposed.as<T>(), inputs});
     }
     return delta;
   }

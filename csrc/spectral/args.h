@@ -112,6 +112,29 @@ struct LayerBackward {
   Array grad_u, grad_weight, grad_bias, grad_term;
 };
 
+// What follows a Layer in an FNO's block. If `inner` is the layer's output, the block's is
+//   last(skip u + weight2 middle(weight1 inner + bias1) + bias2).
+struct Tail {
+  Array weight1, bias1, weight2, bias2, skip;
+  Index hidden = 0;
+  bool is_gated = false;  // `skip` is the diagonal of a square matrix
+  Activation middle = Activation::kIdentity;
+  double middle_slope = 0;
+  Activation last = Activation::kIdentity;
+  double last_slope = 0;
+};
+
+// These two have kernels on the CPU alone.
+struct LayerBlock {
+  Layer layer;
+  Tail tail;
+};
+
+struct LayerBlockBackward {
+  LayerBackward head;
+  Tail tail, grad_tail;
+};
+
 // out = weight2 activation(weight1 u + bias1) + bias2, on (batch, channels, points).
 struct Mlp {
   Array u, weight1, bias1, weight2, bias2, out;
@@ -173,10 +196,14 @@ struct Scattered {
   void run(const MlpBackward&, Context&);   \
   void run(const Scattered&, Context&);
 
+#define FH_BLOCK_KERNELS                 \
+  void run(const LayerBlock&, Context&); \
+  void run(const LayerBlockBackward&, Context&);
+
 // clang-format off
-namespace baseline { FH_SPECTRAL_KERNELS }
-namespace avx2 { FH_SPECTRAL_KERNELS }
-namespace avx512 { FH_SPECTRAL_KERNELS }
+namespace baseline { FH_SPECTRAL_KERNELS FH_BLOCK_KERNELS }
+namespace avx2 { FH_SPECTRAL_KERNELS FH_BLOCK_KERNELS }
+namespace avx512 { FH_SPECTRAL_KERNELS FH_BLOCK_KERNELS }
 namespace cuda { FH_SPECTRAL_KERNELS }
 // clang-format on
 

@@ -6,6 +6,7 @@
 #include "cpu/math.h"
 #include "cpu/parallel.h"
 #include "spectral/layer_cpu.h"
+#include "spectral/tail_cpu.h"
 
 namespace fredholm::FH_ISA {
 namespace {
@@ -13,6 +14,7 @@ namespace {
 template <class T>
 struct Backward {
   const LayerBackward& args;
+  Tail tail, grad_tail;  // of a block
   const Layer& layer = args.layer;
   LayerTiling<T> tiles{layer};
   Index padded = round_up(layer.out_channels, kLanes<T>);
@@ -31,15 +33,18 @@ struct Backward {
     });
   }
 
-  // Also prefetches the gradient of the next tile.
-  void input_gradient(const T* dz, const LayerTile& tile, const LayerTile& next) const {
+  // Adds `skipped`, if there is one. Also prefetches the gradient of the next tile.
+  void input_gradient(const T* dz, const T* skipped, const LayerTile& tile,
+                      const LayerTile& next) const {
     const Index stride = tiles.points;
     const Index total = tile.points();
     T* out = args.grad_u.as<T>() + tile.sample * layer.in_channels * stride;
     const T* ahead = layer.out.as<T>() + next.sample * layer.out_channels * stride;
     const Factors<T> product{layer.out_channels, layer.weight.as<T>(), 1, layer.in_channels, dz,
                              tiles.pitch};
+    const Index pitch = tiles.pitch;
     gemm(layer.in_channels, total, product, [=](Index c, Index j, Vec<T> v) FH_LAMBDA {
+      if (skipped != nullptr) v += load(skipped + c * pitch + j);
       store(out + c * stride + tile.offset(j), v, total - j);
       if (j % (64 / sizeof(T)) == 0) prefetch(ahead + c * stride + next.offset(j));
     });
@@ -65,7 +70,11 @@ struct Backward {
     const PerWorker<T> wide(context, workers, layer.out_channels * tiles.pitch);
     const PerWorker<T> tall(context, workers, (tiles.width + (tiles.width + 1) / 2) * padded);
     const PerWorker<T> shared_rows(context, workers, term_row);
-    const LongSums<T> sums(context, workers, inputs * padded);
+    const TileTail<T> rest(tail, tiles);
+    const bool is_block = static_cast<bool>(tail.weight1);
+    const PerWorker<T> scratch(context, workers, is_block ? rest.scratch_size() : 0);
+    const PerWorker<T> skips(context, workers, is_block ? layer.in_channels * tiles.pitch : 0);
+    const LongSums<T> sums(context, workers, inputs * padded + (is_block ? rest.sums_size() : 0));
     auto* shared_offsets = context.take<Index>(workers);
     if (!context.ready()) return;
 
@@ -83,7 +92,12 @@ struct Backward {
         const LayerTile tile = tiles[index];
         const LayerTile next = tiles[smaller(index + 1, end - 1)];
         tiles.pack(u, layer.u.as<T>(), tile, layer.in_channels);
-        differentiate(dz, u, tile, next);
+        if (is_block) {
+          tiles.preactivate(dz, u, tile, next);
+          rest.backward(scratch[worker], u, dz, skips[worker], grad_weight + inputs * padded, tile);
+        } else {
+          differentiate(dz, u, tile, next);
+        }
         transpose(transposed, padded, dz, tiles.pitch, layer.out_channels, tile.points(), true);
         Lookahead ahead =
             args.grad_u ? tiles.region(args.grad_u.as<T>(), tile, layer.in_channels) : Lookahead{};
@@ -92,11 +106,11 @@ struct Backward {
             FetchingFactors<T>{{tile.points(), u, tiles.pitch, 1, transposed, padded}, &ahead},
             true);
         // Without an activation, nothing has asked for the next tile of u yet.
-        ahead = layer.activation == Activation::kIdentity
+        ahead = layer.activation == Activation::kIdentity && !is_block
                     ? tiles.region(layer.u.as<T>(), next, layer.in_channels)
                     : Lookahead{};
         sums.tile_done(worker, end - 1 - index);
-        if (args.grad_u) input_gradient(dz, tile, next);
+        if (args.grad_u) input_gradient(dz, is_block ? skips[worker] : nullptr, tile, next);
         if (!layer.axis.table) {
           tiles.for_vectors(tile, layer.out_channels,
                             [=](Index at, Index to, Index lanes)
@@ -119,16 +133,23 @@ struct Backward {
     }
     sums.read(args.grad_weight.as<T>(), 0, layer.out_channels, 1, layer.in_channels, padded);
     sums.read(args.grad_bias.as<T>(), layer.in_channels * padded, layer.out_channels, 1, 1, 0);
+    if (is_block) rest.read(sums, inputs * padded, grad_tail);
   }
 };
 
 template <class T>
 void backward(const LayerBackward& args, Context& context) {
-  Backward<T>{args}.run(context);
+  Backward<T>{args, {}, {}}.run(context);
+}
+
+template <class T>
+void block_backward(const LayerBlockBackward& args, Context& context) {
+  Backward<T>{args.head, args.tail, args.grad_tail}.run(context);
 }
 
 }  // namespace
 
 FH_ENTRY(LayerBackward, backward)
+FH_ENTRY(LayerBlockBackward, block_backward)
 
 }  // namespace fredholm::FH_ISA

@@ -4,16 +4,19 @@
 
 #include "cpu/math.h"
 #include "cpu/parallel.h"
+#include "spectral/tail_cpu.h"
 
 namespace fredholm::FH_ISA {
 namespace {
 
 template <class T>
-void forward(const Layer& layer, Context& context) {
+void forward_with(const Layer& layer, const Tail& tail, Context& context) {
   const LayerTiling<T> tiles(layer);
+  const TileTail<T> rest(tail, tiles);
   const int workers = count_workers(context, tiles.count, tiles.operations());
   const PerWorker<T> inputs(context, workers, layer.in_channels * tiles.pitch);
   const PerWorker<T> sums(context, workers, layer.out_channels * tiles.pitch);
+  const PerWorker<T> scratch(context, workers, tail.weight1 ? rest.scratch_size() : 0);
   if (!context.ready()) return;
 
   parallel_for(context, workers, tiles.count, [&](int worker, Index begin, Index end) {
@@ -24,6 +27,10 @@ void forward(const Layer& layer, Context& context) {
       const LayerTile tile = tiles[index];
       tiles.pack(u, layer.u.as<T>(), tile, layer.in_channels);
       tiles.preactivate(z, u, tile, tiles[smaller(index + 1, end - 1)]);
+      if (tail.weight1) {
+        rest.forward(scratch[worker], u, z, tile);
+        continue;
+      }
       VectorActivations<T>::choose(layer.activation, layer.slope, [&](auto activate) {
         tiles.for_vectors(tile, layer.out_channels, [=](Index at, Index to, Index lanes) FH_LAMBDA {
           store(out + to, activate(load(z + at)).value, lanes);
@@ -33,8 +40,19 @@ void forward(const Layer& layer, Context& context) {
   });
 }
 
+template <class T>
+void forward(const Layer& layer, Context& context) {
+  forward_with<T>(layer, {}, context);
+}
+
+template <class T>
+void block(const LayerBlock& args, Context& context) {
+  forward_with<T>(args.layer, args.tail, context);
+}
+
 }  // namespace
 
 FH_ENTRY(Layer, forward)
+FH_ENTRY(LayerBlock, block)
 
 }  // namespace fredholm::FH_ISA

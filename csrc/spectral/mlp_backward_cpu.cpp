@@ -15,16 +15,6 @@ namespace {
 
 constexpr Index kPoints = 48;
 
-// Adds each row's vectors to that row's vector of `sums`.
-template <class T>
-void add_rows(T* sums, const T* tile, Index rows, Index count) {
-  for (Index r = 0; r < rows; ++r) {
-    Vec<T> sum = load(sums + r * kLanes<T>);
-    for (Index j = 0; j < count; j += kLanes<T>) sum += load(tile + r * kPoints + j);
-    store(sums + r * kLanes<T>, sum);
-  }
-}
-
 template <class T>
 void backward(const MlpBackward& args, Context& context) {
   constexpr Index L = kLanes<T>;
@@ -44,7 +34,6 @@ void backward(const MlpBackward& args, Context& context) {
   const Index second_at = inputs * wide;
   const Index bias2_at = second_at + m.out_channels * wide;
   const LongSums<T> sums(context, workers, bias2_at + m.out_channels * L);
-  T* bias2_lanes = context.take<T>(m.out_channels * L);
   if (!context.ready()) return;
 
   transpose(first_transposed, wide, m.weight1.as<T>(), m.in_channels, m.hidden, m.in_channels,
@@ -89,7 +78,7 @@ void backward(const MlpBackward& args, Context& context) {
       gemm_into<T>(totals, wide, inputs, wide, {count, u, kPoints, 1, dz, wide}, true);
       gemm_into<T>(totals + second_at, wide, m.out_channels, wide,
                    {count, grad, kPoints, 1, h, wide}, true);
-      add_rows(totals + bias2_at, grad, m.out_channels, count);
+      add_rows(totals + bias2_at, grad, kPoints, m.out_channels, count);
       sums.tile_done(worker, end - 1 - tile);
       if (args.grad_u) {
         gemm_into<T>(du, narrow, count, narrow, {m.hidden, dz, wide, 1, first, narrow}, false);
@@ -100,12 +89,7 @@ void backward(const MlpBackward& args, Context& context) {
   sums.read(args.grad_weight1.as<T>(), 0, m.hidden, 1, m.in_channels, wide);
   sums.read(args.grad_bias1.as<T>(), m.in_channels * wide, m.hidden, 1, 1, 0);
   sums.read(args.grad_weight2.as<T>(), second_at, m.out_channels, wide, m.hidden, 1);
-  sums.read(bias2_lanes, bias2_at, m.out_channels, L, L, 1);
-  for (Index o = 0; o < m.out_channels; ++o) {
-    T sum = 0;
-    for (Index l = 0; l < L; ++l) sum += bias2_lanes[o * L + l];
-    args.grad_bias2.as<T>()[o] = sum;
-  }
+  sums.read_lanes(args.grad_bias2.as<T>(), bias2_at, m.out_channels);
 }
 
 }  // namespace

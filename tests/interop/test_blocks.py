@@ -41,7 +41,8 @@ def fused_layers(ours, theirs, x, **options):
     )
     for pair in zip(found, wanted, strict=True):
         assert_close(*pair, 2e-4)
-    return [op for op, _ in taken].count("layer")
+    ops = [op for op, _ in taken]
+    return ops.count("layer") + 2 * ops.count("block")  # a card runs a block as two layers
 
 
 def pair(model):
@@ -75,7 +76,7 @@ def test_each_model_is_fused_throughout(name, grid, where):
     assert fused_layers(ours, theirs, x) == 6
     with fh.record_paths() as taken:
         ours(x)
-    assert [op for op, _ in taken].count("mlp") == 5
+    assert [op for op, _ in taken].count("mlp") == (2 if where == "cpu" else 5)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_autocast_keeps_the_dtype_of_the_output():
     assert_close(out.float(), theirs(x[:, :1]), 5e-2)
 
 
-def test_backward_keeps_less_than_half():
+def test_backward_keeps_less_than_a_third():
     def saved(model):
         storages = {}
 
@@ -168,7 +169,7 @@ def test_backward_keeps_less_than_half():
         return sum(t.untyped_storage().nbytes() for t in storages.values())
 
     ours, theirs = map(saved, pair(FNO((8, 8), 1, 1, 16)))
-    assert ours < theirs / 2
+    assert ours < theirs / 3
 
 
 @pytest.mark.slow

@@ -122,7 +122,7 @@ def test_the_default_gino_leaves_no_layer_behind():
         out = fh.interop.accelerate(model)(points, latent, points, f)
     assert_close(out, expected, 1e-4)
     ops = [op for op, _ in taken]
-    assert (ops.count("network"), ops.count("layer"), ops.count("mlp")) == (2, 8, 6)
+    assert (ops.count("network"), ops.count("block"), ops.count("mlp")) == (2, 4, 2)
 
 
 class FixedRadiusSearch(torch.nn.Module):
@@ -150,7 +150,7 @@ def test_the_search_of_open3d_is_replaced(monkeypatch):
 
 
 def test_a_network_that_cannot_be_fused_is_reported():
-    layer = IntegralTransform(channel_mlp_layers=[4, 300, 1])
+    layer = IntegralTransform(channel_mlp_layers=[4, 3, 1], channel_mlp_non_linearity=torch.sin)
     with pytest.warns(UserWarning, match="the model: its network is not one"):
         fh.interop.accelerate(layer)
     assert type(layer) is IntegralTransform

@@ -1,8 +1,6 @@
-"""neuraloperator's FNOBlocks in three passes over the grid, each of which backward recomputes.
+"""neuraloperator's FNOBlocks on the fused block, which also expands the convolution's modes.
 
-    inner = activation(skip(x) + conv(x)),    out = activation(second_skip(x) + network(inner))
-
-The first pass also expands the convolution's modes. Importing this module needs neuraloperator.
+Importing this module needs neuraloperator.
 """
 
 import functools
@@ -23,11 +21,11 @@ from ..domains.constants import cached_constants, isolated
 from ..ops.activation import activate, recognized
 from ..ops.precision import requested_precision, without_autocast
 from ..ops.registration import is_eager
+from ..ops.spectral.block import Block, block
 from ..ops.spectral.layer import layer
 from .accelerated_conv import AcceleratedSpectralConv
 from .accelerated_mlp import (
     AcceleratedChannelMLP,
-    fused_network,
     is_pointwise,
     matrix_and_bias,
     suits,
@@ -103,34 +101,40 @@ def _is_linear(skip: nn.Module, x: Tensor) -> bool:
     return is_exactly(skip, nn.Identity) and x.is_floating_point()
 
 
-def _as_matrix(skip: Any, u: Tensor) -> tuple[Tensor, Tensor]:
-    """And its bias."""
+def _factor(skip: Any, u: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A skip's matrix, or the diagonal of that, and its bias."""
     if isinstance(skip, Flattened1dConv):
-        return matrix_and_bias(skip.conv)
-    identity, zeros = torch.eye(u.shape[1], dtype=u.dtype, device=u.device), u.new_zeros(u.shape[1])
+        return skip.conv.weight.flatten(1), skip.conv.bias
     if isinstance(skip, nn.Identity):
-        return identity, zeros
-    return identity * skip.weight.flatten(), zeros if skip.bias is None else skip.bias.flatten()
+        return u.new_ones(u.shape[1]), None
+    return skip.weight.flatten(), skip.bias
 
 
-def _activation(block: Any) -> tuple[str, float]:
-    found = recognized(block.non_linearity)
+def _summed(first: Tensor, *biases: Tensor | None) -> Tensor:
+    return sum([bias.flatten() for bias in biases if bias is not None], first)
+
+
+def _activation(owner: Any) -> tuple[str, float]:
+    found = recognized(owner.non_linearity)
     assert found is not None
     return found
 
 
-def _fused(block: Any, u: Tensor, index: int, term: Expansion) -> Tensor:
-    conv, precision, none = block.convs[index], requested_precision(u), ("identity", 0.0)
-    first = _activation(block) if index < block.n_layers - 1 else none
-    second = none if block.preactivation else first
+def _fused(blocks: Any, u: Tensor, index: int, term: Expansion) -> Tensor:
+    conv, precision, none = blocks.convs[index], requested_precision(u), ("identity", 0.0)
+    first = _activation(blocks) if index < blocks.n_layers - 1 else none
+    last = none if blocks.preactivation else first
     u = _resized(conv, u, term.size)  # once for both skips, with which it commutes
-    matrix, bias = _as_matrix(block.fno_skips[index], u)
-    bias = bias if conv.bias is None else bias + conv.bias.flatten()
-    inner = layer(u, matrix, bias, term.spectrum, term.spec, *first, precision)
-    if not block.use_channel_mlp:
-        return activate(inner, *second)
-    mapped = fused_network(block.channel_mlp[index], inner)
-    return layer(u, *_as_matrix(block.channel_mlp_skips[index], u), mapped, "", *second, precision)
+    factor, bias = _factor(blocks.fno_skips[index], u)
+    matrix = factor if factor.dim() == 2 else factor.diag()
+    head = (u, matrix, _summed(u.new_zeros(matrix.shape[0]), bias, conv.bias), term.spectrum)
+    if not blocks.use_channel_mlp:
+        return activate(layer(*head, term.spec, *first, precision), *last)
+    network, (skip, bias) = blocks.channel_mlp[index], _factor(blocks.channel_mlp_skips[index], u)
+    (weight1, bias1), (weight2, bias2) = [matrix_and_bias(linear) for linear in network.fcs]
+    tail = (weight1, bias1, weight2, _summed(bias2, bias), skip)
+    names, slopes = zip(first, _activation(network), last, strict=True)
+    return block(Block(*head, *tail, term.spec, " ".join(names), list(slopes)), precision)
 
 
 def _resized(conv: Any, u: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -171,15 +175,15 @@ def _compare(settings: str, index: int) -> bool:
     options = {name: given[name] for name in ("fno_skip", "channel_mlp_skip", "use_channel_mlp")}
     rank = given["n_dim"]
     with comparing() as noise:
-        block = small_copy(
+        blocks = small_copy(
             lambda: FNOBlocks(2, 2, [2] * rank, n_layers=2, **options), settings, noise
         )
-        x, conv = noise(1, 2, *[4] * rank), block.convs[index]
-        u = block.non_linearity(x) if block.preactivation else x
+        x, conv = noise(1, 2, *[4] * rank), blocks.convs[index]
+        u = blocks.non_linearity(x) if blocks.preactivation else x
         for size in ((4,) * rank, (6,) * rank):
             try:
                 term = Expansion(conv.forward(u, size) - conv.bias, "", size)
-                if not agree(_fused(block, u, index, term), block.forward(x, index, size)):
+                if not agree(_fused(blocks, u, index, term), blocks.forward(x, index, size)):
                     return False
             except REFUSALS:
                 return False

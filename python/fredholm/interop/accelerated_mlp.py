@@ -33,7 +33,7 @@ class AcceleratedChannelMLP(NotingSettings, ChannelMLP):
     def forward(self, x: Tensor, *more: Any, **named: Any) -> Tensor:
         if more or named or not (self.is_fusable() and suits(x, self.fcs[0].weight)):
             return super().forward(x, *more, **named)
-        out, device = fused_network(self, widened(x)), x.device.type
+        out, device = _fused(self, widened(x)), x.device.type
         is_cast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
         return out.to(torch.get_autocast_dtype(device)) if is_cast else out
 
@@ -76,7 +76,7 @@ def matrix_and_bias(linear: Any) -> tuple[Tensor, Tensor]:
     return matrix, matrix.new_zeros(matrix.shape[0]) if linear.bias is None else linear.bias
 
 
-def fused_network(layer: Any, x: Tensor) -> Tensor:
+def _fused(layer: Any, x: Tensor) -> Tensor:
     first, second = [matrix_and_bias(linear) for linear in layer.fcs]
     activation = recognized(layer.non_linearity)
     assert activation is not None
@@ -99,6 +99,6 @@ def _compare(forward: Any, settings: str) -> bool:
     with comparing() as noise:
         layer, x = small_copy(lambda: ChannelMLP(2, 2, 3), settings, noise), noise(2, 2, 3, 2)
         try:
-            return agree(fused_network(layer, x), forward(layer, x))
+            return agree(_fused(layer, x), forward(layer, x))
         except REFUSALS:
             return False

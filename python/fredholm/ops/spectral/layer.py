@@ -76,8 +76,8 @@ def _parse_backward(args: Sequence[Any]) -> tuple[Layer, bool]:
     return Layer._make((*others, precision)), need_u
 
 
-def _fields(plan: Plan | None, a: Layer, term: Tensor, out: Tensor) -> tuple[Any, ...]:
-    """The fields of Layer in csrc/spectral/args.h, for a `term` that `_prepared` gave."""
+def fields_of(plan: Plan | None, a: Layer, term: Tensor, out: Tensor) -> tuple[Any, ...]:
+    """The fields of Layer in csrc/spectral/args.h, for a `term` that `prepared` gave."""
     batch, channels, *nodes = a.u.shape
     if isinstance(plan, DirectPlan):
         axis, rows = plan.axes[-1], math.prod(nodes[:-1])
@@ -88,7 +88,7 @@ def _fields(plan: Plan | None, a: Layer, term: Tensor, out: Tensor) -> tuple[Any
     return (*arrays, axis, *sizes, activation_code(a.activation), a.slope)
 
 
-def _prepared(path: str, a: Layer) -> tuple[Plan | None, Tensor] | None:
+def prepared(path: str, a: Layer) -> tuple[Plan | None, Tensor] | None:
     """The plan, and the term as the kernel takes it. None if there is no such path."""
     if not backend.takes_channels(a.u, *a.weight.shape):
         return None
@@ -103,37 +103,40 @@ def _prepared(path: str, a: Layer) -> tuple[Plan | None, Tensor] | None:
 
 def _native(path: str, *args: Any) -> Tensor | None:
     a = Layer(*args)
-    if (prepared := _prepared(path, a)) is None:
+    if (found := prepared(path, a)) is None:
         return None
-    (plan, term), u = prepared, a.u
+    (plan, term), u = found, a.u
     out = u.new_empty((u.shape[0], a.weight.shape[0], *u.shape[2:]))
     precision = backend.precision_for(u, a.precision)
-    backend.call("layer", u, _fields(plan, a, term, out), precision=precision)
+    backend.call("layer", u, fields_of(plan, a, term, out), precision=precision)
     return out
 
 
 def _backward_native(path: str, grad: Tensor, *args: Any) -> tuple[Tensor, ...] | None:
     a, need_u = _parse_backward(args)
-    if (prepared := _prepared(path, a)) is None:
+    if (found := prepared(path, a)) is None:
         return None
-    (plan, term), u = prepared, a.u
+    (plan, term), u = found, a.u
     grad_u = u.new_empty(u.shape if need_u else 0)
     grad_weight, grad_bias, grad_term = [u.new_empty(t.shape) for t in (a.weight, a.bias, term)]
     backend.call(
         "layer_backward",
         u,
-        _fields(plan, a, term, grad),
+        fields_of(plan, a, term, grad),
         grad_u if need_u else None,
         grad_weight,
         grad_bias,
         grad_term,
         precision=backend.precision_for(u, a.precision),
     )
+    return grad_u, grad_weight, grad_bias, term_gradient(plan, grad_term)
+
+
+def term_gradient(plan: Plan | None, grad: Tensor) -> Tensor:
+    """From that of the term that `prepared` gave."""
     if isinstance(plan, DirectPlan):
-        grad_term = plan.project_leading(grad_term)
-    elif plan is not None:
-        grad_term = plan.project(grad_term)
-    return grad_u, grad_weight, grad_bias, grad_term
+        return plan.project_leading(grad)
+    return grad if plan is None else plan.project(grad)
 
 
 def _factors(a: Layer) -> tuple[Tensor, Tensor]:
