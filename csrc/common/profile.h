@@ -24,9 +24,11 @@ struct Profiles {
 
   template <Profile kind>
   struct Function {
-    FH_INLINE Activated<V> operator()(V s) const {
+    // At s = factor * square, which the Gaussian has in one product with its own constant.
+    FH_INLINE Activated<V> operator()(V square, T factor = 1) const {
+      [[maybe_unused]] const V s = square * factor;
       if constexpr (kind == Profile::kGaussian) {
-        const V bell = Math::exp2(s * (T(-0.5) * Base::kLog2e));
+        const V bell = Math::exp2(square * (factor * T(-0.5) * Base::kLog2e));
         return {bell, bell * T(-0.5)};
       } else if constexpr (kind == Profile::kCauchy) {
         const V value = T(1) / (s + T(1));

@@ -12,7 +12,8 @@ namespace fredholm::FH_ISA {
 namespace {
 
 constexpr Index kTile = Radial::kTile;
-constexpr int kVectors = 4;  // of queries at once, to hide the profile's latency
+constexpr int kVectors = 4;   // of queries at once, to hide latency
+constexpr Index kStrip = 16;  // sources at once
 
 template <class T>
 struct TilePair {
@@ -26,16 +27,18 @@ struct TilePair {
   const T* y = args.y.as<T>() + mesh * args.dimension * n + j;
   const T* values = args.values.as<T>() + mesh * args.rows * n + j;
 
-  // Calls emit(place in a sources x queries tile, the profile there). kAxes is 0 for any dimension.
-  template <int kAxes, class Function, class Emit>
-  __attribute__((noinline)) void evaluate(Function profile, Emit emit) const {
+  // The scaled squares from `kStrip` sources on, by all queries. kAxes is 0 for any dimension.
+  // With kIsotropic, the scale is left to the profile.
+  template <int kAxes, bool kIsotropic>
+  __attribute__((noinline)) void square(T* __restrict out, Index first) const {
     const int axes = kAxes > 0 ? kAxes : args.dimension;
     const TilePair t = *this;
     const T* scale = args.scale.as<T>();
     for (Index q = 0; q < kTile; q += kVectors * L) {
-      for (Index s = 0; s < kTile; ++s) {
+      for (Index s = 0; s < kStrip; ++s) {
         const auto difference = [&](int a, int v) FH_LAMBDA {
-          return (load(t.x + a * t.m + q + v * L) - t.y[a * t.n + s]) * scale[a];
+          const Vec<T> gap = load(t.x + a * t.m + q + v * L) - t.y[a * t.n + first + s];
+          return kIsotropic ? gap : gap * scale[a];
         };
         Vec<T> squares[kVectors];
         FH_UNROLL
@@ -45,18 +48,46 @@ struct TilePair {
           for (int v = 0; v < kVectors; ++v) squares[v] += difference(a, v) * difference(a, v);
         }
         FH_UNROLL
-        for (int v = 0; v < kVectors; ++v) emit(s * kTile + q + v * L, profile(squares[v]));
+        for (int v = 0; v < kVectors; ++v) store(out + s * kTile + q + v * L, squares[v]);
       }
     }
   }
 
+  template <bool kIsotropic>
+  void square(T* out, Index first) const {
+    if (args.dimension == 2) return square<2, kIsotropic>(out, first);
+    if (args.dimension == 3) return square<3, kIsotropic>(out, first);
+    square<0, kIsotropic>(out, first);
+  }
+
+  // Only at ordinary scales, where no square that matters leaves the range of T.
+  [[nodiscard]] bool is_isotropic() const {
+    const T* scale = args.scale.as<T>();
+    bool is_same = scale[0] > T(1e-6) && scale[0] < T(1e6);
+    for (int a = 1; a < args.dimension; ++a) is_same = is_same && scale[a] == scale[0];
+    return is_same;
+  }
+
+  // Calls emit(place in a sources x queries tile, the profile there). In one loop with the squares,
+  // the chain of dependent steps would be longer than a processor looks ahead.
   template <class Emit>
-  void evaluate(const Emit& emit) const {
-    Profiles<Math<T>>::choose(args.profile, [&](auto profile) {
-      if (args.dimension == 2) return evaluate<2>(profile, emit);
-      if (args.dimension == 3) return evaluate<3>(profile, emit);
-      evaluate<0>(profile, emit);
-    });
+  __attribute__((noinline)) void evaluate(Emit emit) const {
+    alignas(64) T squares[kStrip * kTile];
+    const bool is_same = is_isotropic();
+    const T scale = is_same ? *args.scale.as<T>() : T(1);
+    for (Index first = 0; first < kTile; first += kStrip) {
+      is_same ? square<true>(squares, first) : square<false>(squares, first);
+      for (Index a = 0; a < args.dimension; ++a) prefetch(y + a * n + kTile + first);
+      for (Index r = 0; r < smaller(args.rows, 16); ++r) prefetch(values + r * n + kTile + first);
+      Profiles<Math<T>>::choose(args.profile, [&](auto profile) FH_LAMBDA {
+        for (Index start = 0; start < kStrip * kTile; start += kVectors * L) {
+          FH_UNROLL
+          for (Index v = 0; v < kVectors; ++v)
+            emit(first * kTile + start + v * L,
+                 profile(load(squares + start + v * L), scale * scale));
+        }
+      });
+    }
   }
 
   void apply_causal_factors(T* tile) const {

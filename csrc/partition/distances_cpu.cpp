@@ -1,9 +1,9 @@
 // Weighted Lp distances between all pairs of two sets of vectors.
 //
 // For p = 1, 2 and infinity this is tiled like a matrix product. y is copied once, transposed, into
-// panels of 64 vectors; SIMD vectors run across a panel, and x is broadcast. For p = 2 it is a
-// matrix product, of the vectors less a common origin. The few pairs for which the expanded square
-// cancels are then summed again from their differences.
+// panels of 32 or 64 vectors; SIMD vectors run across a panel, and x is broadcast. For p = 2 it is
+// a matrix product, of the vectors less a common origin. The few pairs for which the expanded
+// square cancels are then summed again from their differences.
 #include "cpu/gemm.h"
 #include "cpu/tile.h"
 #include "partition/line_cpu.h"
@@ -11,8 +11,8 @@
 namespace fredholm::FH_ISA {
 namespace {
 
-constexpr Index kPanel = 64;
-constexpr Index kColumns = 4 * kPanel;  // of a task
+constexpr Index kPanel = kRegisters == 32 ? 64 : 32;
+constexpr Index kColumns = 256;  // of a task
 constexpr Index kRows = 96;
 
 template <class T>
@@ -23,7 +23,8 @@ __attribute__((noinline)) T exact_distance(const Distances& args, Index i, Index
 template <class T, Norm kNorm>
 class Tiles {
   static constexpr Index L = kLanes<T>;
-  static constexpr Index kDepth = 512 / sizeof(T);  // so that a panel's piece stays in L1
+  static constexpr Index kDepth =
+      32768 / kPanel / sizeof(T);  // so that a panel's piece stays in L1
   static constexpr Index kPitch = tile_pitch<T>(kDepth);
   static constexpr bool kProduct = kNorm == Norm::kEuclidean;
 
@@ -156,15 +157,18 @@ class Tiles {
 
   void finish_squares(T* out, const double* products, double own, Index i, Index left,
                       Index columns) const {
+    const double* others = y_squares_ + left;
     for (Index j = 0; j < columns; ++j) {
-      const double terms = own + y_squares_[left + j];
+      const double terms = own + others[j];
       const double square = terms - 2 * products[j];
-      out[j] = Formulas<Math<T>>::is_accurate(square, terms) ? static_cast<T>(square) : T(0);
+      out[j] = static_cast<T>(Formulas<Math<T>>::is_accurate(square, terms) ? square : 0);
     }
+    int zeros = 0;
+    for (Index j = 0; j < columns; ++j) zeros += out[j] == 0 ? 1 : 0;
     for (Index j = 0; j < columns; j += L) {
       store(out + j, Math<T>::sqrt(load(out + j, columns - j)), columns - j);
     }
-    for (Index j = 0; j < columns; ++j) {
+    for (Index j = 0; zeros > 0 && j < columns; ++j) {
       if (out[j] == 0) out[j] = exact_distance<T>(args_, i, left + j);
     }
   }

@@ -20,7 +20,8 @@ struct Formulas {
 
   // Whether |a|^2 + |b|^2 - 2 a.b has lost at most four bits of the first two terms' sum.
   static FH_INLINE bool is_accurate(double square, double terms) {
-    return square > terms / 16 && square > kLeast && terms < kMost;
+    const bool is_large = square > terms / 16, is_normal = square > kLeast, fits = terms < kMost;
+    return is_large && is_normal && fits;  // all are compared first, so that a loop vectorises
   }
 
   template <class Line>

@@ -23,6 +23,7 @@ from .small_copies import REFUSALS, agree, comparing, small_copy, warn_of_differ
 
 _KINDS, _INDEXING = (DenseTensor, TuckerTensor, CPTensor, TTTensor), ("__getitem__", "to_tensor")
 _DENSE_PRODUCT = get_contract_fun(None, "reconstructed", separable=False)
+_SPECTRA = 4
 # The power of the number of nodes by which each `fft_norm` multiplies the mean.
 _NORM_POWERS = {"forward": 0, "ortho": 0.5, "backward": 1, None: 1}
 
@@ -65,12 +66,25 @@ def imitate(layer: Any, x: Tensor, shapes: Shapes, faults: Faults) -> tuple[Expa
 def _mixed(layer: Any, spectrum: Tensor, starts: Sequence[int], kept: Sequence[int]) -> Tensor:
     if _is_dense(layer) and not layer.separable:
         return mixed_densely(spectrum, layer.weight.tensor, starts, kept)
-    # On the kept modes alone, the library's own contraction of the factors is a small part.
+    # While a factorised weight is no larger than a few spectra, multiplying it out is fastest.
+    if not layer.separable and math.prod(layer.weight.shape) <= _SPECTRA * spectrum.numel():
+        return mixed_densely(spectrum, _multiplied_out(layer.weight), starts, kept)
     channels = [slice(None)] * (1 if layer.separable else 2)
     modes = [slice(start, start + count) for start, count in zip(starts, kept, strict=True)]
     weight = layer.weight[(*channels, *modes)]
     mixed = layer._contract(torch.view_as_complex(spectrum), weight, separable=layer.separable)
     return torch.view_as_real(mixed)
+
+
+def _multiplied_out(weight: Any) -> Tensor:
+    """For Tucker's, from the last axis on. In that order no step needs a copy."""
+    if type(weight) is not TuckerTensor:
+        return weight.to_tensor()
+    *leading, last = weight.factors
+    out = weight.core @ last.T
+    for axis, factor in reversed(list(enumerate(leading))):
+        out = factor @ out.flatten(axis + 1)
+    return out.view(weight.shape)
 
 
 def checked_faults(settings: str, shapes: Shapes) -> Faults | None:

@@ -41,7 +41,7 @@ def test_matches_the_formula_in_values_and_points(device, dtype, problem):
         assert {path for _, path in taken} <= {"fft"}
 
 
-@pytest.mark.parametrize("basis", [Fourier((64, 64)), Cosine((20, 20, 20)), Sine(3000)], ids=str)
+@pytest.mark.parametrize("basis", [Fourier((64, 64)), Cosine((32, 32, 32)), Sine(3000)], ids=str)
 def test_many_modes_take_it_and_are_accurate_to_rounding(dtype, basis):
     domain = random_points(20_000, len(basis.shape), dtype=dtype)
     some = fh.Points(domain.points[:200].double(), domain.weights[:200].double(), (0, 1))
