@@ -105,6 +105,8 @@ def finite_rank(options: Options) -> Cases:
             _USUAL,
             Shape(16, 32, (85, 85), (24, 24)),
             Shape(2, 16, (64, 64, 64), (16, 16, 16)),
+            Shape(20, 24, (3000,), (40,)),
+            Shape(12, 48, (100, 150), (20, 30)),
         ],
         gpu=[
             _LARGE,

@@ -32,6 +32,7 @@ settings.load_profile("quick")
 
 # A GPU machine may lack these. A test that needs a missing one is skipped.
 OPTIONAL = ("neuralop", "pywt", "matplotlib", "safetensors", "meshio", "cmake", "ninja", "nvidia")
+OPTIONAL += ("onnx",)
 QUICK_CASES = 5
 
 

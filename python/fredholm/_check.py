@@ -29,6 +29,7 @@ from . import (
     solve,
 )
 from .ops import availability, backend, trial
+from .ops.spectral.block import Block, block
 from .ops.summation.fast import MISSED
 
 
@@ -102,6 +103,7 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
         yield f"a fast sum of {type(kernel).__name__}", _FastSum(kernel), plane, "multipole"
     transformer = nn.MeshTransformer(2, 3, 18, dimension=2, n_layers=1, slices=20, heads=2)
     yield "MeshTransformer", transformer, cloud, "native"
+    yield "an FNO's block", _Block(), Grid((9, 14), rule="left"), "native"
     yield "gradient", _Gradient(), few, "native"
     yield "solve", _Equation(), few, "native"
     yield (
@@ -110,6 +112,16 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
         Points(torch.rand(301, 1), torch.ones(301) / 301),
         "native",
     )
+
+
+class _Block(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        shapes = [(5, 2), (5,), (3, 5, 9, 14), (3, 5), (3,), (5, 3), (5,), (5, 2)]
+        self.tensors = torch.nn.ParameterList([torch.randn(shape) / 2 for shape in shapes])
+
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        return block(Block._make((u, *self.tensors, "", "gelu tanh silu", [0.0] * 3)), "float32")
 
 
 class _Equation(torch.nn.Module):

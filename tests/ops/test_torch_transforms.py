@@ -15,6 +15,7 @@ from fredholm.ops.channels import mapped, normalised
 from fredholm.ops.partition.block import slice_block
 from fredholm.ops.partition.slices import pool, spread
 from fredholm.ops.registration import REVISION
+from fredholm.ops.spectral.block import Block, block
 from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix
 from fredholm.ops.spectral.mlp import mlp
@@ -37,6 +38,7 @@ SPEC = grid_spec(BASIS._key, GRID, GRID._box, "evaluate")
 SPECS = (grid_spec(BASIS._key, GRID, GRID._box, "measure"), SPEC, "float32")
 SLICE_SHAPES = [(2, 2, 1, 5), (2, 4, 2)]  # of the keys and the matrix
 BLOCK_SHAPES = [(2, 3, 4), (1, 4), (3, 2, 2), (5, 3, 3), (4, 3), (3, 1)]
+BLOCK_OPTIONS = [SPEC, "gelu tanh identity", [0.0] * 3]
 MATRICES = (1, 2, 3, 3)
 SPHERE, HARMONICS = fh.Sphere((3, 5), rule="gauss"), fh.bases.Harmonics(3)
 ON_SPHERE = oracles.harmonics(3, SPHERE.points)
@@ -202,6 +204,18 @@ CASES = {
         lambda u, w, b, c: gelu(linear(u, w, b) + oracles.synthesize(c, BASIS, GRID)),
         [(1, 1, 5, 4), (2, 1), (2,), (1, 2, 3, 3)],
     ),
+    "block": (
+        lambda *t: block(Block(*t, *BLOCK_OPTIONS), "float32"),
+        lambda u, w, b, c, w1, b1, w2, b2, skip: (
+            linear(u, skip, 0)
+            + linear(
+                linear(gelu(linear(u, w, b) + oracles.synthesize(c, BASIS, GRID)), w1, b1).tanh(),
+                w2,
+                b2,
+            )
+        ),
+        [(1, 1, 5, 4), (2, 1), (2,), (1, 2, 3, 3), (1, 2), (1,), (2, 1), (2,), (2, 1)],
+    ),
     "finite_rank": (
         lambda u, matrices: finite_rank(u, matrices, GRID.shape, *SPECS)[0],
         of_finite_rank,
@@ -341,6 +355,8 @@ OPS = {
     "mix": (CASES["mix"][2], [True, False, True, "float32"]),
     "layer": (CASES["layer"][2], [SPEC, "gelu", 0.0, "float32"]),
     "layer_backward": ([(1, 2, 5, 4), *CASES["layer"][2]], [SPEC, "gelu", 0.0, True, "float32"]),
+    "block": (CASES["block"][2], BLOCK_OPTIONS),
+    "block_backward": ([(1, 2, 5, 4), *CASES["block"][2]], BLOCK_OPTIONS),
     "finite_rank": ([(2, 1, 5, 4), MATRICES], [[3, 6], *SPECS]),
     "finite_rank_backward": ([(2, 2, 3, 6), (2, 1, 3, 3), MATRICES], [[5, 4], BOTH, *SPECS]),
     "operator_layer": (CASES["operator_layer"][2], ["gelu", 0.0, *SPECS]),

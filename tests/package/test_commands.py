@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from scipy.io import netcdf_file
 
+import fredholm as fh
 from fredholm import _check
 from fredholm.bench.run import GROUPS
 from fredholm.ops import backend
@@ -77,7 +79,8 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     # The rows for meshes compare two of our own calls.
     lacking -= searches | {row["case"] for row in rows if row["group"] in ("growth", "sobolev")}
     lacking -= {"300 points"}  # the mesh transformer's largest size, where plain torch has no room
-    assert lacking == {"the same FNO after accelerate", "64 points, after accelerate", "6 points"}
+    lacking -= {row["case"] for row in rows if row["group"] in ("accelerated", "nonuniform")}
+    assert lacking == {"64 points, after accelerate", "6 points"}
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
@@ -148,6 +151,28 @@ def test_plates_example_reads_a_file_and_names_what_is_wrong_with_one(tmp_path):
     assert "test error" in run(EXAMPLES / "plates.py", *options, cwd=tmp_path).stdout
     torch.save(data | {"points": points.mT}, tmp_path / "plates.pt")
     assert "(12, 2, 50)" in run(EXAMPLES / "plates.py", *options, cwd=tmp_path).stderr
+
+
+def test_climate_example_fills_in_generated_fields(tmp_path):
+    result = run(EXAMPLES / "climate.py", "--steps", 100, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split()[-1]) < 0.7  # the mean has 1
+    assert (tmp_path / "climate.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_climate_example_reads_a_file_from_south_to_north(tmp_path):
+    sphere = fh.Sphere((8, 16), rule="gauss")
+    fields = 3 * sphere.points[:, 2].view(8, 16) ** 2 + torch.arange(10).view(-1, 1, 1)
+    with netcdf_file(tmp_path / "run.nc", "w") as file:
+        for name, size in zip(("time", "lat", "lon"), fields.shape, strict=True):
+            file.createDimension(name, size)
+        file.createVariable("lat", "f", ["lat"])[:] = -sphere.latitudes.numpy()
+        file.createVariable("lon", "f", ["lon"])[:] = sphere.longitudes.numpy()
+        file.createVariable("T", "f", ["time", "lat", "lon"])[:] = fields.numpy()
+    options = ["--data", ".", "--steps", 10]
+    result = run(EXAMPLES / "climate.py", *options, "--variable", "T", cwd=tmp_path)
+    assert "south to north); the first has the global mean 1.0000" in result.stdout
+    assert "no variable TREFHT" in run(EXAMPLES / "climate.py", *options, cwd=tmp_path).stderr
 
 
 def test_physics_example_learns_from_the_residual_alone(tmp_path):

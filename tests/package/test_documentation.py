@@ -19,6 +19,7 @@ SNIPPETS = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (snippets := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
+SLOW = ("deployment.md",)
 
 
 def has_examples(name):
@@ -36,7 +37,9 @@ def test_docstrings(name):
     assert runner.tries > 0 and runner.failures == 0
 
 
-@pytest.mark.parametrize("page", SNIPPETS)
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, marks=[pytest.mark.slow] * (p in SLOW)) for p in SNIPPETS]
+)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(SNIPPETS[page]), {"fh": fh, "torch": torch})

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from .checks import is_exporting_to_onnx, working_dtype
 from .constants import cached_constants
-from .domain import Domain, Gather, Sums
+from .domain import Domain, Gather, Sums, box_key
 from .points import Points
 from .rounding import Rounding
 
@@ -55,6 +55,10 @@ class FixedDomain(Domain):
     def _tabulated(self, kind: str) -> np.ndarray:
         """The "points" as (n, d), the "weights" as (n,), or a table of its own, in float64."""
         raise NotImplementedError
+
+    def _freeze(self) -> None:
+        """Ends its constructor, which has set `shape` and `bounds`."""
+        self._box = box_key(self.bounds)
 
     @property
     def points(self) -> Tensor:  # type: ignore[override]

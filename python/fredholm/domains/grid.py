@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .checks import Bounds, BoundsLike, check_bounds, check_counts
 from .derivatives import grid_derivative
-from .domain import ORDINARY_VOLUME, Domain, Gather, Sums, box_from_key, box_key
+from .domain import ORDINARY_VOLUME, Domain, Gather, Sums, box_from_key
 from .fixed import FixedDomain
 from .interpolation import between_grids, grid_at_points
 from .rounding import Rounding, grid_rounding
@@ -62,7 +62,7 @@ class Grid(FixedDomain):
         self.rule = _shortened(rules)
         self.bounds = check_bounds(bounds, len(self.shape))
         self._dimension = len(self.shape)
-        self._box = box_key(self.bounds)
+        self._freeze()
 
     def __repr__(self) -> str:
         return f"Grid({self.shape}, rule={self.rule!r}, bounds={self.bounds})"

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import sphere_series
 from .arrays import on_host, real_tensor
 from .checks import Bounds, check_counts
-from .domain import Domain, Gather, Sums, box_key
+from .domain import Domain, Gather, Sums
 from .fixed import FixedDomain
 from .rules import nodes_and_weights
 
@@ -85,7 +85,7 @@ class Sphere(FixedDomain):
         self._runs_north, self._start, self._runs_west = runs_north, start, runs_west
         directions = ("north" if runs_north else "south", "west" if runs_west else "east")
         self._options = f"{rule} {directions[0]} {directions[1]} {start!r}"
-        self._box = box_key(self.bounds)
+        self._freeze()
 
     @classmethod
     def _described(cls, shape: tuple[int, ...], options: str) -> "Sphere":

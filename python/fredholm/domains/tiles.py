@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .checks import is_exporting_to_onnx
+
 Result = TypeVar("Result")
 
 _TILE_ENTRIES = 1 << 22
@@ -16,7 +18,8 @@ def tiles(count: int, entries_each: int, least: int = 1) -> list[slice]:
     """Cuts `count` items into pieces whose temporaries hold a few million numbers, if `least`
     items do not take more.
     """
-    if count * entries_each <= _TILE_ENTRIES:
+    is_open = isinstance(count * entries_each, torch.SymInt) and is_exporting_to_onnx()
+    if is_open or count * entries_each <= _TILE_ENTRIES:
         return [slice(None)]
     size = max(1, least, _TILE_ENTRIES // entries_each)
     return [slice(start, start + size) for start in range(0, count, size)]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fredholm as fh
 import oracles
+from fredholm.ops.spectral.block import Block, block
 from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix
 from fredholm.ops.spectral.mlp import mlp
@@ -166,6 +167,40 @@ def test_mlp(device, dtype, sizes, points, activation):
 def test_mlp_on_other_paths(path, activation):
     with fh.force_path(path):
         assert check_mlp((3, 5, 2), 11, activation, torch.float64, "cpu") == {path}
+
+
+def check_block(basis, grid, sizes, activations, dtype, device, *, is_gated):
+    channels, hidden, out = (sizes[2], *sizes[1:]) if is_gated else sizes
+    spec = grid_spec(basis._key, grid, grid._box, "evaluate")
+    shapes = [(2, channels, *grid.shape), (out, channels), (out,), (2, out, *basis.shape)]
+    shapes += [(hidden, out), (hidden,), (out, hidden), (out,), (out,) if is_gated else shapes[1]]
+    first, middle, last = (ACTIVATIONS[name] for name in activations)
+
+    def oracle(u, weight, bias, term, w1, b1, w2, b2, skip):
+        inner = first(linear(u, weight, bias) + oracles.synthesize(term, basis, grid))
+        skipped = linear(u, skip.diag() if is_gated else skip, 0)
+        return last(skipped + linear(middle(linear(inner, w1, b1)), w2, b2))
+
+    def ours(*tensors):
+        return block(Block(*tensors, spec, " ".join(activations), [0.2] * 3), "float32")
+
+    return assert_matches(ours, oracle, [torch.randn(shape) / 3 for shape in shapes], dtype, device)
+
+
+@given(st.data())
+def test_block(device, dtype, data):
+    shape = data.draw(st.sampled_from([(1,), (63,), (65,), (191,), (257,), (7, 9), (3, 385)]))
+    family = data.draw(st.sampled_from([fh.bases.Fourier, fh.bases.Legendre]))
+    sizes = data.draw(st.tuples(*[st.integers(1, 20)] * 3))
+    activations = data.draw(st.tuples(*[st.sampled_from(["gelu", "identity", "tanh"])] * 3))
+    problem = (family([4] * len(shape)), fh.Grid(shape, rule="left"), sizes, activations)
+    assert check_block(*problem, dtype, device, is_gated=data.draw(st.booleans())) == {"native"}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_block_with_each_activation_and_many_modes(activation):
+    problem = (fh.bases.Fourier(511), fh.Grid(512, rule="left"), (3, 2, 4), [activation] * 3)
+    assert check_block(*problem, torch.float64, "cpu", is_gated=False) == {"fft"}
 
 
 def test_more_channels_than_shared_memory_holds(device):

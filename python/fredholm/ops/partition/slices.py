@@ -123,7 +123,7 @@ def _derivatives(
 ) -> _Derivatives:
     """In plain torch. `times` is a matrix product, and `over_points` is times(a, b.mT)."""
     keys = pad(form.keys, (0, 0, 0, 1), value=1)
-    matrix = form.matrix.expand(len(keys), -1, -1, -1)
+    matrix = form.matrix.expand(keys.shape[0], -1, -1, -1)
     shares = times(matrix, keys).softmax(2)
     weighted = shares if form.weights is None else shares * form.weights[:, None, None]
     values = None if form.values is None else pad(form.values, (0, 0, 0, 1), value=1)
