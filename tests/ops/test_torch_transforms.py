@@ -59,6 +59,11 @@ def of_finite_rank(u, matrices):
     return oracles.synthesize(mixed, BASIS, GRID)
 
 
+def of_block(u, w, b, c, w1, b1, w2, b2, skip):
+    inner = gelu(linear(u, w, b) + oracles.synthesize(c, BASIS, GRID))
+    return linear(u, skip, 0) + linear(linear(inner, w1, b1).tanh(), w2, b2)
+
+
 NET = sequential([6, 3, 2, 1]).double()
 GRAPH = fh.find_neighbors(fh.Grid(3, rule="left"), 0.3, query=fh.Grid(2, rule="left"))
 NEAR = torch.tensor([[1.0, 0, 0], [0, 1, 1]], dtype=torch.float64)
@@ -206,14 +211,7 @@ CASES = {
     ),
     "block": (
         lambda *t: block(Block(*t, *BLOCK_OPTIONS), "float32"),
-        lambda u, w, b, c, w1, b1, w2, b2, skip: (
-            linear(u, skip, 0)
-            + linear(
-                linear(gelu(linear(u, w, b) + oracles.synthesize(c, BASIS, GRID)), w1, b1).tanh(),
-                w2,
-                b2,
-            )
-        ),
+        of_block,
         [(1, 1, 5, 4), (2, 1), (2,), (1, 2, 3, 3), (1, 2), (1,), (2, 1), (2,), (2, 1)],
     ),
     "finite_rank": (

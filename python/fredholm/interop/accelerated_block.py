@@ -133,8 +133,9 @@ def _fused(blocks: Any, u: Tensor, index: int, term: Expansion) -> Tensor:
     network, (skip, bias) = blocks.channel_mlp[index], _factor(blocks.channel_mlp_skips[index], u)
     (weight1, bias1), (weight2, bias2) = [matrix_and_bias(linear) for linear in network.fcs]
     tail = (weight1, bias1, weight2, _summed(bias2, bias), skip)
-    names, slopes = zip(first, _activation(network), last, strict=True)
-    return block(Block(*head, *tail, term.spec, " ".join(names), list(slopes)), precision)
+    stages = (first, _activation(network), last)
+    names, slopes = " ".join([name for name, _ in stages]), [slope for _, slope in stages]
+    return block(Block(*head, *tail, term.spec, names, slopes), precision)
 
 
 def _resized(conv: Any, u: Tensor, size: tuple[int, ...]) -> Tensor:

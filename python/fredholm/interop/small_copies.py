@@ -25,8 +25,8 @@ _NO_SETTINGS = ("in_channels", "out_channels", "resolution_scaling_factor", "tra
 _TOLERANCE = 1e-4
 
 
-class NotingSettings(nn.Module):
-    """Keeps its plain attributes as text, which `torch.compile` takes as a constant."""
+class NotingSettings:
+    """Keeps a module's plain attributes as text, which `torch.compile` takes as a constant."""
 
     _settings: str
 
@@ -36,7 +36,7 @@ class NotingSettings(nn.Module):
             self.note_settings()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[misc]
         self.note_settings()
 
     def note_settings(self) -> None:

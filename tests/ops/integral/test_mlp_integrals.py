@@ -204,7 +204,7 @@ def hooked():
             ),
             "native",
         ),
-        (lambda: sequential([2, 257, 1]), "tiled"),
+        (lambda: sequential([2, 257, 1]), "matmul"),
         (lambda: sequential([2, 3, 3, 3, 3, 3, 1]), "tiled"),
         (lambda: sequential([2, 4, 1], nn.Softplus), "tiled"),
         (lambda: sequential([2, 4, 1]).append(nn.Tanh()), "tiled"),
