@@ -38,7 +38,9 @@ class Comparison:
         if self.options.compiled:
             torch.compiler.reset()
         # Forms that share code share dynamo's limit, beyond which they would quietly run eagerly.
-        limits = torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True)
+        limits = torch.compiler.config.patch(  # type: ignore[attr-defined]
+            recompile_limit=64, fail_on_recompile_limit_hit=True
+        )
         with on_threads(self.case.threads), limits:
             work = self.case.use(self.precision.lowered(self.case.ours, self.options.device))
             ours = Entrant("ours", work, Source.FREDHOLM)

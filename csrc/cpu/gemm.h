@@ -192,6 +192,8 @@ FH_INLINE void gemm_pair(Index rows, Index columns, const F<T>& f, const F<T>& g
   });
 }
 
+constexpr bool kAdd = true, kOverwrite = false;
+
 // Writes exactly rows x columns of the product to `out`, or adds them to it.
 template <class T, template <class> class F = Factors>
 void gemm_into(T* out, Index pitch, Index rows, Index columns, const F<T>& f, bool add) {

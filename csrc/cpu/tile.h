@@ -62,6 +62,8 @@ FH_INLINE void transpose_square(Vec<T> (&v)[kLanes<T>]) {
   }
 }
 
+constexpr bool kPadded = true, kUnpadded = false;
+
 // to[j, i] = from[i, j] for a rows x columns source. With `pad`, the rest of each destination
 // row's last vector is zeroed; without, nothing else is written.
 template <class T>

@@ -84,7 +84,7 @@ FH_DEVICE void multiply_tf32(Patch<float>& sum, Factor<float, kNarrowDown> narro
 #pragma unroll 1
   for (; depth > 28; depth -= 32) {
     FH_UNROLL
-    for (int i = 0; i < 4; ++i) step(true);
+    for (int i = 0; i < 4; ++i) step(/*present=*/true);
   }
 #pragma unroll 1
   for (; depth > 0; depth -= 8) step(own < depth);
@@ -128,7 +128,7 @@ FH_DEVICE int add_dots_tf32(const Totals<float>& totals, const Rows<float>& a, c
     };
     int k = 0;
 #pragma unroll 1
-    for (; k + 16 <= depth; k += 16) step(k + 4 * t, true);
+    for (; k + 16 <= depth; k += 16) step(k + 4 * t, /*present=*/true);
     if (k < depth) step(k + 4 * t, k + 4 * t < depth);
 
     float* out = totals.data + row * totals.stride + column + t;

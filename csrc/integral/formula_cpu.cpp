@@ -95,7 +95,7 @@ struct Tile {
 
   void dot(T* to, Index own, Index other) const {
     const Factors<T> factors{args.block_length, y + other, args.y.width, 1, x + own * kRow, kRow};
-    gemm_into<T>(to, kRow, count, kRow, factors, false);
+    gemm_into<T>(to, kRow, count, kRow, factors, kOverwrite);
   }
 
   void sum(const T* terms, typename Registers<T>::Cursor factors, Index feature) const {
@@ -113,7 +113,7 @@ struct Tile {
 
   void product(const T* coefficients, Index result, Index other) const {
     const Factors<T> factors{count, y + other, 1, args.y.width, coefficients, kRow};
-    gemm_into<T>(sums + result * kRow, kRow, args.block_length, kRow, factors, true);
+    gemm_into<T>(sums + result * kRow, kRow, args.block_length, kRow, factors, kAdd);
   }
 };
 

@@ -66,13 +66,13 @@ struct Backward {
       pack(s.upstream, padded, upstream_of(tile, i), width + 1, net.groups, width);
       T* scaled = s.scaled + begin * wide_groups;
       gemm_into<T>(s.delta + begin * pitch, pitch, end - begin, padded,
-                   {net.groups, scaled, wide_groups, 1, s.upstream, padded}, false);
+                   {net.groups, scaled, wide_groups, 1, s.upstream, padded}, kOverwrite);
       if (!args.grad_values) return;
       transpose(s.upstream, wide_groups, upstream_of(tile, i), width + 1, net.groups, width + 1,
-                true);
+                kPadded);
       const T* k = s.stages.values[net.count - 1] + begin * pitch;
       gemm_into<T>(scaled, wide_groups, end - begin, wide_groups,
-                   {width, k, pitch, 1, s.upstream, wide_groups}, false);
+                   {width, k, pitch, 1, s.upstream, wide_groups}, kOverwrite);
       for (Index p = begin; p < end; ++p, scaled += wide_groups) {
         for (Index g = 0; g < wide_groups; g += L) {
           store(scaled + g,

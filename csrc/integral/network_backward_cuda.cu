@@ -151,7 +151,7 @@ struct NetworkBackwardKernel {
     });
 #pragma unroll 1
     for (int l = 1; pending > 0 && l < tiles.net.count; ++l)
-      add_weight_gradients(block, l, 0, false, true);
+      add_weight_gradients(block, l, /*depth=*/0, /*fresh=*/false, /*flush=*/true);
   }
 };
 

@@ -35,7 +35,7 @@ struct Forward {
   void add_moments(T* sums, Index begin, Index end) const {
     const Index step = round_up(net.groups, L);
     gemm_into<T>(sums, sum_pitch, net.groups, width,
-                 {end - begin, scaled + begin * step, 1, step, k + begin * pitch, pitch}, true);
+                 {end - begin, scaled + begin * step, 1, step, k + begin * pitch, pitch}, kAdd);
     for (Index g = 0; g < net.groups; g += L) {
       Vec<T> total{};
       for (Index p = begin; p < end; ++p) total += load(scaled + p * step + g);

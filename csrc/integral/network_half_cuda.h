@@ -137,7 +137,7 @@ struct HalfNetwork {
       }
 #pragma unroll 1
       for (int word = thread_index(); word < across * kBiasWords; word += threads) {
-        biases(l)[word] = weight(inputs, word / 4 * 2 + word % 2, true);
+        biases(l)[word] = weight(inputs, word / 4 * 2 + word % 2, /*exists=*/true);
       }
     }
   }

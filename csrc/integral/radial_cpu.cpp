@@ -110,12 +110,12 @@ struct TilePair {
   void add_products(T* sums, T* tile) const {
     evaluate([=](Index at, Activated<Vec<T>> k) FH_LAMBDA { store(tile + at, k.value); });
     apply_causal_factors(tile);
-    gemm_into<T>(sums, kTile, args.rows, kTile, {kTile, values, n, 1, tile, kTile}, true);
+    gemm_into<T>(sums, kTile, args.rows, kTile, {kTile, values, n, 1, tile, kTile}, kAdd);
   }
 
   void add_moments(T* sums, T* tile) const {
     const T* grad = args.grad.as<T>() + mesh * args.rows * m + i;
-    gemm_into<T>(tile, kTile, kTile, kTile, {args.rows, values, 1, n, grad, m}, false);
+    gemm_into<T>(tile, kTile, kTile, kTile, {args.rows, values, 1, n, grad, m}, kOverwrite);
     evaluate([=](Index at, Activated<Vec<T>> k)
                  FH_LAMBDA { store(tile + at, k.derivative * load(tile + at)); });
     apply_causal_factors(tile);

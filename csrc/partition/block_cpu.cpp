@@ -82,7 +82,7 @@ struct Channels {
   // The sums for one map: its matrix, and then a vector of partial sums for each bias.
   [[nodiscard]] Index sums_size() const { return count * (wide + kLanes<T>); }
 
-  void transposed(T* to, const T* plane) const { transpose(to, wide, plane, P, count, P, true); }
+  void transposed(T* to, const T* plane) const { transpose(to, wide, plane, P, count, P, kPadded); }
 
   void add_sums(T* sums, const T* grad, const T* transposed_input) {
     gemm<T, PacedFactors>(count, wide, {{P, grad, P, 1, transposed_input, wide}, &ahead},

@@ -83,7 +83,7 @@ class Tiles {
     for (Index k = 0; k < args_.length; k += kDepth) {
       const Index depth = smaller(kDepth, args_.length - k);
       copy<true>(copies_[worker], args_.y_row<T>(0, j), count, k, depth, y_squares_ + j);
-      transpose(panel + k * kPanel, kPanel, copies_[worker], kPitch, count, depth, true);
+      transpose(panel + k * kPanel, kPanel, copies_[worker], kPitch, count, depth, kPadded);
     }
   }
 
@@ -115,7 +115,7 @@ class Tiles {
   __attribute__((noinline)) void add_piece(T* sums, const T* x, const T* y, Index rows,
                                            Index columns, Index k, Index depth) const {
     if constexpr (kProduct) {
-      return gemm_into<T>(sums, width_, rows, columns, {depth, x, kPitch, 1, y, kPanel}, true);
+      return gemm_into<T>(sums, width_, rows, columns, {depth, x, kPitch, 1, y, kPanel}, kAdd);
     }
     const T* w = args_.weights.as<T>() + k;
     for (Index i = 0; i < rows; i += 4, sums += 4 * width_, x += 4 * kPitch) {

@@ -71,7 +71,7 @@ struct SliceSums {
     T* transposed = scratch + width * kPlane<T>;
     over_plane<T>(width, [&](int v, Index at)
                              FH_LAMBDA { store(scratch + at, load(rows + at) * own.at[v]); });
-    transpose(transposed, wide, scratch, kPlane<T>, width, kPlane<T>, true);
+    transpose(transposed, wide, scratch, kPlane<T>, width, kPlane<T>, kPadded);
     for (Index g = 0; g < slices; g += kRows, plane += kRows * kPlane<T>, sums += kRows * step) {
       for (Index e = 0; e < wide; e += L) {
         const Factors<T> factors{kPlane<T>, plane, kPlane<T>, 1, transposed + e, wide};

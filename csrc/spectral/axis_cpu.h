@@ -61,7 +61,7 @@ void expand_rows(const Axis& axis, Index first, Index count, Index length, Index
   constexpr int L = kLanes<T>;
   const T* table = axis.table.as<T>() + first;
   const Factors<T> even{axis.even, in, in_row, in_step, table, axis.pitch};
-  if (!axis.mirrored) return gemm_into(out, out_pitch, rows, count, even, false);
+  if (!axis.mirrored) return gemm_into(out, out_pitch, rows, count, even, kOverwrite);
   Factors<T> odd = even;
   odd.depth = axis.modes - axis.even;
   odd.a += axis.even * in_step;

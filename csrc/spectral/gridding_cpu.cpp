@@ -82,14 +82,14 @@ struct Gridder {
       for (Index first = begin * L; first < smaller(end * L, g.count); first += L) {
         const Index count = smaller(L, g.count - first);
         T* given = g.values.as<T>() + (mesh * g.rows + row) * g.count + first;
-        if (!g.interpolate) transpose(square, L, given, g.count, rows, count, true);
+        if (!g.interpolate) transpose(square, L, given, g.count, rows, count, kPadded);
         for (Index i = 0; i < count; ++i) {
           if (first + i + L < g.count) prefetch(values + position[first + i + L] * pitch);
           T* own = values + position[first + i] * pitch;
           g.interpolate ? store(square + i * L, load(own))
                         : store(own, load(square + i * L), pitch);
         }
-        if (g.interpolate) transpose(given, g.count, square, L, count, rows, false);
+        if (g.interpolate) transpose(given, g.count, square, L, count, rows, kUnpadded);
       }
     });
   }
@@ -145,7 +145,7 @@ struct Gridder {
       store(first + node * L,
             load(first + node * L) + static_cast<T>(sign) * load(first + beyond * L));
     }
-    transpose(grid_line(line), lines * nodes, first, L, nodes, rows, false);
+    transpose(grid_line(line), lines * nodes, first, L, nodes, rows, kUnpadded);
   }
 
   void take_line(Index line) const {

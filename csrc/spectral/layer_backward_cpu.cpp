@@ -98,13 +98,13 @@ struct Backward {
         } else {
           differentiate(dz, u, tile, next);
         }
-        transpose(transposed, padded, dz, tiles.pitch, layer.out_channels, tile.points(), true);
+        transpose(transposed, padded, dz, tiles.pitch, layer.out_channels, tile.points(), kPadded);
         Lookahead ahead =
             args.grad_u ? tiles.region(args.grad_u.as<T>(), tile, layer.in_channels) : Lookahead{};
         gemm_into(
             grad_weight, padded, inputs, padded,
             FetchingFactors<T>{{tile.points(), u, tiles.pitch, 1, transposed, padded}, &ahead},
-            true);
+            kAdd);
         // Without an activation, nothing has asked for the next tile of u yet.
         ahead = layer.activation == Activation::kIdentity && !is_block
                     ? tiles.region(layer.u.as<T>(), next, layer.in_channels)

@@ -45,8 +45,8 @@ struct LayerBackwardKernel {
     const Linear<T, kCores>& linear = tiles.linear;
     if (tiles.modes == 0 && step == 0) {
       write_patches<T, kCores>(tile.window({out}, linear.outputs, o),
-                               rows_of(own_quad<kCores>(dz, 0), kPitch<T>, 0).fetch(0), false,
-                               slots.term);
+                               rows_of(own_quad<kCores>(dz, 0), kPitch<T>, 0).fetch(0),
+                               /*add=*/false, slots.term);
     }
     const int span = tile.columns.span();
 #pragma unroll 1

@@ -37,7 +37,7 @@ void backward(const MlpBackward& args, Context& context) {
   if (!context.ready()) return;
 
   transpose(first_transposed, wide, m.weight1.as<T>(), m.in_channels, m.hidden, m.in_channels,
-            true);
+            kPadded);
   pack(first_transposed + m.in_channels * wide, wide, m.bias1.as<T>(), 0, 1, m.hidden);
   pack(first, narrow, m.weight1.as<T>(), m.in_channels, m.hidden, m.in_channels);
   pack(second, wide, m.weight2.as<T>(), m.hidden, m.out_channels, m.hidden);
@@ -59,8 +59,10 @@ void backward(const MlpBackward& args, Context& context) {
       const T* upstream = m.out.as<T>() + tile / per_sample * m.out_channels * stride + start;
       pack(u, kPoints, in, stride, m.in_channels, count);
       pack(grad, kPoints, upstream, stride, m.out_channels, count);
-      gemm_into<T>(h, wide, count, wide, {inputs, u, 1, kPoints, first_transposed, wide}, false);
-      gemm_into<T>(dz, wide, count, wide, {m.out_channels, grad, 1, kPoints, second, wide}, false);
+      gemm_into<T>(h, wide, count, wide, {inputs, u, 1, kPoints, first_transposed, wide},
+                   kOverwrite);
+      gemm_into<T>(dz, wide, count, wide, {m.out_channels, grad, 1, kPoints, second, wide},
+                   kOverwrite);
       VectorActivations<T>::choose(m.activation, m.slope, [&](auto activate) {
         for (Index p = 0; p < count; ++p) {
           if (p < m.out_channels) prefetch_row(upstream + p * stride + kPoints, kPoints);
@@ -75,14 +77,14 @@ void backward(const MlpBackward& args, Context& context) {
           }
         }
       });
-      gemm_into<T>(totals, wide, inputs, wide, {count, u, kPoints, 1, dz, wide}, true);
+      gemm_into<T>(totals, wide, inputs, wide, {count, u, kPoints, 1, dz, wide}, kAdd);
       gemm_into<T>(totals + second_at, wide, m.out_channels, wide,
-                   {count, grad, kPoints, 1, h, wide}, true);
+                   {count, grad, kPoints, 1, h, wide}, kAdd);
       add_rows(totals + bias2_at, grad, kPoints, m.out_channels, count);
       sums.tile_done(worker, end - 1 - tile);
       if (args.grad_u) {
-        gemm_into<T>(du, narrow, count, narrow, {m.hidden, dz, wide, 1, first, narrow}, false);
-        transpose(args.grad_u.as<T>() + in_at, stride, du, narrow, count, m.in_channels, false);
+        gemm_into<T>(du, narrow, count, narrow, {m.hidden, dz, wide, 1, first, narrow}, kOverwrite);
+        transpose(args.grad_u.as<T>() + in_at, stride, du, narrow, count, m.in_channels, kUnpadded);
       }
     }
   });

@@ -35,7 +35,7 @@ void remap_lanes(const Remap& r, const T* in, T* out, Index lanes, T* scratch) {
   if (r.in_channels_last) {
     pack(scratch, L, in, r.channels, r.in_size, lanes);
   } else {
-    transpose(scratch, L, in, r.in_size, lanes, r.in_size, true);
+    transpose(scratch, L, in, r.in_size, lanes, r.in_size, kPadded);
   }
   const auto fetch = [=](Index i) { return load(scratch + i * L); };
   const T* ahead = r.in_channels_last ? in : in + lanes * r.in_size;  // the next channels
@@ -53,7 +53,7 @@ void remap_lanes(const Remap& r, const T* in, T* out, Index lanes, T* scratch) {
       prefetch(out + j * L);
       store(chunk + (j - first) * L, sum);
     });
-    transpose(out + first, r.out_size, chunk, L, count, lanes, false);
+    transpose(out + first, r.out_size, chunk, L, count, lanes, kUnpadded);
   }
 }
 

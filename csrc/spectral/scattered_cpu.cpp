@@ -179,10 +179,10 @@ struct Scatter {
         const Index start = tile * kPoints;
         const Index count = smaller(kPoints, s.count - start);
         transpose(in, padded, s.in.as<T>() + mesh * s.rows * s.count + start, s.count, s.rows,
-                  count, true);
+                  count, kPadded);
         for_functions(scratch[worker], mesh, start, count, [&](Index k, Index size, const T* phi) {
           gemm_into<T>(totals + k * padded, padded, size, padded,
-                       {count, phi, kPoints, 1, in, padded}, true);
+                       {count, phi, kPoints, 1, in, padded}, kAdd);
         });
         sums.tile_done(worker, end - 1 - tile);
       }

@@ -119,7 +119,7 @@ struct ScatteredExpand : ScatteredTiling<T> {
       add_patch(total, sum);
     }
     T* result = out[job.part] + job.row * s.count + job.tile * kWidth<T>;
-    write_patches<T>({result, s.count, job.rows, {count}}, total, false, phi);
+    write_patches<T>({result, s.count, job.rows, {count}}, total, /*add=*/false, phi);
   }
 };
 

@@ -82,12 +82,12 @@ struct Task {
       const Index image = s.latitudes - 1 - j;
       fetch_waves(j + 1);
       transpose(even + j * row, width, s.wave<T>(plane, j, first), stride, planes, 2 * orders,
-                true);
+                kPadded);
       if (image == j) {
         clear(odd + j * row, 2 * orders * width);
       } else {
         transpose(odd + j * row, width, s.wave<T>(plane, image, first), stride, planes, 2 * orders,
-                  true);
+                  kPadded);
       }
       for_waves(j, [&](Index real, Index imaginary, const T* turn) FH_LAMBDA {
         const auto turned = [&](T* to, Vec<T> a, Vec<T> b) FH_LAMBDA {
@@ -118,7 +118,7 @@ struct Task {
       });
       const auto give = [&](const T* from, Index latitude) {
         transpose(s.wave<T>(plane, latitude, first), stride, from + j * row, width, 2 * orders,
-                  planes, false);
+                  planes, kUnpadded);
         for (Index p = 0; p < planes && first + orders == s.degree; ++p)
           clear(s.wave<T>(plane + p, latitude, s.degree), 2 * (s.pitch - s.degree));
       };
@@ -142,11 +142,11 @@ struct Task {
       }
       if (s.expand) {
         if (first == 0) clear(own + width, width);
-        transpose(own, 2 * width, centre + first, stride, planes, count, true);
-        transpose(last_sine, -2 * width, centre - last, stride, planes, sines, true);
+        transpose(own, 2 * width, centre + first, stride, planes, count, kPadded);
+        transpose(last_sine, -2 * width, centre - last, stride, planes, sines, kPadded);
       } else {
-        transpose(centre + first, stride, own, 2 * width, count, planes, false);
-        transpose(centre - last, stride, last_sine, -2 * width, sines, planes, false);
+        transpose(centre + first, stride, own, 2 * width, count, planes, kUnpadded);
+        transpose(centre - last, stride, last_sine, -2 * width, sines, planes, kUnpadded);
       }
     }
   }
@@ -161,10 +161,10 @@ struct Task {
         T* sums = by_degree + (i + parity) * row + 2 * i * width;
         if (s.expand) {
           gemm_into<T>(waves, row, s.half(), 2 * width,
-                       {degrees, functions, 1, 2 * table_pitch, sums, 2 * row}, false);
+                       {degrees, functions, 1, 2 * table_pitch, sums, 2 * row}, kOverwrite);
         } else {
           gemm_into<T>(sums, 2 * row, degrees, 2 * width,
-                       {s.half(), functions, 2 * table_pitch, 1, waves, row}, false);
+                       {s.half(), functions, 2 * table_pitch, 1, waves, row}, kOverwrite);
         }
       }
     }

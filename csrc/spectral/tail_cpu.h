@@ -117,7 +117,7 @@ class TileTail {
       });
     });
     gemm_into<T>(p.hidden, kPitch, hidden_, p.whole,
-                 {out_, tail_.weight1.as<T>(), out_, 1, p.inner, kPitch}, false);
+                 {out_, tail_.weight1.as<T>(), out_, 1, p.inner, kPitch}, kOverwrite);
     VectorActivations<T>::choose(tail_.middle, tail_.middle_slope, [&](auto activate) {
       each(hidden_, p.whole, [=, bias = tail_.bias1.as<T>()](Index c, Index j) FH_LAMBDA {
         const auto y = activate(load(p.hidden + c * kPitch + j) + bias[c]);
@@ -137,10 +137,10 @@ class TileTail {
         store(p.sums + c * kPitch + j, skip[c] * load(p.u + c * pitch + j));
       });
     } else {
-      gemm_into<T>(p.sums, kPitch, out_, p.whole, {in_, skip, in_, 1, p.u, pitch}, false);
+      gemm_into<T>(p.sums, kPitch, out_, p.whole, {in_, skip, in_, 1, p.u, pitch}, kOverwrite);
     }
     gemm_into<T>(p.sums, kPitch, out_, p.whole,
-                 {hidden_, tail_.weight2.as<T>(), hidden_, 1, p.hidden, kPitch}, true);
+                 {hidden_, tail_.weight2.as<T>(), hidden_, 1, p.hidden, kPitch}, kAdd);
     VectorActivations<T>::choose(tail_.last, tail_.last_slope, [&](auto activate) {
       each(out_, p.whole, [=, bias = tail_.bias2.as<T>()](Index c, Index j) FH_LAMBDA {
         emit(c, j, activate(load(p.sums + c * kPitch + j) + bias[c]));
@@ -153,10 +153,11 @@ class TileTail {
     const T* skip = tail_.skip.as<T>();
     const Index pitch = tiles_.pitch;
     if (!tail_.is_gated) {
-      transpose(p.tall, wide_out_, p.sums, kPitch, out_, p.count, true);
+      transpose(p.tall, wide_out_, p.sums, kPitch, out_, p.count, kPadded);
       gemm_into<T>(totals + skip_at_, wide_out_, in_, wide_out_,
-                   {p.count, p.u, pitch, 1, p.tall, wide_out_}, true);
-      return gemm_into<T>(of_u, pitch, in_, p.whole, {out_, skip, 1, in_, p.sums, kPitch}, false);
+                   {p.count, p.u, pitch, 1, p.tall, wide_out_}, kAdd);
+      return gemm_into<T>(of_u, pitch, in_, p.whole, {out_, skip, 1, in_, p.sums, kPitch},
+                          kOverwrite);
     }
     for (Index c = 0; c < out_; ++c) {
       Vec<T> sum = load(totals + skip_at_ + c * L);
@@ -171,9 +172,9 @@ class TileTail {
 
   void pull_network(const Piece& p, T* totals) const {
     const auto add_product = [&](T* to, const T* left, const T* hidden) {
-      transpose(p.tall, wide_hidden_, hidden, kPitch, hidden_, p.count, true);
+      transpose(p.tall, wide_hidden_, hidden, kPitch, hidden_, p.count, kPadded);
       gemm_into<T>(to, wide_hidden_, out_, wide_hidden_,
-                   {p.count, left, kPitch, 1, p.tall, wide_hidden_}, true);
+                   {p.count, left, kPitch, 1, p.tall, wide_hidden_}, kAdd);
     };
     add_rows(totals + bias2_at_, p.sums, kPitch, out_, p.count);
     add_product(totals + weight2_at_, p.sums, p.hidden);

@@ -75,15 +75,15 @@ void project_rows(const Axis& axis, const T* in, T* out, Index rows, const T* ne
   for (Index j = 0; j < half; j += kDepth) {
     const Index count = smaller(kDepth, half - j);
     if (!axis.mirrored) {
-      transpose(sums, kPitch, in + j, axis.nodes, rows, count, true);
+      transpose(sums, kPitch, in + j, axis.nodes, rows, count, kPadded);
     } else {
       // The last tile takes both halves in one piece, so that a middle node meets itself.
       const bool last = j + count == half;
       const Index span = last ? axis.nodes - 2 * j : count;
       T* left = last ? differences : sums;
       T* right = last ? differences : mirror;
-      if (!last) transpose(left, kPitch, in + j, axis.nodes, rows, count, true);
-      transpose(right, kPitch, in + axis.nodes - j - span, axis.nodes, rows, span, true);
+      if (!last) transpose(left, kPitch, in + j, axis.nodes, rows, count, kPadded);
+      transpose(right, kPitch, in + axis.nodes - j - span, axis.nodes, rows, span, kPadded);
       fold(sums, differences, kPitch, left, right + (span - 1) * kPitch, kPitch, count, columns);
     }
     const Upcoming<T> u(axis, in, next, j + count);
@@ -92,7 +92,7 @@ void project_rows(const Axis& axis, const T* in, T* out, Index rows, const T* ne
     project_folded(axis, j, count, sums, differences, kPitch, columns, result, kPitch, j > 0, left,
                    right);
   }
-  transpose(out, axis.modes, result, kPitch, axis.modes, rows, false);
+  transpose(out, axis.modes, result, kPitch, axis.modes, rows, kUnpadded);
 }
 
 template <class T>
@@ -103,7 +103,7 @@ void expand_columns(const Axis& axis, const T* in, T* out, Index inner, Index co
   const T* table = axis.table.as<T>();
   Lookahead ahead(next, next == nullptr ? 0 : axis.nodes, columns, inner);
   const FetchingFactors<T> even{{axis.even, table, 1, axis.pitch, scratch, pitch}, &ahead};
-  if (!axis.mirrored) return gemm_into(out, inner, axis.nodes, columns, even, false);
+  if (!axis.mirrored) return gemm_into(out, inner, axis.nodes, columns, even, kOverwrite);
   FetchingFactors<T> odd = even;
   odd.depth = axis.modes - axis.even;
   odd.a += axis.even * axis.pitch;

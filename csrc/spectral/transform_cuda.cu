@@ -276,10 +276,10 @@ template <class T>
 void transform(const Transform& t, Context& context) {
   // A rehearsal finds the workspace of all the axes before the first one is launched.
   const Index before = context.used;
-  through_axes<T>(t, context, false);
+  through_axes<T>(t, context, /*go=*/false);
   if (!context.ready()) return;
   context.used = before;
-  through_axes<T>(t, context, true);
+  through_axes<T>(t, context, /*go=*/true);
 }
 
 }  // namespace

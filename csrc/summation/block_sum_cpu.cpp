@@ -101,7 +101,7 @@ struct Tile {
     const Factors<T> factors{sources, values + input * channels, 1, args.inputs() * channels, plane,
                              kQueries};
     gemm_into<T>(sums + output * channels * kQueries, kQueries, channels, round_up(queries, L),
-                 factors, true);
+                 factors, kAdd);
   }
 
   void add_to_sums() const {

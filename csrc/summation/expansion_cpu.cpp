@@ -85,7 +85,7 @@ void moments(const Moments& args, Context& context) {
                        Index first, Index count) {
     T* basis = bases[worker];
     T* last = last_axes[worker];
-    transpose<T>(last, last_pitch, polynomials.row(2, 0), kPoints, args.degree + 1, count, true);
+    transpose<T>(last, last_pitch, polynomials.row(2, 0), kPoints, args.degree + 1, count, kPadded);
     polynomials.for_runs([=](const T* a, const T* b, Index term, Index length) FH_LAMBDA {
       for (Index k = 0; k < length; k += L) {
         for (Index i = 0; i < count; ++i)

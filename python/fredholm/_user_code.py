@@ -12,14 +12,13 @@ from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-Module = TypeVar("Module", bound=nn.Module)
+from ._torch_private import WATCHERS, forward_hooks, global_hooks, has_own_hooks, own_parameters
 
-_WATCHERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def is_exactly(
@@ -35,7 +34,7 @@ def is_exactly(
         return False
     if overrides(module, kind, ("__call__", *methods)):
         return False
-    return all(map(_is_plain, module._parameters.values()))
+    return all(map(_is_plain, own_parameters(module)))
 
 
 def overrides(module: object, kind: type, methods: Sequence[str]) -> bool:
@@ -51,25 +50,11 @@ def overrides(module: object, kind: type, methods: Sequence[str]) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling it runs a hook: its own, or a user's for all modules."""
-    if module._forward_hooks or module._forward_pre_hooks:
+    if has_own_hooks(module):
         return True
-    if module._backward_hooks or module._backward_pre_hooks:
-        return True
-    if not (
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    ):
-        return False
-    hooks = [
-        *torch_module._global_forward_hooks.values(),
-        *torch_module._global_forward_pre_hooks.values(),
-        *torch_module._global_backward_hooks.values(),
-        *torch_module._global_backward_pre_hooks.values(),
-    ]
     # torch's counters of operations and memory only watch, and should see what runs without them.
-    return not all(getattr(hook, "__module__", None) in _WATCHERS for hook in hooks)
+    hooks = global_hooks()
+    return bool(hooks) and not all(getattr(one, "__module__", None) in WATCHERS for one in hooks)
 
 
 def current(module: nn.Module, name: str) -> Any:
@@ -77,7 +62,7 @@ def current(module: nn.Module, name: str) -> Any:
 
     Pruning and torch's older normalisations compute a weight in a hook, which would not run.
     """
-    for hook in module._forward_pre_hooks.values():
+    for hook in forward_hooks(module):
         if isinstance(hook, BasePruningMethod | WeightNorm | SpectralNorm):
             hook(module, ())
     return getattr(module, name)

@@ -95,7 +95,7 @@ def test_a_recording_outlives_the_cache_of_plans():
     expected, *_ = [layer(u) for _ in range(3)]
     for count in range(5, 80):
         fh.analyze(torch.randn(1, 1, count), fh.bases.Fourier(4))
-    assert any(replay.known.values())
+    assert any(isinstance(one, tuple) for one in replay.known.values())
     assert torch.equal(layer(u), expected)
 
 

@@ -109,7 +109,7 @@ def _band(name: str, block: int, inverse: bool, dtype: torch.dtype, device: torc
     return torch.from_numpy(band).to(device, dtype)
 
 
-def _level(x: Tensor, name: str, inverse: bool) -> Tensor:
+def _level(x: Tensor, name: str, *, inverse: bool) -> Tensor:
     """Blocks of nodes make the short filter a product wide enough to run at full speed."""
     count = x.shape[-1]
     band = _band(name, min(count, 32), inverse, x.dtype, x.device)
@@ -123,7 +123,7 @@ def decompose(x: Tensor, name: str, modes: int) -> Tensor:
     """The first `modes` coefficients of the orthogonal transform along the last axis."""
     levels = [x.new_zeros(*x.shape[:-1], max(0, modes - x.shape[-1]))]
     while x.shape[-1] > 1:
-        x, detail = _level(x, name, False).unflatten(-1, (-1, 2)).unbind(-1)
+        x, detail = _level(x, name, inverse=False).unflatten(-1, (-1, 2)).unbind(-1)
         levels.append(detail[..., : max(0, modes - x.shape[-1])])
     return torch.cat([x, *reversed(levels)], -1)
 
@@ -135,7 +135,7 @@ def reconstruct(coefficients: Tensor, name: str, nodes: int) -> Tensor:
         detail = coefficients[..., count : 2 * count]
         pairs = x.new_zeros(*x.shape, 2)
         pairs[..., 0], pairs[..., : detail.shape[-1], 1] = x, detail
-        x = _level(pairs.flatten(-2), name, True)
+        x = _level(pairs.flatten(-2), name, inverse=True)
     return x
 
 

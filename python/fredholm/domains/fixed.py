@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from .._torch_private import register_pytree
 from .checks import is_exporting_to_onnx, working_dtype
 from .constants import cached_constants
 from .domain import Domain, Gather, Sums, box_key
@@ -35,16 +35,10 @@ class FixedDomain(Domain):
             return
         if KINDS.setdefault(cls._name, cls) is not cls:
             raise ValueError(f"_name is {cls._name!r}, like another domain's. Choose a new one.")
-
-        def flatten(domain: "FixedDomain") -> tuple[list[Any], list[Any]]:
-            return [], [list(domain.shape), domain._options]
-
-        pytree.register_pytree_node(
+        register_pytree(
             cls,
-            flatten,
+            lambda domain: ({}, [list(domain.shape), domain._options]),
             lambda _, context: cls._described(tuple(context[0]), context[1]),
-            flatten_with_keys_fn=flatten,
-            serialized_type_name=f"fredholm.{cls.__name__}",
         )
 
     @classmethod

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from .._torch_private import register_pytree
 from .arrays import copied, real_tensor
 from .cells import Cells, kept_cells, read_cells
 from .checks import (
@@ -275,7 +275,10 @@ class Points(Domain):
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         settings = {"bounds": self.bounds, "has_first_fit": self._has_first_fit}
-        return settings, dict(zip(("points", "weights", "normals"), self._leaves(), strict=False))
+        return settings, self._named_leaves()
+
+    def _named_leaves(self) -> dict[str, Tensor]:
+        return dict(zip(("points", "weights", "normals"), self._leaves(), strict=False))
 
     def _rounding(self) -> Rounding:
         if self._decided is not None:
@@ -494,15 +497,4 @@ def unchecked_points(leaves: Iterable[Any], box: str) -> Points:
     return domain
 
 
-def _flatten_with_keys(domain: Points) -> tuple[list[tuple[Any, Tensor]], str]:
-    named = zip(("points", "weights", "normals"), domain._leaves(), strict=False)
-    return [(pytree.GetAttrKey(name), leaf) for name, leaf in named], domain._box
-
-
-pytree.register_pytree_node(
-    Points,
-    lambda domain: (domain._leaves(), domain._box),
-    unchecked_points,
-    flatten_with_keys_fn=_flatten_with_keys,
-    serialized_type_name="fredholm.Points",
-)
+register_pytree(Points, lambda domain: (domain._named_leaves(), domain._box), unchecked_points)

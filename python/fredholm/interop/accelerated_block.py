@@ -20,9 +20,9 @@ from ..domains.checks import widened
 from ..domains.constants import cached_constants, isolated
 from ..ops.activation import activate, recognized
 from ..ops.precision import requested_precision, without_autocast
-from ..ops.registration import is_eager
 from ..ops.spectral.block import Block, block
 from ..ops.spectral.layer import layer
+from ..ops.torch_state import is_eager
 from .accelerated_conv import AcceleratedSpectralConv
 from .accelerated_mlp import (
     AcceleratedChannelMLP,

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._torch_private import stores
 from ..ops import paths
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -52,7 +53,7 @@ def _is_setting(name: str, value: Any) -> bool:
 
 def other_parts(layer: nn.Module, usual: Sequence[str]) -> list[str]:
     """What a newer version may add, and a small copy would lack."""
-    parts = [*layer._modules.items(), *layer._parameters.items(), *layer._buffers.items()]
+    parts = [item for store in stores(layer).values() for item in store.items()]
     return [name for name, part in parts if part is not None and name not in usual]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 
+from .._nested import with_each
 from .._user_code import current
 from ..bases.basis import MAX_AXES
 from ..domains.checks import check_count, check_counts
@@ -38,7 +38,7 @@ class _Weight(nn.ParameterDict):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = pytree.tree_map_only(cls, cls.to_tensor, (args, kwargs or {}))
+        args, kwargs = with_each(cls, cls.to_tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch  # before the compiled module, so that both use torch's OpenMP library
 from torch import Tensor
 
+from .._torch_private import current_stream
 from . import availability
 from .precision import PRECISIONS, card_precision
 
@@ -103,11 +104,3 @@ def call(kernel: str, like: Tensor, *args: Any, precision: str = "full") -> Any:
         return run(call, *args)
     with torch.cuda.device(index):  # torch's way back creates no context on an unused card
         return run(call, *args)
-
-
-def _public_stream(index: int) -> int:
-    return torch.cuda.current_stream(index).cuda_stream
-
-
-# The public way builds a Stream object, which takes about as long as a launch.
-current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)

@@ -7,8 +7,8 @@ from ..domains import Domain
 from ..domains.checks import check_real, widened
 from ..domains.domain import Sums, check_domain, check_function
 from ..domains.fitting.polynomials import Exponents, multi_indices
-from .registration import outside_graph
 from .stencil import stencil
+from .torch_state import outside_graph
 
 
 def gradient(u: Tensor, domain: Domain) -> Tensor:

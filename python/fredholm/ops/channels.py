@@ -1,6 +1,5 @@
 """Two ops over the channels of (batch, channels, points): a normalisation, and a linear map."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from .pointwise import weight_gradient
 from .precision import check_precision
 from .probe import Probe, fitting
 from .products import factor_dtype, product
-from .registration import Op, Shape, define, expect
+from .registration import Needs, Op, Shape, define, expect
 
 EPSILON = 1e-5  # as in torch's LayerNorm
 
@@ -50,7 +49,7 @@ normalised: Op = define(
     shapes=_shape,
     compute=Choice("normalised", _reference, {"native": _native}, Probe(_cut, data=(0,))),
     vjp=lambda needs, grad, u: (_normalised_backward(u, grad),),
-    jvp=lambda tangents, u: _normalised_backward(u, tangents[0]),  # the derivative is symmetric
+    jvp=lambda tangents, u: _normalised_backward(u, tangents.u),  # the derivative is symmetric
     batched=(0,),
 )
 _normalised_backward: Op = define(
@@ -75,7 +74,7 @@ def _mapped(u: Tensor, weight: Tensor, precision: str) -> Tensor:
     return product(weight.to(dtype), u.to(dtype))
 
 
-def _mapped_vjp(needs: Sequence[bool], grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+def _mapped_vjp(needs: Needs, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     (u, weight, precision), (need_u, need_weight, *_) = args, needs
     dtype = u.dtype if torch.is_grad_enabled() else factor_dtype(u, precision)
     return (

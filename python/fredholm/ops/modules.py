@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._torch_private import stores
 from .._user_code import call_on_copies
 from ..domains.checks import widened
 from .activation import recognized
@@ -22,19 +23,16 @@ def snapshot(module: Module, convert: Callable[[Tensor], Tensor] = lambda t: t) 
     """
     if isinstance(module, torch.jit.ScriptModule):
         return module
+
+    def copied(part: Tensor | nn.Module | None) -> Tensor | nn.Module | None:
+        if isinstance(part, nn.Module):
+            return snapshot(part, convert)
+        return None if part is None else convert(part)
+
     copy = object.__new__(type(module))
-    vars(copy).update(
-        vars(module),
-        _copied_from=vars(module).get("_copied_from", module),
-        _parameters={
-            name: t if t is None else convert(t) for name, t in module._parameters.items()
-        },
-        _buffers={name: t if t is None else convert(t) for name, t in module._buffers.items()},
-        _modules={
-            name: None if part is None else snapshot(part, convert)
-            for name, part in module._modules.items()
-        },
-    )
+    vars(copy).update(vars(module), _copied_from=vars(module).get("_copied_from", module))
+    for name, store in stores(module).items():
+        vars(copy)[name] = {key: copied(part) for key, part in store.items()}
     return copy
 
 
@@ -75,8 +73,3 @@ def pinned_function(function: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(function, nn.Module):
         return pinned(function)
     return function if recognized(function) else functools.partial(call_on_copies, function)
-
-
-def uncompiled(module: Any) -> Any:
-    """What `torch.compile` has wrapped, or else the argument."""
-    return getattr(module, "_orig_mod", module)

@@ -7,9 +7,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from .._torch_private import HAS_FUSED_OPS
+
 PATHS = ("native", "matmul", "fft", "filter_bank", "formula", "multipole", "reference")
 
-forced: str | None = None
+_UNFORCED = None if HAS_FUSED_OPS else "reference"
+forced: str | None = _UNFORCED
 _records: dict[int, list[tuple[str, str]]] = {}
 
 
@@ -47,7 +50,7 @@ def force_path(path: str | None) -> Iterator[None]:
     global forced
     if path is not None and path not in PATHS:
         raise ValueError(f"path is {path!r}, but it must be None or one of {', '.join(PATHS)}.")
-    previous, forced = forced, path
+    previous, forced = forced, _UNFORCED or path
     try:
         yield
     finally:

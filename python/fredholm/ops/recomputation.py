@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from .._torch_private import keeps_graph, version
 from .precision import without_autocast
-from .registration import is_eager, keeps_graph
+from .torch_state import is_eager
 
 
 class _Kept:
     """Hooks switch off torch's own check for changes in place, so it is made here."""
 
     def __init__(self, t: Tensor) -> None:
-        self._tensor, self._version = t.detach(), _version(t)
+        self._tensor, self._version = t.detach(), version(t)
 
     def value(self) -> Tensor:
-        if _version(self._tensor) != self._version:
+        if version(self._tensor) != self._version:
             raise RuntimeError(
                 f"a tensor of shape {tuple(self._tensor.shape)} that backward needs has been "
                 "modified by an inplace operation. Change it after backward, or change a copy."
@@ -87,13 +88,17 @@ def transient(op: Callable[..., Tensor], *args: Any) -> Tensor:
     result = op(*args)
     if is_eager() and _thread.known is not None and (address := _address(result)):
         recipe = _Recipe(op, [_packed(a) if isinstance(a, Tensor) else a for a in args], result)
-        _thread.known[address] = (result, _version(result), recipe)
+        _thread.known[address] = (result, version(result), recipe)
     return result
 
 
 def _packed(t: Tensor) -> _Kept | _View:
-    result, version, recipe = (_thread.known or {}).get(_address(t), (None, 0, None))
-    if result is None or recipe is None or (version, result.dtype) != (_version(result), t.dtype):
+    result, known_version, recipe = (_thread.known or {}).get(_address(t), (None, 0, None))
+    if (
+        result is None
+        or recipe is None
+        or (known_version, result.dtype) != (version(result), t.dtype)
+    ):
         return _Kept(t)
     return _View(recipe, t)
 
@@ -102,7 +107,3 @@ def _address(t: Tensor) -> int:
     """0 if it has no memory of its own."""
     is_plain = type(t) is Tensor and t.layout == torch.strided and not t.is_meta
     return t.untyped_storage().data_ptr() if is_plain else 0
-
-
-def _version(t: Tensor) -> int:
-    return 0 if t.is_inference() else t._version

@@ -1,41 +1,37 @@
 """Makes a native kernel a torch op that is right under every transform.
 
 `custom_op` and `autograd.Function` each give silently wrong results under some mix of `jvp`, `vmap`
-and `compile`, so every op gets a kernel of its own at the Autograd key. That takes a few private
-names of torch, which appear in this file only.
+and `compile`, so every op gets a kernel of its own at the Autograd key.
 """
 
 import re
-import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import namedtuple
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
-from torch.utils._python_dispatch import _disable_current_modes
 
+from .. import _torch_private as private
 from ..domains.checks import is_exporting_to_onnx
 from . import paths
 from .choice import Choice
+from .precision import without_autocast
 from .replay import replayed
 
 Shape = tuple[int, ...]
 Op = Callable[..., Any]
-Result = TypeVar("Result")
+# Named tuples, with an entry for each tensor argument of an op.
+Needs = Any  # whether it needs a gradient
+Tangents = Any  # its tangent, or None
 
 _library = torch.library.Library("fredholm", "FRAGMENT")
 _REMEMBERED_CALLS = 256
 # With these keys alone, torch would next call our kernel, so a second dispatch can be saved.
-_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _PLAIN = {
-    torch._C.DispatchKeySet(key).raw_repr()
-    for key in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+    torch.DispatchKeySet(key).raw_repr() for key in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 }
 
 # Every op takes this as an unused last argument. torch.compile's disk cache knows an op by its name
@@ -43,14 +39,6 @@ _PLAIN = {
 REVISION = (
     f"{zlib.crc32(b''.join(p.read_bytes() for p in sorted(Path(__file__).parent.rglob('*.py')))):x}"
 )
-
-
-class _Thread(threading.local):
-    is_pushing = False
-
-
-_thread = _Thread()
-_dual_level = threading.RLock()
 
 
 def define(
@@ -101,7 +89,17 @@ def define(
 
     takes_sizes = "SymInt[]" in arguments
 
+    def as_twin(*args: Any) -> Any:
+        sizes = checked_shapes(args)
+        if any(args[i].numel() == 0 for i in required):
+            return _each(args[0].new_zeros, sizes)
+        with without_autocast(args[0].device):
+            out = twin(*args)
+        return out.contiguous() if isinstance(out, Tensor) else tuple(t.contiguous() for t in out)
+
     def apply(*args: Any) -> Any:
+        if not private.HAS_FUSED_OPS:
+            return as_twin(*args)
         if is_exporting_to_onnx():
             return twin(*args)
         if takes_sizes and torch.jit.is_tracing():
@@ -159,8 +157,12 @@ def define(
             tensors[i], samples = t.flatten(0, 1), t.shape[1]
         return apply(*tensors, *rest).unflatten(0, (info.batch_size, samples)), 0
 
+    if not private.HAS_FUSED_OPS:
+        return apply
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    derivatives = _Derivatives(twin, vjp, jvp, unsaved, kept, takes_none=joins_ops and bool(vjp))
+    by_tensor: Any = namedtuple("by_tensor", [name for _, name in declared])  # type: ignore[misc]
+    takes_none = joins_ops and vjp is not None
+    derivatives = _Derivatives(twin, vjp, jvp, unsaved, kept, takes_none, by_tensor._make)
     _library.impl(
         name, _autograd_kernel(name, op, kernel, count, derivatives), "Autograd", with_keyset=True
     )
@@ -200,23 +202,24 @@ class _Derivatives(NamedTuple):
     unsaved: Sequence[int]
     kept: Sequence[int]
     takes_none: bool  # for an output without a gradient
+    by_tensor: Callable[[Sequence[Any]], Any]
 
 
 def _autograd_kernel(
     name: str, op: Op, kernel: Op, count: int, derivatives: _Derivatives
 ) -> Callable[..., Any]:
-    reference, vjp, jvp, unsaved, kept, takes_none = derivatives
+    reference, vjp, jvp, unsaved, kept, takes_none, by_tensor = derivatives
 
     def below(is_plain: bool, *args: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with private.below_autograd():
             return kernel(*args) if is_plain else op(*args)
 
     def forward(ctx: Any, *args: Any) -> Any:
         *args, is_plain = args  # type: ignore[assignment]
         ctx.options = args[count:-1]
-        if not is_plain and torch._C._are_functorch_transforms_active():
+        if not is_plain and private.is_in_torch_func():
             # Function.apply turns both modes off, but outer levels of torch.func still need them.
-            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            with torch.enable_grad(), private.set_forward_mode(mode=True):
                 out = below(is_plain, *args)
         else:
             out = below(is_plain, *args)
@@ -234,7 +237,8 @@ def _autograd_kernel(
         saved, options = list(ctx.saved_tensors), ctx.options
         for i, shape in ctx.shapes.items():
             saved[i] = shape
-        tensors, outputs, needs = saved[:count], saved[count:], ctx.needs_input_grad
+        tensors, outputs = saved[:count], saved[count:]
+        needs = by_tensor(ctx.needs_input_grad[:count])
         out = None if vjp is None else vjp(needs, *grads, *tensors, *options, *outputs)
         if out is None:
             wanted = {i: t for i, t in enumerate(tensors) if needs[i]}
@@ -247,110 +251,30 @@ def _autograd_kernel(
         return (*out, *[None] * (len(options) + 2))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"fredholm_{name}", (_SingleLevelFunction,), methods)
+    function: Any = type(f"fredholm_{name}", (private.SingleLevelFunction,), methods)
 
     def autograd(keys: Any, *args: Any) -> Any:
-        duals = [(t, None) if t is None else torch._unpack_dual(t, 0) for t in args[:count]]
+        duals = [(t, None) if t is None else private.unpack_dual(t, 0) for t in args[:count]]
         if any(tangent is not None for _, tangent in duals):
             primals, tangents = zip(*duals, strict=True)
-            pushed = None if jvp is None else jvp(tangents, *primals, *args[count:-1])
+            pushed = None if jvp is None else jvp(by_tensor(tangents), *primals, *args[count:-1])
             if pushed is None:
                 return reference(*args[:-1])
             out = op(*primals, *args[count:])
             if isinstance(out, Tensor):
-                return torch._make_dual(out, pushed, 0)
-            return tuple(torch._make_dual(*pair, 0) for pair in zip(out, pushed, strict=True))
-        is_plain = (keys & _BELOW_AUTOGRAD).raw_repr() in _PLAIN
+                return private.make_dual(out, pushed, 0)
+            return tuple(private.make_dual(*pair, 0) for pair in zip(out, pushed, strict=True))
+        is_plain = (keys & private.KEYS_BELOW_AUTOGRAD).raw_repr() in _PLAIN
         if not (
             torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in args[:count])
         ):
             return below(is_plain, *args)
-        if not torch._C._are_functorch_transforms_active():
+        if not private.is_in_torch_func():
             return function.apply(*args, is_plain)
-        with enable_single_level_autograd_function():
+        with private.single_level_functions():
             return function.apply(*args, is_plain)
 
     return autograd
-
-
-def is_transformed() -> bool:
-    """Whether torch.func or forward mode is at work."""
-    is_dual = forward_ad._current_level >= 0 or _thread.is_pushing
-    return torch._C._are_functorch_transforms_active() or is_dual
-
-
-def pushed_forward(function: Callable[[Tensor], Tensor], u: Tensor, step: Tensor) -> Tensor:
-    """The derivative at u along the step, by forward mode.
-
-    torch has one dual level for all threads. Its public switch would tell every other thread too
-    that a transform is at work.
-    """
-    with _dual_level, forward_ad._set_fwd_grad_enabled(True):
-        level, _thread.is_pushing = torch._C._enter_dual_level(), True
-        try:
-            out = function(torch._make_dual(u, step, level))
-            tangent = torch._unpack_dual(out, level)[1]
-            return torch.zeros_like(out) if tangent is None else tangent
-        finally:
-            _thread.is_pushing = False
-            torch._C._exit_dual_level(level=level)
-
-
-def is_inside_compiled_call() -> bool:
-    """Also between the graphs of a compiled function."""
-    frames = torch._C._dynamo.eval_frame
-    return torch.compiler.is_dynamo_compiling() or bool(frames.get_eval_frame_callback())
-
-
-def may_break_graph() -> bool:
-    """While `torch.compile` reads the code: whether it accepts a call outside its graph."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    reader = InstructionTranslator.current_tx()
-    return not (reader.one_graph or reader.export or reader.error_on_graph_break)
-
-
-# As by `assume_constant_result`, which would import the compiler.
-may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def outside_graph(function: Callable[..., Result]) -> Callable[..., Result]:
-    """For one that is faster in Python. It stays inside a compiled graph that must be whole."""
-    if torch.compiler.is_dynamo_compiling() and may_break_graph():
-        return torch.compiler.disable(function)
-    return function
-
-
-def is_eager() -> bool:
-    """Whether ops simply run: nothing compiles or transforms them."""
-    return not (torch.compiler.is_compiling() or is_transformed())
-
-
-def may_vary(t: Tensor) -> bool:
-    """False only if no derivative in `t` can be asked for."""
-    if torch._C._are_functorch_transforms_active():
-        return True
-    # The batches of `is_grads_batched` cannot be unpacked.
-    if torch._C._functorch.is_legacy_batchedtensor(t) or torch._unpack_dual(t, 0)[1] is not None:
-        return True
-    return t.requires_grad and torch.is_grad_enabled()
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """For arithmetic on constants, which no transform or compiler should see."""
-    with _disable_current_modes(), torch._C._DisableFuncTorch():
-        yield
-
-
-def stand_in(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    """An instance of a tensor subclass, without memory."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
-
-
-def keeps_graph() -> bool:
-    """In backward: whether it may run again."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def expect(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

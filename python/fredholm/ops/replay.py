@@ -4,11 +4,13 @@ For given shapes and settings, a spectral op always makes the same native calls,
 Its second run is recorded. Later runs allocate the outputs and make one call, which repeats them.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._nested import tensors_in
 from ..domains import constants
 from . import backend, paths, trial
 from .choice import settings
@@ -26,8 +28,13 @@ class _Replay(NamedTuple):
     entries: list[constants.Entry]  # where they are cached
 
 
-# False after a kind's first run, and None if its runs cannot be repeated.
-known: dict[Hashable, _Replay | bool | None] = {}
+class _Unrecorded(Enum):
+    NEW = auto()
+    RAN_ONCE = auto()
+    UNREPEATABLE = auto()
+
+
+known: dict[Hashable, _Replay | _Unrecorded] = {}
 _drops = 0
 
 
@@ -49,20 +56,20 @@ def replayed(kind: Hashable, compute: Callable[..., Any], args: Sequence[Any], c
     """
     like, tensors = args[0], [t.contiguous() for t in args[:count]]
     kind = (kind, settings(like))
-    replay = known.get(kind, True)
+    replay = known.get(kind, _Unrecorded.NEW)
     if type(replay) is _Replay:
         constants.use(replay.entries, like.device)
         outputs = [like.new_empty(shape) for shape in replay.shapes]
         backend.call("replay", like, replay.recording, [None, *tensors, *outputs])
         paths.record_all(replay.taken)
         return outputs[0] if replay.is_single else tuple(outputs)
-    if replay is False:
+    if replay is _Unrecorded.RAN_ONCE:
         return _record(kind, compute, tensors, args[count:])
-    if replay is True:
+    if replay is _Unrecorded.NEW:
         if len(known) >= _REMEMBERED:
             known.clear()
         is_served = paths.forced in (None, "native") and backend.serves(like.device)
-        known[kind] = False if is_served else None
+        known[kind] = _Unrecorded.RAN_ONCE if is_served else _Unrecorded.UNREPEATABLE
     return compute(*tensors, *args[count:])
 
 
@@ -77,9 +84,9 @@ def _record(
     if (trial.undecided, _drops) != changes:  # the paths may still change, or a table has left
         return out
     outputs = [out] if isinstance(out, Tensor) else list(out)
-    known[kind] = None
+    known[kind] = _Unrecorded.UNREPEATABLE
     if calls.recording.is_complete and all(path == "native" for _, path in taken):
-        passed = {t.data_ptr(): t for t in _tensors_in(calls.arguments)}
+        passed = {t.data_ptr(): t for t in tensors_in(calls.arguments)}
         if _place(calls.recording, tensors, outputs, passed):
             for address, _ in calls.recording.uses:
                 passed.pop(address, None)
@@ -106,11 +113,3 @@ def _place(
             recording.scratch_bytes += -(-passed[address].nbytes // _ALIGNMENT) * _ALIGNMENT
     recording.places = [places[address] for address, _ in recording.uses]
     return filled.issuperset(arrays)
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for part in value:
-            yield from _tensors_in(part)

@@ -1,13 +1,13 @@
 """Moving functions from one domain to another."""
 
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from .._torch_private import is_in_dual_level
 from ..domains import Domain
 from ..domains.checks import holds
 from ..domains.domain import check_function, check_query, interpolate
-from .registration import outside_graph
 from .stencil import stencil
+from .torch_state import outside_graph
 
 
 def resample(u: Tensor, domain: Domain, query: Domain) -> Tensor:
@@ -37,7 +37,7 @@ def moved(u: Tensor, domain: Domain, query: Domain) -> Tensor:
         and wanted is not None
         and domain.shape == query.shape
         and not (domain.points.requires_grad or query.points.requires_grad)
-        and forward_ad._current_level < 0  # or the points may have a tangent
+        and not is_in_dual_level()  # or the points may have a tangent
         and holds((domain.points == query.points).all(-1) & present | ~wanted)
     )
     return query._masked(u) if same or query is domain else resample(u, domain, query)

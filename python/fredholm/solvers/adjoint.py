@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.registration import keeps_graph
+from .._torch_private import keeps_graph
 from .failure import ConvergenceError, Status
 from .gmres import gmres
 from .operator import Map, Operator

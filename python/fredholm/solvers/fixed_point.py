@@ -42,12 +42,12 @@ def fixed_point(
             np.ones(len(f), bool),
         )
         if method is None:
-            solve_nonlinear(progress, 1.0, False, thorough=True)
+            solve_nonlinear(progress, damping=1.0, is_near=False, thorough=True)
         else:
             method(progress)
     if (failure := progress.failure("inverse")) is not None:
         raise ConvergenceError(failure)
     u = progress.value
     if torch.is_grad_enabled():
-        u = with_gradient(progress, u, f + function(module, u), None, True)
+        u = with_gradient(progress, u, f + function(module, u), inverse=None, throw=True)
     return u

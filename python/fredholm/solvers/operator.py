@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ops.integral.dense import pointwise_slopes, row_shape
 from ..ops.integral.plans.base import ForwardMode, Plan
 from ..ops.integral.select import select_repeated
-from ..ops.registration import pushed_forward
+from ..ops.torch_state import pushed_forward
 
 Map = Callable[[Tensor], Tensor]
 

@@ -1,7 +1,6 @@
 """What the iterations need of torch's state."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from .._torch_private import has_imported_compiler
 from ..ops.precision import full_precision
-from ..ops.registration import is_transformed
+from ..ops.torch_state import is_transformed
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -36,8 +36,7 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        # `disable` imports the compiler, which takes a second and 100 MB.
-        run = torch.compiler.disable(checked) if "torch._dynamo" in sys.modules else checked
+        run = torch.compiler.disable(checked) if has_imported_compiler() else checked
         return run(*args, **kwargs)
 
     return call

@@ -99,7 +99,9 @@ class Solution:
             else:
                 progress = self._solve_at(query, known, plan.geometry.neighbors)
                 image = known + plan(u, progress.value)
-                out = with_gradient(progress, progress.value, image, None, problem.throw)
+                out = with_gradient(
+                    progress, progress.value, image, inverse=None, throw=problem.throw
+                )
                 valid = per_sample(progress.solved, out)
         out = out.where(valid, torch.nan).to(like.dtype).contiguous().view(f.shape)
         return joined_parts(out) if problem.is_complex else out
@@ -115,7 +117,7 @@ class Solution:
             present = (query._measure(u) != 0).flatten(2).to(u.dtype)
             operator = Operator(lambda v: plan(u.flatten(2), v), plan=plan)
             progress = Progress(operator, known.detach(), present, start, problem.tol, None, usable)
-            solve_nonlinear(progress, 1.0, is_near=True, thorough=True)
+            solve_nonlinear(progress, damping=1.0, is_near=True, thorough=True)
         message = progress.failure("Solution.at", np.logical_and(usable, ~progress.solved))
         if message is not None and problem.throw:
             raise ConvergenceError(message)

@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._torch_private import is_in_torch_func, version
 from ..cells import Cells
 from ..constants import isolated
 from .neighbours import Sites
@@ -34,7 +35,8 @@ def is_readable(*tensors: Tensor) -> bool:
         return False
     return all(
         type(t) in (Tensor, torch.nn.Parameter)
-        and not (t.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(t))
+        and not t.is_meta
+        and torch.func.debug_unwrap(t, recurse=False) is t
         for t in tensors
     )
 
@@ -91,7 +93,7 @@ class Kept:
 
 
 def _versions(domain: Points) -> list[int]:
-    return [0 if t.is_inference() else t._version for t in (domain.points, domain.weights)]
+    return [version(domain.points), version(domain.weights)]
 
 
 _kept = WeakIdKeyDictionary()
@@ -99,9 +101,10 @@ _kept = WeakIdKeyDictionary()
 
 def kept_for(domain: Points) -> Kept:
     """By the tensor of the points, since users wrap the same one in new `Points`."""
-    with torch._C._DisableFuncTorch():
-        if (kept := _kept.get(domain.points)) is None or not kept.suits(domain):
-            kept = _kept[domain.points] = Kept(domain)
+    if is_in_torch_func():
+        return isolated(kept_for, domain)
+    if (kept := _kept.get(domain.points)) is None or not kept.suits(domain):
+        kept = _kept[domain.points] = Kept(domain)
     return kept
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._torch_private import uncompiled
 from ..._user_code import has_hooks, is_exactly
 from ...domains.checks import widened
 from ...ops.activation import recognized
-from ...ops.modules import uncompiled
 
 _STEEPEST = {"gelu": 1.13, "gelu_tanh": 1.13, "silu": 1.1, "sigmoid": 0.25}
 _MOST_DECOMPOSED = 2048

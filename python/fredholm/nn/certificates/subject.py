@@ -105,7 +105,7 @@ def split_activation(layer: nn.Module) -> tuple[OperatorLayer, tuple[str, float]
     if (activation := activation_of(layer)) is None:
         return None
     inner = snapshot(layer)
-    inner._modules.pop("activation", None)
+    del inner.activation  # which may be a module
     inner.activation = "identity"
     return inner, activation
 

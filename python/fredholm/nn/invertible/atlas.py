@@ -144,7 +144,7 @@ class InverseAtlas(Invertible, Resizable, DomainKeeper):
                 chord(progress, function, fresh)
             if not progress.solved.all() and self.fallback:
                 progress.move_start()
-                solve_nonlinear(progress, 1.0, True, thorough=True)
+                solve_nonlinear(progress, damping=1.0, is_near=True, thorough=True)
             progress.advice = _ADVICE[self.fallback]
 
         def rest(layer: nn.Module, u: Tensor) -> Tensor:

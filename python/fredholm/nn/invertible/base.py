@@ -33,7 +33,7 @@ class Invertible(nn.Module):
     def forward(self, u: Tensor, domain: Domain | None = None) -> Tensor:
         x, domain = self._checked("u", u, domain, self.in_channels)
         with full_precision(u.device):
-            return self._push(x, domain, False)[0].to(u.dtype)
+            return self._push(x, domain, with_log=False)[0].to(u.dtype)
 
     def inverse(self, v: Tensor, domain: Domain | None = None, *, project: bool = False) -> Tensor:
         """The u with `forward(u)` = v. It is differentiable.

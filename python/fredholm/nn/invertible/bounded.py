@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...domains.checks import check_positive
-from ...ops.registration import is_eager
+from ...ops.torch_state import is_eager
 from ...solvers.direct import by_matrix
 
 Result = TypeVar("Result")

@@ -109,10 +109,10 @@ class Coupling(Invertible):
         return self._memo("indices", keep, find) if keep.is_cpu else find()
 
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
-        return self._couple(u, domain, with_log, False)
+        return self._couple(u, domain, with_log, inverse=False)
 
     def _pull(self, v: Tensor, domain: Domain) -> Tensor:
-        return self._couple(v, domain, False, True)[0]
+        return self._couple(v, domain, with_log=False, inverse=True)[0]
 
     def _couple(self, u: Tensor, domain: Domain, with_log: bool, inverse: bool) -> Pushed:
         modes = None if self.basis is None else Modes(self.basis, domain, u)

@@ -1,7 +1,6 @@
 """The bijective finite-rank layer."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -112,7 +111,7 @@ class BijectiveFiniteRank(Invertible):
         is_small = self.mixing.coupling != "low_rank" or self.mixing.size <= MOST_UNKNOWNS
         return is_small and not isinstance(self.pointwise.weight, nn.Module)
 
-    def _fused(self, modes: Modes) -> tuple[Map, Callable[[Tensor, bool], Tensor], str] | None:
+    def _fused(self, modes: Modes, *, inverse: bool) -> tuple[Map, Map, str] | None:
         """For the fused layer, if it applies: the analysis, the term from that, and its spec."""
         basis, grid, mixing = self.basis, modes.domain, self.mixing
         if not (basis._form == "axes" and grid._rules and self.pointwise.is_uniform):
@@ -121,39 +120,40 @@ class BijectiveFiniteRank(Invertible):
             groups = mixing.groups
             return (
                 lambda u: groups.analysed(u, grid),
-                mixing.change_of_spectrum,
+                lambda spectrum: mixing.change_of_spectrum(spectrum, inverse),
                 grid_spec(groups.key, grid, grid._box, "evaluate"),
             )
         return (
             modes.coordinates,
-            lambda a, inverse: modes.coefficients(mixing.change(a, inverse)),
+            lambda a: modes.coefficients(mixing.change(a, inverse)),
             grid_spec(basis._key, grid, grid._box, "evaluate"),
         )
 
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
         modes = Modes(self.basis, domain, u)
-        if (fused := self._fused(modes)) is None:
+        if (fused := self._fused(modes, inverse=False)) is None:
             term, spec = modes.function(self.mixing.change(modes.coordinates(u))), ""
         else:
             analysed, changed, spec = fused
-            term = changed(analysed(u), False)
+            term = changed(analysed(u))
         v, log = self.pointwise.push(u, domain, with_log, term, spec)
         return v, None if log is None else log + self.mixing.log_det()
 
     def _pull(self, v: Tensor, domain: Domain) -> Tensor:
         modes = Modes(self.basis, domain, v)
-        if (fused := self._fused(modes)) is None:
+        if (fused := self._fused(modes, inverse=True)) is None:
             x = self.pointwise.pull(v, domain)
             return x + modes.function(self.mixing.change(modes.coordinates(x), inverse=True))
         # W⁻¹ and b act on the few coordinates first, so that one fused pass does all the rest.
         analysed, changed, spec = fused
-        z, matrix = self.pointwise.activation.inverse(v), self.pointwise.matrix(domain, v, True)
+        z = self.pointwise.activation.inverse(v)
+        matrix = self.pointwise.matrix(domain, v, inverse=True)
         offset = -matrix @ self.pointwise.offset(domain, v)
         of_ones = analysed(v.new_ones(1, 1, *domain.shape))
         a = linear(analysed(z), matrix).addcmul(
             of_ones, offset.view(-1, *[1] * (of_ones.dim() - 2))
         )
-        return layer(z, matrix, offset, changed(a, True), spec, "identity", 0.0, "float32")
+        return layer(z, matrix, offset, changed(a), spec, "identity", 0.0, "float32")
 
     def _certify(self, domain: Domain, like: Tensor) -> Certificate:
         Modes(self.basis, domain, like)

@@ -91,7 +91,7 @@ class Flow(nn.Module):
         channels = getattr(options.get("decoder"), "in_channels", None) or samples.shape[1]
         flow = cls(basis, channels, layers, **options).to(samples.device, widened(samples).dtype)
         with torch.no_grad(), full_precision(samples.device):
-            a = flow._coefficients("samples", samples, domain, True)[0]
+            a = flow._coefficients("samples", samples, domain, project=True)[0]
             flow.reference.fit(a.unflatten(1, (channels, -1)), floor)
         return flow
 

@@ -45,7 +45,7 @@ class _KernelLayer(Invertible):
         if channels is not None:
             channels = self.in_channels = self.out_channels = check_count("channels", channels)
             spread = spread_for(max_condition, sigma.condition, 1)
-            self.pointwise = Pointwise(channels, spread, sigma, True, True)
+            self.pointwise = Pointwise(channels, spread, sigma, weight=True, bias=True)
         elif activation != "identity":
             raise ValueError(f"activation is {activation!r}, which needs channels. Pass them.")
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from ..._torch_private import forward_hooks, version
 from ...domains import Domain
 from ...ops.graphs import leaves_beside
 from ...ops.modules import snapshot
@@ -26,12 +26,12 @@ _PROBES = 4
 
 def reversibly(layers: nn.ModuleList, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
     for index, layer in enumerate(layers):
-        if layer._forward_hooks or layer._forward_pre_hooks:
+        if forward_hooks(layer):
             raise ValueError(
                 f"reversible is True, but layers[{index}] has forward hooks, which its inverse "
                 "would not undo. Remove them, or use reversible=False."
             )
-    tensors = [*layers.parameters(), *layers.buffers(), *pytree.tree_leaves(domain._own())]
+    tensors = [*layers.parameters(), *layers.buffers(), *domain._own()._leaves()]
     sources = list({id(t): t for t in tensors if t.requires_grad}.values())
     before = _hidden_state(layers, u.device)
     v, log = _Reversible.apply(snapshot(layers), domain, with_log, u, *sources)
@@ -51,7 +51,7 @@ def _hidden_state(layers: nn.Module, device: torch.device) -> list[Any]:
     )
     return [
         state.numpy().tobytes(),
-        *[t._version for t in layers.buffers() if not t.is_inference()],
+        *map(version, layers.buffers()),
     ]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..registration import may_vary
+from ..torch_state import may_vary
 from .graph import Node, constant, leaf
 from .scalars import Complex
 

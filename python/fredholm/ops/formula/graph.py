@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..registration import untraced
+from ..._torch_private import untraced
 
 
 class Scope:

@@ -11,7 +11,8 @@ from ..choice import Choice
 from ..integral.blocks import NO_BLOCKS, Blocks
 from ..integral.pairs import Pairs
 from ..integral.search import reverse_graph
-from ..registration import Op, Shape, define, expect, may_vary
+from ..registration import Needs, Op, Shape, Tangents, define, expect
+from ..torch_state import may_vary
 from . import cuda
 from .probe import PROBE
 from .program import Row, exchanged, parsed, query_gradient, source_gradient, tangent
@@ -101,7 +102,7 @@ def _followed(t: Tensor, row: Row, other: Tensor, other_row: Row) -> Tensor:
 
 
 def formula_vjp(
-    needs: Sequence[bool],
+    needs: Needs,
     grad: Tensor,
     x: Tensor,
     y: Tensor,
@@ -114,10 +115,10 @@ def formula_vjp(
     program, is_live = parsed(text), may_vary(grad)
     rows = _followed(x, program.queries, grad, program.results)
     grad_x = grad_y = None
-    if needs[0] and program.queries.is_live:
+    if needs.x and program.queries.is_live:
         pulled = query_gradient(text, is_grad_live=is_live)
         grad_x = formula(rows, y, offsets, indices, pulled, numbers, symmetric)
-    if needs[1] and program.sources.is_live:
+    if needs.y and program.sources.is_live:
         if offsets is not None and not symmetric:
             offsets, indices = reverse_graph(offsets, indices, y.shape[1])
         pulled = source_gradient(text, is_grad_live=is_live)
@@ -141,7 +142,7 @@ def reversed_sum(
 
 
 def formula_jvp(
-    tangents: Sequence[Tensor | None],
+    tangents: Tangents,
     x: Tensor,
     y: Tensor,
     offsets: Tensor | None,
@@ -149,7 +150,7 @@ def formula_jvp(
     text: str,
     *rest: Any,
 ) -> Tensor:
-    program, (own, other) = parsed(text), tangents[:2]
+    program, own, other = parsed(text), tangents.x, tangents.y
     x = x if own is None else _followed(x, program.queries, own, program.queries)
     y = y if other is None else _followed(y, program.sources, other, program.sources)
     pushed = tangent(text, of_queries=own is not None, of_sources=other is not None)

@@ -14,7 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..registration import is_inside_compiled_call, may_vary, stand_in, untraced
+from ..._torch_private import (
+    is_forward_mode_enabled,
+    tensor_without_memory,
+    untraced,
+    without_subclasses,
+)
+from ..torch_state import is_inside_compiled_call, may_vary
 from .columns import Columns, Untraceable
 from .graph import Node
 from .rules import IN_PLACE, RULES, VIEWS, Pairwise, named
@@ -125,7 +131,7 @@ class Trace:
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
         if func in _FACTS or (func in _SIZES and self._may_read_sizes):
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **kwargs)
         if func in _SIZES:
             raise ReadsSizes("it reads the sizes of its arguments")
@@ -273,7 +279,7 @@ class Trace:
             device = self.columns.like.device
         else:
             shape, device = value.shape, value.device
-        out = stand_in(Traced, shape, value.dtype, device)
+        out = tensor_without_memory(Traced, shape, dtype=value.dtype, device=device)
         out.owner, out.value, out.side, out.has_views = self, value, side, has_views
         self._given_out.append(weakref.ref(out))
         return out
@@ -292,7 +298,7 @@ def formula_of(
 
 def _gradient_modes() -> tuple[bool, bool]:
     """A custom autograd function turns off both, so it shows under `no_grad` too."""
-    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    return torch.is_grad_enabled(), is_forward_mode_enabled()
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:

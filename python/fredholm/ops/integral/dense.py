@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from ..._nested import with_each
 from ...domains.tiles import map_tiles
 from ...kernels.description import Softmax
 from ...kernels.on_parts import matrix_on_parts
@@ -26,7 +26,7 @@ class OrdinaryTensors(TorchFunctionMode):
         def ordinary(t: Tensor) -> Tensor:
             return t.clone() if t.is_inference() else t
 
-        args, kwargs = pytree.tree_map_only(Tensor, ordinary, (args, kwargs or {}))
+        args, kwargs = with_each(Tensor, ordinary, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from ..._torch_private import register_pytree
 from ...domains import Domain
 from ...domains.checks import check_count, check_positive
 from ...domains.domain import check_domain, check_same_space
@@ -167,13 +167,8 @@ def _unflatten(leaves: Iterable[Any], context: list[Any]) -> Neighbors:
     return neighbors
 
 
-pytree.register_pytree_node(
+register_pytree(
     Neighbors,
-    lambda n: ([n.offsets, n.indices], [n._sources, n._symmetric]),
+    lambda n: ({"offsets": n.offsets, "indices": n.indices}, [n._sources, n._symmetric]),
     _unflatten,
-    flatten_with_keys_fn=lambda n: (
-        [(pytree.GetAttrKey(name), getattr(n, name)) for name in ("offsets", "indices")],
-        [n._sources, n._symmetric],
-    ),
-    serialized_type_name="fredholm.Neighbors",
 )

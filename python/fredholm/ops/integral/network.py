@@ -21,7 +21,7 @@ from ..activation import activation_slope, has_kink
 from ..choice import Choice
 from ..precision import check_precision
 from ..probe import Probe
-from ..registration import Shape, define, expect
+from ..registration import Needs, Shape, Tangents, define, expect
 from . import network_matmul, network_native
 from .network_steps import STEPPED, network_curvature, network_tangent
 from .network_sum import ARGUMENTS, parse
@@ -118,13 +118,14 @@ def _cut_backward(grad: Tensor, *args: Any) -> tuple[Any, ...]:
     return (grad[:, : query_part.shape[1]], query_part, *others)
 
 
-def _vjp(needs: Sequence[bool], *args: Any) -> tuple[Tensor | None, ...] | None:
-    if any(needs[4:9]):
+def _vjp(needs: Needs, *args: Any) -> tuple[Tensor | None, ...] | None:
+    if any(needs[STEPPED:]):
         return None
-    grads = _network_backward(*args[:-1], needs[2], args[-1])
+    *given, precision = args
+    grads = _network_backward(*given, needs.values, precision)
     return (
         *[grad if need else None for grad, need in zip(grads, needs, strict=False)],
-        *[None] * 5,
+        *[None] * len(needs[STEPPED:]),
     )
 
 
@@ -137,15 +138,16 @@ def _step(changes: Sequence[Tensor | None], args: Sequence[Any]) -> list[Tensor 
     ]
 
 
-def _jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor | None:
+def _jvp(tangents: Tangents, *args: Any) -> Tensor | None:
     if any(tangent is not None for tangent in tangents[STEPPED:]):
         return None
     return network_tangent(*_step(tangents, args), *args[:-1])
 
 
-def _backward_vjp(needs: Sequence[bool], *given: Any) -> tuple[Tensor | None, ...] | None:
+def _backward_vjp(needs: Needs, *given: Any) -> tuple[Tensor | None, ...] | None:
     cotangents, (grad, *args, _, _) = given[:STEPPED], given[STEPPED:]
-    needs_grad, needs_stepped, needs_pairs = needs[0], needs[1:5], needs[5:10]
+    needs_grad, *others = needs
+    needs_stepped, needs_pairs = others[:STEPPED], others[STEPPED:]
     if any(needs_pairs):
         return None
     step = _step(cotangents, args)
@@ -157,7 +159,7 @@ def _backward_vjp(needs: Sequence[bool], *given: Any) -> tuple[Tensor | None, ..
     )
 
 
-def _backward_jvp(tangents: Sequence[Tensor | None], grad: Tensor, *args: Any) -> Any:
+def _backward_jvp(tangents: Tangents, grad: Tensor, *args: Any) -> Any:
     (of_grad, *changes), (*plain, need_values, _) = tangents, args
     if any(tangent is not None for tangent in changes[STEPPED:]):
         return None

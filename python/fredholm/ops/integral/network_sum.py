@@ -12,6 +12,7 @@ from ..registration import Shape, expect
 from .pairs import SCHEMA, Pairs, Tile
 
 MAX_STAGES = 5
+_PAIR_TENSORS = SCHEMA.count("Tensor") + 1  # with the factors
 ARGUMENTS = (
     f"Tensor query_part, Tensor source_part, Tensor values, Tensor? weights, {SCHEMA}, "
     "Tensor? factors, int[] widths, str activations, float[] slopes"
@@ -103,9 +104,11 @@ class NetworkSum(NamedTuple):
 
 
 def parse(args: Sequence[Any]) -> NetworkSum:
-    return NetworkSum(
-        args[0], args[1], args[2], args[3], Pairs(*args[4:9]), args[9], args[10].split(), args[11]
-    )
+    """The arguments may go on beyond `ARGUMENTS`."""
+    query_part, source_part, values, weights, *rest = args
+    pairs, (widths, activations, slopes, *_) = rest[:_PAIR_TENSORS], rest[_PAIR_TENSORS:]
+    stages = (widths, activations.split(), slopes)
+    return NetworkSum(query_part, source_part, values, weights, Pairs(*pairs), *stages)
 
 
 def matrix_sizes(widths: Sequence[int]) -> list[int]:

@@ -16,16 +16,27 @@ from ...kernels.profiles import PROFILES, profile, profile_slope
 from .. import probe
 from ..choice import Choice
 from ..probe import Probe
-from ..registration import Op, Shape, define, expect
+from ..registration import Needs, Op, Shape, Tangents, define, expect
 from . import radial_matmul
 from .pairs import SCHEMA, Pairs
 from .radial_formulas import Parts, RadialFormula
 from .radial_native import run_radial
 from .search import reverse_graph
 
+_PAIR_TENSORS = SCHEMA.count("Tensor")
+
+
+def _pairs_and_profile(rest: Sequence[Any]) -> tuple[Pairs, str]:
+    """From the arguments after the values."""
+    return Pairs(*rest[:_PAIR_TENSORS]), rest[_PAIR_TENSORS]
+
+
+def _tensors_of(pairs: Pairs) -> tuple[Tensor | None, ...]:
+    return pairs.query_keys, pairs.source_keys, pairs.offsets, pairs.indices
+
 
 def _shape(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> Shape:
-    pairs, name = Pairs(*rest[:4]), rest[4]
+    pairs, name = _pairs_and_profile(rest)
     if (
         x.dim() != 3
         or values.dim() != 3
@@ -51,13 +62,13 @@ def _moments_shape(grad: Tensor, x: Tensor, *rest: Any) -> Shape:
 def _native(
     grad: Tensor | None, x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any
 ) -> Tensor:
-    return run_radial(grad, x, y, scale, values, Pairs(*rest[:4]), rest[4])
+    return run_radial(grad, x, y, scale, values, *_pairs_and_profile(rest))
 
 
 def _matmul(
     grad: Tensor | None, x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any
 ) -> Tensor | None:
-    pairs, name = Pairs(*rest[:4]), rest[4]
+    pairs, name = _pairs_and_profile(rest)
     if pairs.offsets is not None:  # a graph's sum is no dense product
         return None
     if grad is None:
@@ -70,14 +81,15 @@ def _order(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> t
     lose by far on the whole, since only the native path skips what lies outside the support.
     """
     is_sliced = len(x) * x.shape[1] * y.shape[1] > 4 * probe.MOST_NUMBERS
-    return ("native",) if is_sliced and rest[4] == "wendland" else ("native", "matmul")
+    _, name = _pairs_and_profile(rest)
+    return ("native",) if is_sliced and name == "wendland" else ("native", "matmul")
 
 
 def _cut(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> tuple[Any, ...]:
-    pairs, rows = Pairs(*rest[:4]), values.shape[2]
+    (pairs, _), rows = _pairs_and_profile(rest), values.shape[2]
     most = probe.MOST_NUMBERS // rows if pairs.offsets is not None else 4 * probe.MOST_NUMBERS
     pairs, m, n = pairs.leading(x.shape[1], y.shape[1], most // len(x))
-    return (x[:, :m], y[:, :n], scale, values[:, :n], *pairs[:4], *rest[4:])
+    return (x[:, :m], y[:, :n], scale, values[:, :n], *_tensors_of(pairs), *rest[_PAIR_TENSORS:])
 
 
 def _cut_moments(grad: Tensor, *args: Any) -> tuple[Any, ...]:
@@ -86,7 +98,7 @@ def _cut_moments(grad: Tensor, *args: Any) -> tuple[Any, ...]:
 
 
 def _reference(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) -> Tensor:
-    pairs, name = Pairs(*rest[:4]), rest[4]
+    pairs, name = _pairs_and_profile(rest)
     out = x.new_zeros(*x.shape[:2], values.shape[2])
     for tile in pairs.tiles(
         x, y, 4 * x.shape[2] + (0 if pairs.offsets is None else values.shape[2])
@@ -100,7 +112,7 @@ def _reference(x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any) 
 def _moments_reference(
     grad: Tensor, x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any
 ) -> Tensor:
-    pairs, name = Pairs(*rest[:4]), rest[4]
+    pairs, name = _pairs_and_profile(rest)
     out = x.new_zeros(*x.shape[:2], 2 * x.shape[2])
     for tile in pairs.tiles(
         x, y, 4 * x.shape[2] + (0 if pairs.offsets is None else values.shape[2])
@@ -120,14 +132,14 @@ def _exchanged(pairs: Pairs, sources: int, symmetric: bool) -> Sequence[Tensor |
         order, shares = keys.chunk(2, -1)
         return torch.cat([-order, shares], -1)
 
-    graph = pairs[2:4]
+    graph = (pairs.offsets, pairs.indices)
     if pairs.offsets is not None and not symmetric:
         graph = reverse_graph(*graph, sources)
     return (backwards(pairs.source_keys), backwards(pairs.query_keys), *graph)
 
 
 def _vjp(
-    needs: Sequence[bool],
+    needs: Needs,
     grad: Tensor,
     x: Tensor,
     y: Tensor,
@@ -135,21 +147,23 @@ def _vjp(
     values: Tensor,
     *rest: Any,
 ) -> tuple[Tensor | None, ...] | None:
-    if needs[4] or needs[5]:
+    if needs.query_keys or needs.source_keys:
         return None
-    pairs, (name, symmetric) = Pairs(*rest[:4]), rest[4:]
+    (pairs, name), symmetric = _pairs_and_profile(rest), rest[-1]
     grad_x = grad_y = grad_scale = grad_values = None
-    if needs[0] or (needs[2] and not needs[1]):
-        first, second = radial_moments(grad, x, y, scale, values, *pairs[:4], name).chunk(2, -1)
-        grad_x = 2 * first * scale * scale if needs[0] else None
-    if needs[1] or needs[3]:
+    if needs.x or (needs.scale and not needs.y):
+        first, second = radial_moments(grad, x, y, scale, values, *_tensors_of(pairs), name).chunk(
+            2, -1
+        )
+        grad_x = 2 * first * scale * scale if needs.x else None
+    if needs.y or needs.values:
         exchanged = _exchanged(pairs, y.shape[1], symmetric)
-    if needs[1]:
+    if needs.y:
         first, second = radial_moments(values, y, x, scale, grad, *exchanged, name).chunk(2, -1)
         grad_y = 2 * first * scale * scale
-    if needs[2]:
+    if needs.scale:
         grad_scale = 2 * second.sum((0, 1)) * scale
-    if needs[3]:
+    if needs.values:
         grad_values = radial(y, x, scale, grad, *exchanged, name, symmetric)
     return grad_x, grad_y, grad_scale, grad_values, None, None, None, None
 
@@ -161,20 +175,23 @@ def _as_formula(wanted: Sequence[Any], args: Sequence[Any]) -> RadialFormula:
     return RadialFormula(Parts(*args[:count]), graph, name, Parts(*wanted[:count]))
 
 
-def _moments_vjp(needs: Sequence[bool], cotangent: Tensor, *args: Any) -> tuple[Any, ...]:
+def _moments_vjp(needs: Needs, cotangent: Tensor, *args: Any) -> tuple[Any, ...]:
     wanted = Parts(*needs[: len(Parts._fields)])
     return *_as_formula(wanted, args).pulled_back(cotangent, wanted), None, None
 
 
-def _moments_jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor:
+def _moments_jvp(tangents: Tangents, *args: Any) -> Tensor:
     moved = Parts(*tangents[: len(Parts._fields)])
     return _as_formula([t is not None for t in moved], args).pushed_forward(moved)
 
 
-def _jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor:
-    if any(tangent is not None for i, tangent in enumerate(tangents) if i != 3):
-        return _moments_jvp((None, *tangents), None, *args[:-1])
-    return radial(*args[:3], tangents[3], *args[4:])
+def _jvp(
+    tangents: Tangents, x: Tensor, y: Tensor, scale: Tensor, values: Tensor, *rest: Any
+) -> Tensor:
+    if all(tangent is None for tangent in tangents._replace(values=None)):
+        return radial(x, y, scale, tangents.values, *rest)
+    *others, _symmetric = rest
+    return _moments_jvp((None, *tangents), None, x, y, scale, values, *others)
 
 
 _ARGUMENTS = f"Tensor x, Tensor y, Tensor scale, Tensor values, {SCHEMA}, str profile"

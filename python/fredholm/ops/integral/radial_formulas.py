@@ -14,7 +14,7 @@ from ..formula.op import formula_jvp, formula_vjp
 from ..formula.program import Program, Row, text_of
 from ..formula.selection import causal_factor
 from ..formula.tracing import formula_of
-from ..registration import may_vary
+from ..torch_state import may_vary
 
 
 class Parts(NamedTuple):

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
+from ..._nested import tensors_in, with_each
 from ...domains.checks import holds_without_waiting
 from ..graphs import leaves_beside
-from ..registration import is_transformed
+from ..torch_state import is_transformed
 
 Run = Callable[[slice], Tensor]
 
@@ -78,9 +78,9 @@ class _Watcher(TorchFunctionMode):
         return self.read[id(t)][1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map_only(Tensor, self._alias, (args, kwargs or {}))
+        args, kwargs = with_each(Tensor, self._alias, (args, kwargs or {}))
         out = func(*args, **kwargs)
-        self.made.update(id(t) for t in pytree.tree_leaves(out) if isinstance(t, Tensor))
+        self.made.update(map(id, tensors_in(out)))
         return out
 
     def saw_all(self, out: Tensor) -> bool:

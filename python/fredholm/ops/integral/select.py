@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._torch_private import may_break_graph
 from ...domains import Domain
 from ...domains.fitting.meshes import is_readable
 from ...domains.rounding import some_points
@@ -14,7 +15,6 @@ from ...kernels.description import Description, Profile
 from ...kernels.kernel import Kernel
 from .. import paths
 from ..formula.op import has_back_end
-from ..registration import may_break_graph
 from ..summation.gap_kernel import DIPOLE, LAPLACE, kernel_of
 from ..summation.op import FEW_POINTS, why_exact
 from .fused_mlp import fusable_sequence

@@ -1,7 +1,7 @@
 """out[i] = sum_j weights[i, j] values[i or 0, j], over the weights that are not 0."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from ...domains.checks import check_real, holds, widened, working_dtype
 from ...domains.tiles import tiles
 from ..choice import Choice
 from ..probe import Probe, fitting
-from ..registration import Op, Shape, define, expect
+from ..registration import Needs, Op, Shape, Tangents, define, expect
 from . import native
 
 
@@ -110,20 +110,18 @@ def _cut(*args: Tensor) -> tuple[Tensor, ...]:
     return (*[t[:rows, :length] for t in grad], weights[:rows], values[:rows, :, :length])
 
 
-def _vjp(
-    needs: Sequence[bool], grad: Tensor, weights: Tensor, values: Tensor
-) -> tuple[Tensor | None, ...]:
+def _vjp(needs: Needs, grad: Tensor, weights: Tensor, values: Tensor) -> tuple[Tensor | None, ...]:
     of_values = None
-    if needs[1] and values.shape[0] == 1:
+    if needs.values and values.shape[0] == 1:
         of_values = _blend(weights.T, grad[None])[None]
-    elif needs[1]:
+    elif needs.values:
         of_values = torch.where(weights[..., None] != 0, grad[:, None], 0) * weights[..., None]
-    return _dots(grad, weights, values) if needs[0] else None, of_values
+    return _dots(grad, weights, values) if needs.weights else None, of_values
 
 
-def _jvp(tangents: Sequence[Tensor | None], weights: Tensor, _: Tensor) -> Tensor | None:
+def _jvp(tangents: Tangents, weights: Tensor, _: Tensor) -> Tensor | None:
     # A tangent cannot stand in for the weights: its zeros would count as absent.
-    return _blend(weights, tangents[1]) if tangents[0] is None else None
+    return _blend(weights, tangents.values) if tangents.weights is None else None
 
 
 _blend: Op = define(

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from .. import backend, paths
 from ..channels import EPSILON, mapped, normalised
-from ..registration import Op, Shape, define, expect, is_transformed
+from ..registration import Needs, Op, Shape, define, expect
 from ..spectral.mlp import mlp
+from ..torch_state import is_transformed
 from .slices import pool, spread
 from .tokens import TokenAttention
 
@@ -151,10 +152,10 @@ def _backward(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
     return of_u, of_matrix, of_maps, of_biases, of_token_weight
 
 
-def _vjp(needs: Sequence[bool], grad: Any, of_sums: Any, *rest: Tensor) -> Sequence[Any]:
+def _vjp(needs: Needs, grad: Any, of_sums: Any, *rest: Tensor) -> Sequence[Any]:
     *args, sums = rest
     is_plain = not (torch.is_grad_enabled() or is_transformed()) and is_fused(sums)
-    if is_plain and grad is not None and of_sums is None and not Block(*needs[: len(args)]).weights:  # type: ignore[arg-type]
+    if is_plain and grad is not None and of_sums is None and not needs.weights:
         of_u, *others = _backward_op(grad, sums, *args)
         return of_u, None, *others
     outputs, pull = torch.func.vjp(_reference, *args)[:2]

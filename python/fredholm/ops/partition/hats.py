@@ -3,7 +3,6 @@
 A row without a positive hat is NaN throughout.
 """
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from .. import backend
 from ..choice import Choice
 from ..probe import Probe, fitting
-from ..registration import Op, Shape, define, expect
+from ..registration import Needs, Op, Shape, define, expect
 
 
 def _shape(distances: Tensor, radii: Tensor) -> Shape:
@@ -50,9 +49,9 @@ def _cut(*args: Tensor) -> tuple[Tensor, ...]:
     return (*[t[: fitting(*t.shape)] for t in matrices], radii)
 
 
-def _vjp(needs: Sequence[bool], *args: Tensor) -> tuple[Tensor | None, ...]:
+def _vjp(needs: Needs, *args: Tensor) -> tuple[Tensor | None, ...]:
     of_heights = _backward(*args)
-    return -of_heights if needs[0] else None, of_heights.sum(0) if needs[1] else None
+    return -of_heights if needs.distances else None, of_heights.sum(0) if needs.radii else None
 
 
 hats: Op = define(

@@ -5,7 +5,7 @@ infinite p the places that tie for the maximum share it equally.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from .. import backend, probe
 from ..choice import Choice
 from ..norms import lebesgue
 from ..probe import Probe, fitting, fitting_pairs
-from ..registration import Op, Shape, define, expect
+from ..registration import Needs, Op, Shape, define, expect
 from . import euclidean, native
 
 _STEEPEST = 1000  # a higher finite power of a rounded ratio is left to the twin
@@ -190,7 +190,7 @@ def _labels_reference(x: Tensor, y: Tensor, labels: Tensor, levels: Tensor) -> T
 
 
 def _vjp(
-    needs: Sequence[bool],
+    needs: Needs,
     grad: Tensor,
     x: Tensor,
     y: Tensor,
@@ -199,11 +199,11 @@ def _vjp(
     out: Tensor,
 ) -> tuple[Tensor | None, ...]:
     of_x = of_y = of_weights = None
-    if needs[0] or needs[1]:
-        of_x, of_y = _backward(grad, x, y, weights, out.detach(), p, needs[0], needs[1])
-    if needs[2] and p != math.inf:
+    if needs.x or needs.y:
+        of_x, of_y = _backward(grad, x, y, weights, out.detach(), p, needs.x, needs.y)
+    if needs.weights and p != math.inf:
         of_weights = _moments(grad, x, y, weights, out.detach(), p) / p
-    return of_x if needs[0] else None, of_y if needs[1] else None, of_weights
+    return of_x if needs.x else None, of_y if needs.y else None, of_weights
 
 
 _measuring = Choice(

@@ -10,7 +10,7 @@ ops and their gradients are derivatives of one form, which csrc/partition/slices
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from ..choice import Choice
 from ..precision import check_precision
 from ..probe import Probe, fitting
 from ..products import chunks, factor_dtype, long_product, product
-from ..registration import Op, Shape, define, expect
+from ..registration import Needs, Op, Shape, define, expect
 
 
 class _Form(NamedTuple):
@@ -212,16 +212,16 @@ def _backward_shapes(*args: Any) -> list[Shape]:
     return [shape if own else (0,) for shape, own in zip(_shapes(form), wanted, strict=True)]
 
 
-def _pool_vjp(needs: Sequence[bool], grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+def _pool_vjp(needs: Needs, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     form = _parse_pool(*args)[0]
-    need_weights = needs[_Form._fields.index("weights")]
+    need_weights = needs.weights
     assert form.weights is not None
     of = _Derivatives(*_backward(*form[:4], grad, need_weights, form.precision))
     of_weights = of.weights.sum(1).sum_to_size(form.weights.shape) if need_weights else None
     return of.keys, of.matrix.sum(0), of.values, of_weights
 
 
-def _spread_vjp(needs: Sequence[bool], grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _spread_vjp(needs: Needs, grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     form, need_weights = _parse_spread(*args)[0]._replace(values=grad), False
     of = _Derivatives(*_backward(*form[:5], need_weights, form.precision))
     return of.keys, of.matrix.sum(0), of.tokens[..., :-1]

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from .. import backend, paths
 from ..activation import activation_code
-from ..registration import Op, Shape, define, expect, is_transformed
+from ..registration import Needs, Op, Shape, define, expect
+from ..torch_state import is_transformed
 from .layer import Layer, fields_of, layer, layer_shape, prepared, term_gradient
 from .mlp import mlp
 from .plan import paths_for
@@ -133,7 +134,7 @@ def _backward_in_passes(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return torch.func.vjp(lambda *t: _in_passes(*t, *options), *tensors)[1](grad)
 
 
-def _vjp(needs: Sequence[bool], grad: Tensor | None, *args: Any) -> Sequence[Tensor | None]:
+def _vjp(needs: Needs, grad: Tensor | None, *args: Any) -> Sequence[Tensor | None]:
     if grad is None:
         return [None] * _TENSORS
     is_plain = not (torch.is_grad_enabled() or is_transformed()) and _is_fused(grad)

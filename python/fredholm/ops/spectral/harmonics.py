@@ -14,7 +14,7 @@ from ...domains import Domain
 from ...domains.checks import holds_without_waiting
 from ...domains.grid import unit_grid
 from ...domains.sphere import usual_sphere
-from ..registration import may_vary
+from ..torch_state import may_vary
 from .axes import by_mesh
 from .sampling import grid_spec
 from .scattered import expand_points, project_points

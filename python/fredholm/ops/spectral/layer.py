@@ -19,7 +19,7 @@ from ..pointwise import affine, input_gradient, linear, linear_gradients, weight
 from ..precision import check_precision
 from ..probe import Probe, fitting
 from ..products import factor_dtype, product
-from ..registration import Shape, define, expect, expect_shape
+from ..registration import Needs, Shape, define, expect, expect_shape
 from .plan import PLAN_PATHS, Plan, paths_for, plan_for
 from .plan_direct import DirectPlan
 from .sampling import parse
@@ -219,9 +219,10 @@ def _cut_backward(grad: Tensor, *args: Any) -> tuple[Any, ...]:
     return (grad[_window(a)], *_cut(*a)[:-1], need_u, a.precision)
 
 
-def _vjp(needs: Sequence[bool], *args: Any) -> tuple[Tensor | None, ...]:
-    grad_u, *others = layer_backward(*args[:-1], needs[0], args[-1])
-    return (grad_u if needs[0] else None, *others)
+def _vjp(needs: Needs, *args: Any) -> tuple[Tensor | None, ...]:
+    *given, precision = args
+    grad_u, *others = layer_backward(*given, needs.u, precision)
+    return (grad_u if needs.u else None, *others)
 
 
 def _candidates(native: Callable[..., Any], matmul: Callable[..., Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..choice import Choice
 from ..precision import check_precision
 from ..probe import Probe, fitting
 from ..products import factor_dtype, product
-from ..registration import Op, Shape, define, expect_shape
+from ..registration import Needs, Op, Shape, Tangents, define, expect_shape
 
 
 def mix(
@@ -113,7 +113,7 @@ def _reference(
 
 
 def _vjp(
-    needs: Sequence[bool],
+    needs: Needs,
     grad: Tensor,
     a: Tensor,
     b: Tensor,
@@ -124,13 +124,13 @@ def _vjp(
 ) -> tuple[Tensor | None, ...]:
     same = conj_a == conj_b
     return (
-        mix_op(grad, b.transpose(0, 1), is_complex, conj_a, same, precision) if needs[0] else None,
-        mix_op(a.transpose(0, 1), grad, is_complex, same, conj_b, precision) if needs[1] else None,
+        mix_op(grad, b.transpose(0, 1), is_complex, conj_a, same, precision) if needs.a else None,
+        mix_op(a.transpose(0, 1), grad, is_complex, same, conj_b, precision) if needs.b else None,
     )
 
 
-def _jvp(tangents: Sequence[Tensor | None], a: Tensor, b: Tensor, *options: Any) -> Tensor:
-    pairs = ((tangents[0], b), (a, tangents[1]))
+def _jvp(tangents: Tangents, a: Tensor, b: Tensor, *options: Any) -> Tensor:
+    pairs = ((tangents.a, b), (a, tangents.b))
     terms = [mix_op(x, y, *options) for x, y in pairs if x is not None and y is not None]
     return sum(terms[1:], terms[0])
 

@@ -17,7 +17,7 @@ from ..pointwise import affine, input_gradient, linear, linear_gradients, weight
 from ..precision import check_precision
 from ..probe import Probe, fitting
 from ..products import chunks, factor_dtype, product
-from ..registration import Shape, define, expect
+from ..registration import Needs, Shape, define, expect
 
 Block = tuple[slice, slice, slice]
 
@@ -174,9 +174,10 @@ def _cut_backward(grad: Tensor, u: Tensor, *others: Any) -> tuple[Any, ...]:
     return (grad[window], u[window], *others)
 
 
-def _vjp(needs: Sequence[bool], *args: Any) -> tuple[Tensor | None, ...]:
-    grad_u, *others = _mlp_backward(*args[:-1], needs[0], args[-1])
-    return (grad_u if needs[0] else None, *others)
+def _vjp(needs: Needs, *args: Any) -> tuple[Tensor | None, ...]:
+    *given, precision = args
+    grad_u, *others = _mlp_backward(*given, needs.u, precision)
+    return (grad_u if needs.u else None, *others)
 
 
 _ARGUMENTS = "Tensor u, Tensor w1, Tensor b1, Tensor w2, Tensor b2, str activation, float slope"

@@ -12,7 +12,7 @@ from ...bases import Basis
 from ...domains import Domain
 from ...domains.checks import holds
 from ...domains.constants import cached_constants, forget, recall, remember
-from ..registration import is_eager
+from ..torch_state import is_eager
 from . import analysis
 from .sampling import grid_spec, parse
 
@@ -47,11 +47,11 @@ class Modes:
         return self._whole is None and all(factor is None for factor in self._axes)
 
     def coordinates(self, u: Tensor) -> Tensor:
-        return self._times(analysis.to_coefficients(u, self.basis, self.domain), True)
+        return self._times(analysis.to_coefficients(u, self.basis, self.domain), transposed=True)
 
     def coefficients(self, coordinates: Tensor) -> Tensor:
         """Those in the basis itself."""
-        return self._times(coordinates, False)
+        return self._times(coordinates, transposed=False)
 
     def function(self, coordinates: Tensor) -> Tensor:
         domain = self.domain

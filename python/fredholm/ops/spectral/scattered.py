@@ -19,7 +19,7 @@ from .. import backend
 from ..choice import Choice
 from ..probe import Probe, fitting
 from ..products import chunks, joined, long_product
-from ..registration import Shape, define, expect
+from ..registration import Needs, Shape, Tangents, define, expect
 from .gridding import gridding_plan, speedup
 from .sampling import from_key
 
@@ -163,7 +163,7 @@ def _point_gradient(
 
 
 def _project_vjp(
-    needs: Sequence[bool],
+    needs: Needs,
     grad: Tensor,
     values: Tensor,
     points: Tensor,
@@ -171,13 +171,13 @@ def _project_vjp(
     orders: Sequence[int],
 ) -> tuple[Tensor | None, ...]:
     return (
-        expand_points(grad, points, key, orders) if needs[0] else None,
-        _point_gradient(values, grad, points, key, orders) if needs[1] else None,
+        expand_points(grad, points, key, orders) if needs.values else None,
+        _point_gradient(values, grad, points, key, orders) if needs.points else None,
     )
 
 
 def _expand_vjp(
-    needs: Sequence[bool],
+    needs: Needs,
     grad: Tensor,
     coefficients: Tensor,
     points: Tensor,
@@ -185,23 +185,24 @@ def _expand_vjp(
     orders: Sequence[int],
 ) -> tuple[Tensor | None, ...]:
     return (
-        project_points(grad, points, key, orders) if needs[0] else None,
-        _point_gradient(grad, coefficients, points, key, orders) if needs[1] else None,
+        project_points(grad, points, key, orders) if needs.coefficients else None,
+        _point_gradient(grad, coefficients, points, key, orders) if needs.points else None,
     )
 
 
 def _jvp(expanding: bool) -> Callable[..., Tensor]:
     def push(
-        tangents: Sequence[Tensor | None],
+        tangents: Tangents,
         x: Tensor,
         points: Tensor,
         key: str,
         orders: Sequence[int],
     ) -> Tensor:
         op = expand_points if expanding else project_points
-        terms = [] if tangents[0] is None else [op(tangents[0], points, key, orders)]
-        if tangents[1] is not None:
-            for shift, raised in zip(tangents[1][:, None].unbind(-1), _raised(orders), strict=True):
+        of_x, of_points = tangents
+        terms = [] if of_x is None else [op(of_x, points, key, orders)]
+        if of_points is not None:
+            for shift, raised in zip(of_points[:, None].unbind(-1), _raised(orders), strict=True):
                 terms.append(
                     shift * op(x, points, key, raised)
                     if expanding

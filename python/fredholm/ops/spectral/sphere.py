@@ -125,7 +125,7 @@ project_sphere: Op = define(
         ),
     ),
     vjp=lambda _, grad, shape, spec: (expand_sphere(grad, spec, shape[2:]),),
-    jvp=lambda tangents, _, spec: project_sphere(tangents[0], spec),
+    jvp=lambda tangents, _, spec: project_sphere(tangents.u, spec),
     batched=(0,),
     unsaved=(0,),
 )
@@ -139,7 +139,7 @@ expand_sphere: Op = define(
         Probe(cut=lambda c, spec, nodes: (some_planes(c, nodes), spec, nodes), data=(0,)),
     ),
     vjp=lambda _, grad, shape, spec, nodes: (project_sphere(grad, spec),),
-    jvp=lambda tangents, _, spec, nodes: expand_sphere(tangents[0], spec, nodes),
+    jvp=lambda tangents, _, spec, nodes: expand_sphere(tangents.coefficients, spec, nodes),
     batched=(0,),
     unsaved=(0,),
 )

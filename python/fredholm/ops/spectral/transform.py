@@ -71,7 +71,7 @@ project: Op = define(
     shapes=project_shape,
     compute=projecting,
     vjp=lambda _, grad, shape, spec: (expand(grad, spec, shape[2:]),),
-    jvp=lambda tangents, _, spec: project(tangents[0], spec),
+    jvp=lambda tangents, _, spec: project(tangents.u, spec),
     batched=(0,),
     unsaved=(0,),
 )
@@ -80,7 +80,7 @@ expand: Op = define(
     shapes=_expand_shape,
     compute=expanding,
     vjp=lambda _, grad, shape, spec, nodes: (project(grad, spec),),
-    jvp=lambda tangents, _, spec, nodes: expand(tangents[0], spec, nodes),
+    jvp=lambda tangents, _, spec, nodes: expand(tangents.coefficients, spec, nodes),
     batched=(0,),
     unsaved=(0,),
 )

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..activation import activation_code
 from ..precision import check_precision
-from ..registration import Op, Shape, define, expect, is_transformed
+from ..registration import Needs, Op, Shape, define, expect
+from ..torch_state import is_transformed
 from .layer import applying, differentiating, layer, layer_backward, layer_shape
 from .mix import mix_op, mixed_shape, mixing
 from .sampling import parse
@@ -141,7 +142,7 @@ def _rank_backward(
 
 
 def _rank_vjp(
-    needs: Sequence[bool],
+    needs: Needs,
     grad: Tensor | None,
     of_coefficients: Tensor | None,
     u_shape: Shape,
@@ -152,7 +153,11 @@ def _rank_vjp(
     precision: str,
     coefficients: Tensor,
 ) -> Gradients:
-    options, nodes, needs = _Options(analysis, synthesis, precision), u_shape[2:], needs[:2]
+    options, nodes, needs = (
+        _Options(analysis, synthesis, precision),
+        u_shape[2:],
+        [needs.u, needs.matrices],
+    )
     if grad is not None and _is_plain_backward(of_coefficients):
         return _needed(
             _rank_backward_op(grad, coefficients, matrices, nodes, needs, *options), needs
@@ -210,7 +215,8 @@ def _pull_layer(
 ) -> Gradients:
     """The gradients of u through the integral and through the weight, then the parameters'."""
     grad, of_coefficients, of_mixed = grads
-    need_u, skipped, of_weight, of_bias = needs[0], None, None, None
+    need_u, _ = needs
+    skipped = of_weight = of_bias = None
     if grad is not None:
         skipped, of_weight, of_bias, pulled = steps.layer_backward(
             grad, *a.pointwise(mixed), need_u, a.precision
@@ -245,18 +251,18 @@ def _layer_backward(
 
 
 def _layer_vjp(
-    needs: Sequence[bool],
+    needs: Needs,
     grad: Tensor | None,
     of_coefficients: Tensor | None,
     of_mixed: Tensor | None,
     *rest: Any,
 ) -> Gradients:
-    *args, coefficients, mixed = rest
+    (*args, coefficients, mixed), wanted = rest, [needs.u, needs.matrices]
     if grad is not None and _is_plain_backward(of_coefficients, of_mixed):
-        of_u, skipped, *others = _layer_backward_op(grad, coefficients, mixed, *args, needs[:2])
-        return _needed((of_u.add_(skipped), *others), needs[:4])
+        of_u, skipped, *others = _layer_backward_op(grad, coefficients, mixed, *args, wanted)
+        return _needed((of_u.add_(skipped), *others), needs)
     grads = (grad, of_coefficients, of_mixed)
-    pulled = _pull_layer(_AS_OPS, grads, coefficients, mixed, _Layer(*args), needs[:2])
+    pulled = _pull_layer(_AS_OPS, grads, coefficients, mixed, _Layer(*args), wanted)
     return _total(*pulled[:2]), *pulled[2:]
 
 

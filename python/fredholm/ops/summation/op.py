@@ -4,7 +4,6 @@ The kernel comes as a recipe of `gap_kernel.py`, and `parameters` is (1 or meshe
 `tol` above 0, the relative error may be that large. Every derivative is this op again.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from .. import paths, probe
 from ..choice import Choice
 from ..formula.op import has_back_end
 from ..probe import Probe
-from ..registration import Op, Shape, define, expect
+from ..registration import Needs, Op, Shape, Tangents, define, expect
 from . import costs, direct
 from .fast import Declined, fast_sum
 from .gap_kernel import GRADIENT, TRANSPOSED, GapKernel, in_parameter, kernel_of
@@ -152,22 +151,22 @@ def _on_mesh(call: _Call, mesh: int) -> Tensor:
     return exact(x, y, call.kernel, values)
 
 
-def _vjp(needs: Sequence[bool], grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+def _vjp(needs: Needs, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     call = _Call(*args)
-    wanted, back = _Call(*needs[: len(args)]), call.transposed(grad)  # type: ignore[arg-type]
-    grad_x = (call.slopes() * grad[:, :, :, None]).sum((2, 4)) if wanted.x else None
-    grad_y = (back.slopes() * call.values[:, :, :, None]).sum((2, 4)) if wanted.y else None
+    back = call.transposed(grad)
+    grad_x = (call.slopes() * grad[:, :, :, None]).sum((2, 4)) if needs.x else None
+    grad_y = (back.slopes() * call.values[:, :, :, None]).sum((2, 4)) if needs.y else None
     grad_parameters = None
-    if wanted.parameters:
+    if needs.parameters:
         assert call.parameters is not None
         columns = [grad.new_zeros(len(grad))] * call.parameters.shape[1]
         for index in call.live_parameters():
             columns[index] = (gap_sum(*call.with_step(in_parameter(index))) * grad).sum((1, 2, 3))
         grad_parameters = torch.stack(columns, 1).sum_to_size(call.parameters.shape)
-    return grad_x, grad_y, grad_parameters, gap_sum(*back) if wanted.values else None
+    return grad_x, grad_y, grad_parameters, gap_sum(*back) if needs.values else None
 
 
-def _jvp(tangents: Sequence[Tensor | None], *args: Any) -> Tensor:
+def _jvp(tangents: Tangents, *args: Any) -> Tensor:
     call, (x, y, parameters, values), terms = _Call(*args), tangents, []
     if x is not None:
         terms.append((call.slopes() * x[:, :, None, :, None]).sum(3))

@@ -11,7 +11,7 @@ from ....kernels.description import Softmax
 from ... import paths
 from ...modules import pinned
 from ...precision import HALVES
-from ...registration import is_transformed
+from ...torch_state import is_transformed
 from ..containment import contained
 from ..pairs import Pairs, Tile
 from ..recompute import recomputed_sum

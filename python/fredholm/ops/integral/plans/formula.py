@@ -20,7 +20,7 @@ from ...formula.program import Program, Row, Terms, text_of
 from ...formula.scalars import Complex, as_complex
 from ...formula.selection import causal_factor, is_apart
 from ...formula.tracing import MOST_NODES, ReadsSizes, Trace
-from ...registration import may_vary
+from ...torch_state import may_vary
 from ..containment import contained
 from ..pairs import Pairs
 from ..sides import Side

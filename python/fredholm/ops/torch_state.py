@@ -1,0 +1,65 @@
+"""Which of torch's transforms and compilers are at work, and how to step outside them."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import _torch_private as private
+
+Result = TypeVar("Result")
+
+
+class _Thread(threading.local):
+    is_pushing = False
+
+
+_thread = _Thread()
+_dual_level = threading.RLock()
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward mode is at work."""
+    return private.is_in_torch_func() or private.is_in_dual_level() or _thread.is_pushing
+
+
+def is_eager() -> bool:
+    """Whether ops simply run: nothing compiles or transforms them."""
+    return not (torch.compiler.is_compiling() or is_transformed())
+
+
+def may_vary(t: Tensor) -> bool:
+    """False only if no derivative in `t` can be asked for."""
+    if not private.HAS_FUSED_OPS or private.is_in_torch_func() or private.is_legacy_batch(t):
+        return True
+    _, tangent = private.unpack_dual(t, 0)
+    return tangent is not None or (t.requires_grad and torch.is_grad_enabled())
+
+
+def pushed_forward(function: Callable[[Tensor], Tensor], u: Tensor, step: Tensor) -> Tensor:
+    """The derivative at u along the step, by forward mode, which no other thread notices."""
+    if not private.HAS_FUSED_OPS:
+        return torch.func.jvp(function, (u,), (step,))[1]
+    with _dual_level, private.set_forward_mode(mode=True):
+        level, _thread.is_pushing = private.enter_dual_level(), True
+        try:
+            out = function(private.make_dual(u, step, level))
+            _, tangent = private.unpack_dual(out, level)
+            return torch.zeros_like(out) if tangent is None else tangent
+        finally:
+            _thread.is_pushing = False
+            private.exit_dual_level(level=level)
+
+
+def is_inside_compiled_call() -> bool:
+    """Also between the graphs of a compiled function."""
+    return torch.compiler.is_dynamo_compiling() or bool(private.compiler_callback())
+
+
+def outside_graph(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For one that is faster in Python. It stays inside a compiled graph that must be whole."""
+    if torch.compiler.is_dynamo_compiling() and private.may_break_graph():
+        return torch.compiler.disable(function)
+    return function
