@@ -29,7 +29,7 @@ def record(path: Path) -> None:
     from torch.utils import _pytree as pytree
 
     from fredholm import _check
-    from fredholm.ops import backend
+    from fredholm.ops.dispatch import backend
 
     calls, call = [], backend.call
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import fredholm as fh
-from fredholm.ops import backend
+from fredholm.ops.dispatch import backend
 
 from . import (
     acceleration,

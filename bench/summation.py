@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import fredholm as fh
-from fredholm.domains import constants
+from fredholm._common import constants
 
 from .case import Baseline, Case, Cases, Mode, Options, Source, as_written, forward_only
 from .precision import FLOAT32

@@ -12,7 +12,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import standin
-from fredholm.ops import backend, replay, trial
+from fredholm.ops.dispatch import backend, replay, trial
 from fredholm.ops.formula import cuda
 
 # A graph cached by an earlier run would hide a changed backward.

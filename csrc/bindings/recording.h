@@ -1,5 +1,5 @@
 // A sequence of native calls, kept so that one call from Python can repeat it on other arrays.
-// ops/replay.py decides which sequences may be repeated.
+// ops/dispatch/replay.py decides which sequences may be repeated.
 #pragma once
 
 #include <cstddef>

@@ -26,7 +26,7 @@ struct Interrupt {
 };
 
 // What a float call may round the factors of its matrix products to, in order to use tensor cores.
-// Arrays and sums stay in float. In the order of PRECISIONS in ops/precision.py.
+// Arrays and sums stay in float. In the order of PRECISIONS in ops/dispatch/precision.py.
 enum class Precision : std::uint8_t { kFull, kTf32, kBfloat16, kFloat16 };
 
 FH_INLINE bool is_half(Precision precision) {

@@ -28,7 +28,7 @@ from . import (
     record_paths,
     solve,
 )
-from .ops import availability, backend, trial
+from .ops.dispatch import availability, backend, trial
 from .ops.spectral.block import Block, block
 from .ops.summation.fast import MISSED
 

@@ -41,7 +41,7 @@ def _has_all(owner: str, attributes: Sequence[str]) -> bool:
 
 
 # An op with a kernel of its own at the Autograd key is right under every transform, which
-# `custom_op` and `autograd.Function` are not. ops/registration.py builds that kernel from these.
+# `custom_op` and `autograd.Function` are not. The ops' registration builds that kernel from these.
 SingleLevelFunction = _find("torch.autograd.function._SingleLevelFunction")
 single_level_functions = _find("torch._functorch.utils.enable_single_level_autograd_function")
 below_autograd = _find("torch._C._AutoDispatchBelowAutograd")

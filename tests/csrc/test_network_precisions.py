@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import emulator
-from fredholm.ops import backend
+from fredholm.ops.dispatch import backend
 from fredholm.ops.integral import network_native
 from fredholm.ops.integral.network_sum import NetworkSum
 from fredholm.ops.integral.pairs import Pairs

@@ -7,7 +7,7 @@ import torch
 from numpy.polynomial import Legendre, Polynomial
 
 import fredholm as fh
-from fredholm.domains.rules import NODE_COUNTS
+from fredholm.domains.axes.rules import NODE_COUNTS
 from fredholm.ops.resampling import moved
 from oracles import assert_close
 

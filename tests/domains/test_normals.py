@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import fredholm as fh
-from fredholm.domains.orientation import orientation
+from fredholm.domains.meshes.orientation import orientation
 from mesh_cases import SQUARE, one_cell, polygon, sphere
 
 ROUND = {"polygon": lambda: polygon(40), "sphere": lambda: sphere(200)}

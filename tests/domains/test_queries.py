@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fredholm as fh
-from fredholm.domains import interpolation
+from fredholm.domains.axes import interpolation
 from hard_meshes import bare, error, exact
 from oracles import assert_close
 

@@ -83,7 +83,7 @@ def spheres():
         yield fh.Sphere.from_coordinates(usual.latitudes.flip(0), 10 - usual.longitudes)
 
 
-@pytest.mark.parametrize("sphere", spheres(), ids=str)
+@pytest.mark.parametrize("sphere", list(spheres()), ids=str)
 def test_resampling_is_exact_for_the_harmonics_that_it_resolves(sphere, where):
     c = torch.randn(2, 3, 36, dtype=F64)
     points = torch.nn.functional.normalize(torch.randn(20, 3, dtype=F64))
@@ -93,7 +93,7 @@ def test_resampling_is_exact_for_the_harmonics_that_it_resolves(sphere, where):
         assert_close(fh.resample(field(c, sphere).to(where), sphere, there), field(c, query), 1e-11)
 
 
-@pytest.mark.parametrize("sphere", spheres(), ids=str)
+@pytest.mark.parametrize("sphere", list(spheres()), ids=str)
 def test_derivatives_are_tangential_and_exact(sphere, where):
     c, degrees = torch.randn(2, 1, 25, dtype=F64), torch.arange(25).sqrt().long()
     u, expected = field(c, sphere).to(where), field(-degrees * (degrees + 1) * c, sphere)

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fredholm.ops import availability, backend
-from fredholm.ops.availability import Driver
+from fredholm.ops.dispatch import availability, backend
+from fredholm.ops.dispatch.availability import Driver
 
 
 def build(architectures="80-real 90", toolkit="12.9.86", refusal=""):

@@ -9,7 +9,7 @@ from torch import nn
 
 import fredholm as fh
 import standin
-from fredholm.ops.precision import full_precision
+from fredholm.ops.dispatch.precision import full_precision
 from integral_oracles import sequential
 from oracles import assert_close
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fredholm as fh
-from fredholm.ops import backend, replay
+from fredholm.ops.dispatch import backend, replay
 from oracles import assert_close
 
 MODELS = {

@@ -12,9 +12,9 @@ import oracles
 import partition_oracles
 import slice_oracles
 from fredholm.ops.channels import mapped, normalised
+from fredholm.ops.dispatch.registration import REVISION
 from fredholm.ops.partition.block import slice_block
 from fredholm.ops.partition.slices import pool, spread
-from fredholm.ops.registration import REVISION
 from fredholm.ops.spectral.block import Block, block
 from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix

@@ -10,8 +10,8 @@ from torch import nn
 
 import fredholm as fh
 import standin
-from fredholm.ops import backend, probe, trial
-from fredholm.ops.choice import Choice
+from fredholm.ops.dispatch import backend, probe, trial
+from fredholm.ops.dispatch.choice import Choice
 from fredholm.ops.spectral.mix import mix
 from integral_oracles import sequential
 from oracles import assert_close, random_points

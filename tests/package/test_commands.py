@@ -14,7 +14,7 @@ from scipy.io import netcdf_file
 import fredholm as fh
 from fredholm import _check
 from fredholm.bench.run import GROUPS
-from fredholm.ops import backend
+from fredholm.ops.dispatch import backend
 
 pytestmark = pytest.mark.slow
 

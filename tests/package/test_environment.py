@@ -16,7 +16,7 @@ TRAIN = """
 import torch, fredholm as fh
 with fh.record_paths() as taken:
     fh.nn.NeuralOperator(1, 1, 4, fh.bases.Fourier(4))(torch.ones(1, 1, 16)).sum().backward()
-print(fh.ops.backend.instruction_set, *{path for _, path in taken})
+print(fh.ops.dispatch.backend.instruction_set, *{path for _, path in taken})
 """
 
 
@@ -30,7 +30,7 @@ def python(program, timeout=120, **environment):
 def test_runs_without_a_compiler_or_a_home_on_a_chosen_instruction_set(tmp_path):
     home = tmp_path / "home"
     home.mkdir(mode=0o555)
-    slowest = fh.ops.backend.module.instruction_sets()[0]
+    slowest = fh.ops.dispatch.backend.module.instruction_sets()[0]
     result = python(TRAIN, PATH=str(home), HOME=str(home), FREDHOLM_ISA=slowest)
     assert result.stdout.split() == [slowest, "native"], result.stderr
     assert not list(home.iterdir())

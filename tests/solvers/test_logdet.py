@@ -7,7 +7,7 @@ import torch
 
 import fredholm as fh
 from equations import DOMAINS, KERNELS, LINEAR, constant, number, setting
-from fredholm.domains import tiles
+from fredholm._common import tiles
 from fredholm.kernels import Abel, Gaussian, Hammerstein, Linear, Matern, Urysohn
 from fredholm.solvers import determinant
 from integral_oracles import with_parameters

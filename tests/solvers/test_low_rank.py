@@ -8,7 +8,7 @@ import torch
 import fredholm as fh
 from equations import planted
 from fredholm.kernels import Cauchy, Gaussian, Hammerstein, Matern
-from fredholm.ops import backend
+from fredholm.ops.dispatch import backend
 from fredholm.ops.integral.plans.low_rank import ENTRY_ERROR, low_rank_factor
 from oracles import assert_close
 

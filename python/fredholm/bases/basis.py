@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .._user_code import overrides
+from .._common.checks import check_counts
+from .._common.user_code import overrides
 from ..domains import Domain
-from ..domains.checks import check_counts
 from ..domains.grid import unit_grid
 
 MAX_AXES = 4

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._user_code import call_at_coordinates, call_on_copies
+from .._common.checks import check_count, check_real, holds
+from .._common.user_code import call_at_coordinates, call_on_copies
 from ..domains import Domain
-from ..domains.checks import check_count, check_real, holds
 from ..domains.domain import check_function, check_one_mesh
 from ..domains.stored import StoredFunctions
 from .basis import ValuedBasis

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._user_code import overrides
+from .._common.checks import check_count
+from .._common.user_code import overrides
 from ..domains import Domain
-from ..domains.checks import check_count
 from .basis import ValuedBasis
 
 # The recurrence starts from sin^m of the colatitude, which float64 must hold wherever it matters.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..domains.rules import POLYNOMIAL_RULES, cell_count
+from ..domains.axes.rules import POLYNOMIAL_RULES, cell_count
 from .basis import ProductBasis
 
 

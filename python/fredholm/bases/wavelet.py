@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..domains.constants import cached_constants
+from .._common.constants import cached_constants
 from .basis import ProductBasis
 
 RESOLUTION = 1 << 12  # cells per unit length in the table of a mother wavelet

@@ -1,9 +1,9 @@
 """Domains: points with quadrature weights, and what plain torch computes on them."""
 
+from .axes.node_count import quadrature_nodes
 from .batches import collate
 from .domain import Domain, integrate
 from .grid import Grid
-from .node_count import quadrature_nodes
 from .points import Points
 from .sharded import Sharded
 from .sphere import Sphere

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from .arrays import copied
+from .._common.arrays import copied
 from .domain import Domain
 from .points import Points, padded_stack
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .checks import Bounds, check_real, widened
+from .._common.checks import Bounds, check_real, widened
 from .rounding import Rounding
 
 ORDINARY_VOLUME = 1e12  # between it and its inverse, float32 has room for the weights

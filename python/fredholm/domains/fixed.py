@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._common.checks import is_exporting_to_onnx, working_dtype
+from .._common.constants import cached_constants
 from .._torch_private import register_pytree
-from .checks import is_exporting_to_onnx, working_dtype
-from .constants import cached_constants
 from .domain import Domain, Gather, Sums, box_key
 from .points import Points
 from .rounding import Rounding

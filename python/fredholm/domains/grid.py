@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .checks import Bounds, BoundsLike, check_bounds, check_counts
-from .derivatives import grid_derivative
+from .._common.checks import Bounds, BoundsLike, check_bounds, check_counts
+from .axes.derivatives import grid_derivative
+from .axes.interpolation import between_grids, grid_at_points
+from .axes.rules import check_nodes, check_rule, nodes_and_weights
+from .axes.stencils import Axis
 from .domain import ORDINARY_VOLUME, Domain, Gather, Sums, box_from_key
 from .fixed import FixedDomain
-from .interpolation import between_grids, grid_at_points
 from .rounding import Rounding, grid_rounding
-from .rules import check_nodes, check_rule, nodes_and_weights
-from .stencils import Axis
 
 _MAX_NODES = 1 << 32
 

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch_private import register_pytree
-from .arrays import copied, real_tensor
-from .cells import Cells, kept_cells, read_cells
-from .checks import (
+from .._common.arrays import copied, real_tensor
+from .._common.checks import (
     Bounds,
     BoundsLike,
     check_bounds,
@@ -21,13 +19,15 @@ from .checks import (
     widened,
     working_dtype,
 )
+from .._torch_private import register_pytree
 from .domain import Domain, Gather, Sums, box_from_key, box_key
 from .fitting.first_format import linear_fit
 from .fitting.stencils import differentiated, interpolated
-from .normals import mesh_normals
+from .meshes.cells import Cells, kept_cells, read_cells
+from .meshes.normals import mesh_normals
+from .meshes.volumes import mesh_weights
 from .rounding import Rounding, points_rounding
-from .samples import sample_weights
-from .volumes import mesh_weights
+from .samples.weights import sample_weights
 
 
 class Points(Domain):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import Bounds, holds
+from .._common.checks import Bounds, holds
 
 _SAMPLE = 1024
 _PROBES = 64

@@ -9,12 +9,12 @@ import torch
 from scipy import fft
 from torch import Tensor
 
+from .._common.arrays import on_host, real_tensor
+from .._common.checks import Bounds, check_counts
 from . import sphere_series
-from .arrays import on_host, real_tensor
-from .checks import Bounds, check_counts
+from .axes.rules import nodes_and_weights
 from .domain import Domain, Gather, Sums
 from .fixed import FixedDomain
-from .rules import nodes_and_weights
 
 _RULES = ("gauss", "clenshaw_curtis", "midpoint")
 _MOST = (1 << 12, 1 << 14)  # latitudes and longitudes

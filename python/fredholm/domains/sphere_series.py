@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._common.tiles import map_tiles
+from .axes.stencils import periodic_weights
 from .domain import Sums
 from .fitting.meshes import is_fixed
-from .stencils import periodic_weights
-from .tiles import map_tiles
 
 _NEGLIGIBLE = 1e-13
 _OFF_POLE = 1e-8  # where angles have derivatives, and the value is still the pole's

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .constants import isolated
+from .._common.constants import isolated
 from .domain import Domain, interpolate
 from .fitting.meshes import is_readable
 from .fitting.stencils import plain_gather

@@ -15,14 +15,14 @@ from neuralop.layers.skip_connections import Flattened1dConv, SoftGating
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._user_code import is_exactly
-from ..domains.checks import widened
-from ..domains.constants import cached_constants, isolated
+from .._common.checks import widened
+from .._common.constants import cached_constants, isolated
+from .._common.user_code import is_exactly
 from ..ops.activation import activate, recognized
-from ..ops.precision import requested_precision, without_autocast
+from ..ops.dispatch.precision import requested_precision, without_autocast
+from ..ops.dispatch.torch_state import is_eager
 from ..ops.spectral.block import Block, block
 from ..ops.spectral.layer import layer
-from ..ops.torch_state import is_eager
 from .accelerated_conv import AcceleratedSpectralConv
 from .accelerated_mlp import (
     AcceleratedChannelMLP,

@@ -13,13 +13,13 @@ from neuralop.layers.neighbor_search import NeighborSearch, native_neighbor_sear
 from torch import Tensor
 from torch.nn import functional
 
-from .._user_code import call_on_copies, is_exactly
-from ..domains.checks import check_parameter, holds_without_waiting, widened
-from ..domains.tiles import tiles
+from .._common.checks import check_parameter, holds_without_waiting, widened
+from .._common.tiles import tiles
+from .._common.user_code import call_on_copies, is_exactly
+from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, mlp_sum
 from ..ops.integral.pairs import Pairs
-from ..ops.integral.search import search_with_rim
-from ..ops.precision import requested_precision, without_autocast
+from ..ops.integral.search.radius import search_with_rim
 
 
 def _layers(net: Any) -> Layers | None:

@@ -10,11 +10,11 @@ import torch
 from neuralop.layers.channel_mlp import ChannelMLP
 from torch import Tensor, nn
 
-from .._user_code import is_exactly
-from ..domains.checks import widened
-from ..domains.constants import isolated
+from .._common.checks import widened
+from .._common.constants import isolated
+from .._common.user_code import is_exactly
 from ..ops.activation import recognized
-from ..ops.precision import requested_precision
+from ..ops.dispatch.precision import requested_precision
 from ..ops.spectral.mlp import mlp
 from .small_copies import (
     REFUSALS,

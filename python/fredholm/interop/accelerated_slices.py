@@ -12,14 +12,14 @@ from physicsnemo.nn.module.physics_attention import (
 )
 from torch import Tensor, nn
 
-from .._user_code import is_exactly, overrides
-from ..domains.checks import widened
-from ..domains.constants import isolated
+from .._common.checks import widened
+from .._common.constants import isolated
+from .._common.user_code import is_exactly, overrides
 from ..nn.slice_attention import slice_matrix
-from ..ops import paths
 from ..ops.channels import mapped
+from ..ops.dispatch import paths
+from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.partition.slices import pool, spread
-from ..ops.precision import requested_precision, without_autocast
 from ..ops.recomputation import recomputing, transient
 
 __all__ = ["AcceleratedPhysicsAttention", "PhysicsAttentionBase", "obstacle"]

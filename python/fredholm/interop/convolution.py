@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._common.checks import check_counts, widened
 from ..bases.trigonometric import spectrum_key
-from ..domains.checks import check_counts, widened
 from ..domains.grid import unit_grid
 from ..nn.inputs import check_input
 from ..ops.spectral.mix import mix

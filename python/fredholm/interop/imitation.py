@@ -16,8 +16,8 @@ from neuralop.layers.spectral_convolution import SpectralConv, get_contract_fun
 from tltorch.factorized_tensors import CPTensor, DenseTensor, TTTensor, TuckerTensor
 from torch import Tensor
 
-from .._user_code import is_exactly
-from ..domains.constants import isolated
+from .._common.constants import isolated
+from .._common.user_code import is_exactly
 from .convolution import Expansion, analysed, expansion, kept_modes, mixed_densely
 from .small_copies import REFUSALS, agree, comparing, small_copy, warn_of_difference
 

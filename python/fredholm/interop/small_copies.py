@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch_private import stores
-from ..ops import paths
+from ..ops.dispatch import paths
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._nested import with_each
-from .._user_code import current
+from .._common.checks import check_count, check_counts
+from .._common.nested import with_each
+from .._common.user_code import current
 from ..bases.basis import MAX_AXES
-from ..domains.checks import check_count, check_counts
 from ..domains.grid import unit_grid
 from ..ops.resampling import resample
 from .convolution import (

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._user_code import call_on_copies, current
-from ..domains.checks import check_real, holds, holds_without_waiting
+from .._common.checks import check_real, holds, holds_without_waiting
+from .._common.user_code import call_on_copies, current
 from .attention import Attention
 from .description import Description
 from .kernel import Kernel, check_kernel

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from .._user_code import overrides
-from ..domains.checks import check_count
+from .._common.checks import check_count
+from .._common.user_code import overrides
 from .description import Description, Softmax
 from .kernel import Kernel
 

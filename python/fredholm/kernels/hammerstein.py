@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._user_code import call_on_copies
-from ..domains.checks import in_precision
+from .._common.checks import in_precision
+from .._common.user_code import call_on_copies
 from .description import Description
 from .kernel import Kernel, check_callable, check_kernel
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._user_code import is_exactly
-from ..domains.checks import check_parameter, in_precision
+from .._common.checks import check_parameter, in_precision
+from .._common.user_code import is_exactly
 from .description import Description
 
 INPUTS = ("x", "y", "u_x", "u_y")

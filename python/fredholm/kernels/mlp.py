@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._user_code import is_exactly
+from .._common.user_code import is_exactly
 from .description import Description, Network
 from .kernel import INPUTS, Kernel, concatenated
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..domains.checks import check_positive, check_real, holds, holds_without_waiting
+from .._common.checks import check_positive, check_real, holds, holds_without_waiting
 from .description import Description, Profile
 from .kernel import Kernel
 from .profiles import profile

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._user_code import call_on_copies
-from ..domains.checks import check_positive, check_real
+from .._common.checks import check_positive, check_real
+from .._common.user_code import call_on_copies
 from .description import Description, Ridges
 from .kernel import Kernel, with_features
 

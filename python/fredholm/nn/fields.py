@@ -5,9 +5,9 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from .._user_code import call_at_coordinates, call_on_copies
+from .._common.checks import working_dtype
+from .._common.user_code import call_at_coordinates, call_on_copies
 from ..domains import Domain
-from ..domains.checks import working_dtype
 from ..ops.modules import widened_module
 
 

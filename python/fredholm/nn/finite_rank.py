@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._common.checks import check_count, widened
 from ..bases import Basis
 from ..domains import Domain
-from ..domains.checks import check_count, widened
 from ..domains.domain import check_query
-from ..ops.precision import requested_precision
+from ..ops.dispatch.precision import requested_precision
 from ..ops.spectral import analysis
 from ..ops.spectral.groups import groups_of, has_convolution
 from ..ops.spectral.sampling import grid_spec

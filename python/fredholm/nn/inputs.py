@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._common.checks import check_count, check_parameter, check_real
 from .._torch_private import uncompiled
 from ..domains import Domain
-from ..domains.checks import check_count, check_parameter, check_real
 
 
 def check_input(u: Tensor, channels: int, parameter: Tensor, name: str = "u") -> None:

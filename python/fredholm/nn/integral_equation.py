@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._common.checks import check_count, real_part
 from ..domains import Domain
-from ..domains.checks import check_count, real_part
 from ..kernels.kernel import Kernel
 from ..solvers import Solution, solve
 from ..solvers.options import Options

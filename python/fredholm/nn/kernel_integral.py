@@ -2,11 +2,11 @@
 
 from torch import Tensor, nn
 
+from .._common.checks import check_count, check_flag, check_positive, real_part
 from ..domains import Domain
-from ..domains.checks import check_count, check_flag, check_positive, real_part
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral import Neighbors, kernel_integral
-from ..ops.integral.dispatch import check_causal, checked_tolerance
+from ..ops.integral.entry import check_causal, checked_tolerance
 from ..ops.resampling import resample
 from .inputs import check_input, required_domain
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from .._user_code import is_exactly
+from .._common.checks import check_parameter, widened, working_dtype
+from .._common.user_code import is_exactly
 from ..domains import Domain
-from ..domains.checks import check_parameter, widened, working_dtype
-from ..ops.precision import requested_precision
+from ..ops.dispatch.precision import requested_precision
 from ..ops.spectral.mlp import mlp
 from .inputs import first_parameter
 

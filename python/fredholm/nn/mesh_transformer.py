@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._user_code import is_exactly
+from .._common.checks import check_count, check_flag, check_parameter, widened
+from .._common.user_code import is_exactly
 from ..domains import Domain
-from ..domains.checks import check_count, check_flag, check_parameter, widened
 from ..domains.domain import check_function, check_query
 from ..ops.channels import normalised
+from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.partition.block import is_fused, slice_block
-from ..ops.precision import requested_precision, without_autocast
 from ..ops.recomputation import recomputing, transient
 from ..ops.resampling import resample
 from ..ops.spectral.layer import layer

@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
+from .._common.checks import check_count, check_flag
 from ..bases import Basis
 from ..domains import Domain
-from ..domains.checks import check_count, check_flag
 from ..ops.spectral.analysis import check_basis, checked_domain
 from .finite_rank import FiniteRank
 from .inputs import check_input

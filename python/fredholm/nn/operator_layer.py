@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._user_code import is_exactly
+from .._common.checks import check_parameter, check_real, widened
+from .._common.user_code import is_exactly
 from ..domains import Domain
-from ..domains.checks import check_parameter, check_real, widened
 from ..domains.domain import check_function, check_query
 from ..ops.activation import activate, activation_code
-from ..ops.precision import requested_precision
+from ..ops.dispatch.precision import requested_precision
 from ..ops.resampling import resample
 from ..ops.spectral.analysis import checked_domain
 from ..ops.spectral.layer import layer

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .._common.checks import check_count, widened
 from ..domains import Domain
-from ..domains.checks import check_count, widened
 from ..domains.domain import check_function, check_query
 from ..ops.channels import mapped
+from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.partition.slices import pool, spread
 from ..ops.partition.tokens import TokenAttention
-from ..ops.precision import requested_precision, without_autocast
 from ..ops.recomputation import recomputing, transient
 from ..ops.resampling import resample
 from .inputs import check_input, required_domain

@@ -1,11 +1,11 @@
 """The ops: checks, registration with torch, native calls and plain-torch twins."""
 
 from .calculus import divergence, gradient, laplacian
+from .dispatch.paths import force_path, record_paths
 from .gavurin import gavurin_integral
 from .integral import Neighbors, find_neighbors, kernel_integral
 from .norms import Holder, Sobolev, norm
 from .partition import blend, distances, epsilon_net, leray_schauder, partition_of_unity
-from .paths import force_path, record_paths
 from .resampling import resample
 from .spectral import analyze, synthesize
 

@@ -6,7 +6,7 @@ It keeps state and has no derivative, so it is not registered with torch.
 import torch
 from torch import Tensor
 
-from . import backend, paths, trial
+from .dispatch import backend, paths, trial
 
 _DEPTH = 8  # Anderson::kDepth
 _LONGEST_FOR_A_WARP = 1 << 12

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from .._common.checks import check_real, widened
 from ..domains import Domain
-from ..domains.checks import check_real, widened
 from ..domains.domain import Sums, check_domain, check_function
 from ..domains.fitting.polynomials import Exponents, multi_indices
+from .dispatch.torch_state import outside_graph
 from .stencil import stencil
-from .torch_state import outside_graph
 
 
 def gradient(u: Tensor, domain: Domain) -> Tensor:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import backend
-from .choice import Choice
+from .dispatch import backend
+from .dispatch.choice import Choice
+from .dispatch.precision import check_precision
+from .dispatch.probe import Probe, fitting
+from .dispatch.registration import Needs, Op, Shape, define, expect
 from .pointwise import weight_gradient
-from .precision import check_precision
-from .probe import Probe, fitting
 from .products import factor_dtype, product
-from .registration import Needs, Op, Shape, define, expect
 
 EPSILON = 1e-5  # as in torch's LayerNorm
 

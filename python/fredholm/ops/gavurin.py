@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from .._common.checks import check_real, widened
 from ..domains import Domain, Grid
-from ..domains.checks import check_real, widened
 from ..domains.domain import check_domain, check_one_mesh
 
 _GAUSS = Grid(8, rule="gauss")

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._common.checks import widened
+from .._common.user_code import call_on_copies
 from .._torch_private import stores
-from .._user_code import call_on_copies
-from ..domains.checks import widened
 from .activation import recognized
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -7,11 +7,11 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from .._common.checks import check_count, widened
+from .._common.tiles import exact_distances, tiles
 from ..domains import Domain, Sharded
-from ..domains.checks import check_count, widened
 from ..domains.collectives import joined_norms
 from ..domains.domain import check_function, rescaled
-from ..domains.tiles import exact_distances, tiles
 from .calculus import derivatives
 from .integral.sides import extreme_volume
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._torch_private import keeps_graph, version
-from .precision import without_autocast
-from .torch_state import is_eager
+from .dispatch.precision import without_autocast
+from .dispatch.torch_state import is_eager
 
 
 class _Kept:

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
+from .._common.checks import holds
 from .._torch_private import is_in_dual_level
 from ..domains import Domain
-from ..domains.checks import holds
 from ..domains.domain import check_function, check_query, interpolate
+from .dispatch.torch_state import outside_graph
 from .stencil import stencil
-from .torch_state import outside_graph
 
 
 def resample(u: Tensor, domain: Domain, query: Domain) -> Tensor:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.tiles import tiles
 from ..domains.fitting.stencils import plain_gather
-from ..domains.tiles import tiles
-from . import backend, probe
-from .choice import Choice
-from .probe import Probe
-from .registration import Op, Shape, define, expect
+from .dispatch import backend, probe
+from .dispatch.choice import Choice
+from .dispatch.probe import Probe
+from .dispatch.registration import Op, Shape, define, expect
 
 
 def _check(indices: Tensor, weights: Tensor) -> None:

@@ -7,8 +7,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from ..domains import Domain
-from ..domains.checks import (
+from .._common.checks import (
     check_count,
     check_flag,
     check_positive,
@@ -16,16 +15,17 @@ from ..domains.checks import (
     widened,
     working_dtype,
 )
+from ..domains import Domain
 from ..domains.domain import check_domain, check_function
 from ..kernels.kernel import Kernel, check_kernel
+from ..ops.dispatch.precision import full_precision
 from ..ops.integral.causal import CausalOrder
 from ..ops.integral.dense import jacobian
-from ..ops.integral.dispatch import check_causal
+from ..ops.integral.entry import check_causal
 from ..ops.integral.geometry import Reach
 from ..ops.integral.plans.base import Plan
 from ..ops.integral.select import prepare
 from ..ops.modules import pinned
-from ..ops.precision import full_precision
 from .direct import by_matrix
 from .marching import BLOCK
 from .operator import MOST_DENSE, IntegralOperator

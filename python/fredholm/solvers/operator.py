@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..ops.dispatch.torch_state import pushed_forward
 from ..ops.integral.dense import pointwise_slopes, row_shape
 from ..ops.integral.plans.base import ForwardMode, Plan
 from ..ops.integral.select import select_repeated
-from ..ops.torch_state import pushed_forward
 
 Map = Callable[[Tensor], Tensor]
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..domains.checks import check_count, check_flag, check_positive
+from .._common.checks import check_count, check_flag, check_positive
 from ..kernels.kernel import Kernel, check_kernel
-from ..ops.integral.dispatch import check_causal
+from ..ops.integral.entry import check_causal
 from ..ops.integral.geometry import Reach
 
 METHODS = ("auto", "direct", "gmres", "picard", "anderson", "newton", "marching")

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._torch_private import has_imported_compiler
-from ..ops.precision import full_precision
-from ..ops.torch_state import is_transformed
+from ..ops.dispatch.precision import full_precision
+from ..ops.dispatch.torch_state import is_transformed
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._common.checks import real_part, widened
 from ..domains import Domain
-from ..domains.checks import real_part, widened
 from ..domains.domain import check_function, check_query
 from ..kernels.kernel import Kernel
 from ..kernels.on_parts import joined_parts, split_parts
+from ..ops.dispatch.precision import full_precision
 from ..ops.integral import Neighbors
 from ..ops.integral.geometry import Reach, Tolerance
 from ..ops.integral.select import prepare, select_fast
 from ..ops.modules import snapshot
-from ..ops.precision import full_precision
 from ..ops.resampling import resample
 from .adjoint import with_gradient
 from .failure import ConvergenceError

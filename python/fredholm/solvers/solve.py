@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._common.checks import real_part, widened
 from ..domains import Domain
-from ..domains.checks import real_part, widened
 from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
 from ..kernels.on_parts import OnParts, joined_parts, split_parts
 from ..ops.activation import recognized
+from ..ops.dispatch.precision import full_precision
 from ..ops.integral.geometry import Tolerance
 from ..ops.integral.plans.base import Plan
 from ..ops.integral.select import prepare, select_fast
 from ..ops.modules import snapshot
-from ..ops.precision import full_precision
 from .adjoint import with_gradient
 from .failure import ConvergenceError
 from .methods import iterate, summation_error

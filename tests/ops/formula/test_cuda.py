@@ -25,7 +25,7 @@ from formula_programs import (
     source,
     with_gradients,
 )
-from fredholm.ops import trial
+from fredholm.ops.dispatch import trial
 from fredholm.ops.formula import cuda, cuda_source
 from fredholm.ops.formula.cuda_layout import length_class
 from fredholm.ops.formula.graph import ONE, OPERATIONS, ZERO, apply, exactly, select, total

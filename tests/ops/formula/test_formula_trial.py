@@ -17,7 +17,7 @@ from formula_programs import (
     rows,
     source,
 )
-from fredholm.ops import probe, trial
+from fredholm.ops.dispatch import probe, trial
 from fredholm.ops.formula import cuda
 from fredholm.ops.formula.graph import apply
 from fredholm.ops.formula.op import formula

@@ -12,7 +12,7 @@ import torch
 
 import real_nvrtc
 from formula_programs import KERNELS, MIXED, NUMBERS, program, query, rows, source, with_gradients
-from fredholm.ops import backend
+from fredholm.ops.dispatch import backend
 from fredholm.ops.formula import cuda
 from fredholm.ops.formula.cuda import card_at
 from fredholm.ops.formula.cuda_source import FINISH, OPERAND_COUNTS, OPTIONS, SUM

@@ -102,6 +102,6 @@ def test_many_tiles_give_the_same_as_one(singular, monkeypatch):
     kernel = Abel(kernel) if singular else kernel
     u = torch.randn(2, 2, 40, dtype=torch.float64, requires_grad=True)
     expected = results()
-    monkeypatch.setattr("fredholm.domains.tiles._TILE_ENTRIES", 10000)
+    monkeypatch.setattr("fredholm._common.tiles._TILE_ENTRIES", 10000)
     for pair in zip(results(), expected, strict=True):
         assert_close(*pair)

@@ -93,7 +93,7 @@ def assert_no_twin(name, taken):
 @pytest.mark.parametrize("options", [PAIRS[0], PAIRS[-1]], ids=["all", "causal_graph"])
 @pytest.mark.parametrize("name", CASES)
 def test_three_orders_in_reverse(name, options, monkeypatch):
-    monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", 20000)
+    monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", 20000)
     ours, oracle, tensors = setting(name, options)
     with fh.record_paths() as taken:
         found = derivatives(ours, tensors, orders=3)
@@ -163,7 +163,7 @@ def test_a_loss_on_slopes_stores_nothing_per_pair(kernel):
 
 @pytest.mark.parametrize("activation", [nn.GELU, nn.Softplus], ids=["fused", "tiled"])
 def test_a_networks_second_derivatives_take_memory_linear_in_the_points(activation, monkeypatch):
-    monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", 1 << 18)
+    monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", 1 << 18)
     kernel = fh.kernels.MLP(sequential([5, 32, 32, 1], activation), ("x", "y", "u_y"))
     small, large = (megabytes_of_a_loss_on_slopes(kernel, n) for n in (128, 256))
     assert large < 2.2 * small and large < 30

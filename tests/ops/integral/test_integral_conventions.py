@@ -294,7 +294,7 @@ FORMS = {
 @pytest.mark.parametrize("path", ["formula", "tiled"])
 def test_callables_with_gradients_for_their_closures(path, form, meshes, options, monkeypatch):
     monkeypatch.setattr(select, "has_back_end", lambda like: path == "formula")
-    monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", 100)
+    monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", 100)
     kernel_of, integrand = FORMS[form]
     taken = check_integral(
         lambda a: kernel_of(a.exp()),
@@ -350,7 +350,7 @@ def test_attention_converges_to_its_closed_form():
 @every_pair_set
 @pytest.mark.parametrize("path", [None, "reference"])
 def test_attention_matches_its_formula(options, path, monkeypatch):
-    monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", 100)
+    monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", 100)
     kernel = Attention(3, 4, key_channels=6, heads=2).double()
     u, y, w = (
         torch.rand(shape).double().requires_grad_() for shape in ((2, 3, 20), (2, 20, 2), (20,))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fredholm as fh
-from fredholm.ops import backend
+from fredholm.ops.dispatch import backend
 from fredholm.ops.integral import fused_mlp
 from fredholm.ops.integral.network import network
 from integral_oracles import PAIRS, check_mlp, sequential
@@ -78,7 +78,7 @@ def test_a_diagonal_broadcasts(channels, outputs):
 @pytest.mark.parametrize("options", PAIRS, ids=str)
 @pytest.mark.parametrize("output", OUTPUTS)
 def test_twin(output, options, monkeypatch):
-    monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", 2000)
+    monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", 2000)
     with fh.force_path("reference"):
         for hidden, inputs in (([5], INPUTS), ([4, 6], ("x", "y"))):
             assert check_mlp(hidden, inputs, output, torch.float64, "cpu", **options) == {

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fredholm as fh
-from fredholm.ops import backend
+from fredholm.ops.dispatch import backend
 from integral_oracles import PAIRS, RADIAL, check_radial
 from oracles import assert_close
 
@@ -42,7 +42,7 @@ def test_tile_edges_meshes_and_pairs(device, dtype, name, sizes, meshes, options
 @pytest.mark.parametrize("options", PAIRS, ids=str)
 @pytest.mark.parametrize("name", RADIAL)
 def test_twin(name, options, monkeypatch):
-    monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", 200)
+    monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", 200)
     with fh.force_path("reference"):
         assert check_radial(name, torch.float64, "cpu", meshes="y", **options) == {"reference"}
 

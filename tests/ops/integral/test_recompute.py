@@ -19,7 +19,7 @@ X = GRID.points
 
 @pytest.fixture(autouse=True)
 def _many_tiles(monkeypatch):
-    monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", 250)
+    monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", 250)
     monkeypatch.setattr(select, "has_back_end", lambda like: False)
 
 

@@ -67,7 +67,7 @@ def assert_as_on_the_cpu(kernel, u, domain, **options):
 @pytest.mark.parametrize("layout", ["grid", "points", "meshes"])
 @pytest.mark.parametrize("name", CASES)
 def test_pairs_that_are_left_out_reach_no_result(name, layout, radius, entries, monkeypatch):
-    monkeypatch.setattr(fh.domains.tiles, "_TILE_ENTRIES", entries)
+    monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", entries)
     make, causal = CASES[name]
     u, domain = torch.rand(2, 2, 13).double() + 1, fh.Grid(13, rule="gauss")
     if layout != "grid":

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fredholm as fh
-from fredholm.ops import backend
+from fredholm.ops.dispatch import backend
 from fredholm.ops.partition.block import slice_block
 from oracles import assert_close, assert_matches
 from slice_oracles import block as oracle

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import fredholm as fh
 import partition_oracles
+from fredholm._common import tiles
 from fredholm.bench.timing import peak_megabytes
-from fredholm.domains import tiles
 from oracles import assert_close, assert_matches, random_points
 from partition_oracles import bumps
 
@@ -48,8 +48,8 @@ def test_many_tiles_at_each_thread_count(sizes, p, threads):
 
 @pytest.mark.parametrize("p", [1, 2, math.inf])
 def test_cuda_kernels_on_long_sums_in_any_thread_order(p, emulated_module, monkeypatch):
-    monkeypatch.setattr(fh.ops.backend, "module", emulated_module)
-    monkeypatch.setattr(fh.ops.backend, "instruction_set", "cuda")
+    monkeypatch.setattr(fh.ops.dispatch.backend, "module", emulated_module)
+    monkeypatch.setattr(fh.ops.dispatch.backend, "instruction_set", "cuda")
     for batch, n in ((6, 4500), (290, 40)):
         inputs = [torch.randn(batch, 1, n), torch.randn(5, 1, n), torch.rand(n) + 0.1]
         results = []

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fredholm as fh
-from fredholm.domains import constants
+from fredholm._common import constants
 from fredholm.kernels import MLP, Cauchy, Gaussian, Laplace, Linear, Matern, Urysohn, Wendland
 from fredholm.ops.summation import fast as fast_module
 from fredholm.ops.summation import layout, tree

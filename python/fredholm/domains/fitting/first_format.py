@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..tiles import exact_distances, map_tiles
+from ..._common.tiles import exact_distances, map_tiles
 
 if TYPE_CHECKING:
     from ..points import Points

@@ -17,9 +17,9 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._common.constants import isolated
 from ..._torch_private import is_in_torch_func, version
-from ..cells import Cells
-from ..constants import isolated
+from ..meshes.cells import Cells
 from .neighbours import Sites
 from .patches import Patches, patches_of, width_of
 from .polynomials import Shape

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from scipy import sparse, spatial
 
-from ..cells import Cells
+from ..meshes.cells import Cells
 
 Array = Any
 MISSING = -1

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tiles import tiles
+from ..._common.tiles import tiles
 from .dimension import dimension_of
 from .neighbours import MISSING, Array, Sites, padded, unit
 from .polynomials import Fit, Shape, whitening

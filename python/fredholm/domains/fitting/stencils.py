@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
+from ..._common.tiles import map_tiles, tiles
 from ..domain import Domain, Gather, Sums
-from ..tiles import map_tiles, tiles
 from .meshes import is_fixed, is_readable, kept_for, nearest, patches, without_modes
 from .patches import Patches
 from .polynomials import Fit, terms_at

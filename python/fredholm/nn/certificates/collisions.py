@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...domains.tiles import exact_distances
+from ..._common.tiles import exact_distances
 from ...solvers.newton import newton
 from ...solvers.operator import Operator
 from ...solvers.progress import Progress

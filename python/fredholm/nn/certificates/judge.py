@@ -5,9 +5,9 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
+from ..._common.checks import check_positive, working_dtype
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import check_positive, working_dtype
 from ...domains.domain import check_domain, check_one_mesh
 from ...ops import norm
 from ...ops.activation import activate

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ..._user_code import is_exactly
+from ..._common.user_code import is_exactly
 from ...domains import Domain
 from ...kernels.kernel import Kernel
 from ...ops.modules import pinned, snapshot

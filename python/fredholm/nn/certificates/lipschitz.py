@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ... import kernels
-from ..._user_code import call_at_coordinates
+from ..._common.tiles import tiles
+from ..._common.user_code import call_at_coordinates
 from ...domains import Domain
-from ...domains.tiles import tiles
 from ...kernels.description import Description, Network, Ridges
 from ...kernels.kernel import Kernel
 from ...ops import kernel_integral

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._common.checks import widened
+from ..._common.user_code import has_hooks, is_exactly
 from ..._torch_private import uncompiled
-from ..._user_code import has_hooks, is_exactly
-from ...domains.checks import widened
 from ...ops.activation import recognized
 
 _STEEPEST = {"gelu": 1.13, "gelu_tanh": 1.13, "silu": 1.1, "sigmoid": 0.25}

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._user_code import is_exactly
+from ..._common.user_code import is_exactly
 from ...domains import Domain
 from ...ops.activation import recognized
 from ..kernel_integral import KernelIntegral

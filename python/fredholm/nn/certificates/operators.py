@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import is_exactly
+from ..._common.user_code import is_exactly
 from ...domains import Domain
 from ...ops.activation import recognized
 from ...ops.integral.geometry import Geometry, Reach, geometry_of

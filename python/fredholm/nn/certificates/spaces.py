@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..._common.tiles import tiles
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.tiles import tiles
 from ...ops.spectral.modes import Modes
 
 Map = Callable[[Tensor], Tensor]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import call_on_copies, is_exactly
+from ..._common.user_code import call_on_copies, is_exactly
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.domain import check_function

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...domains.checks import check_positive
+from ..._common.checks import check_positive
 
 NAMES = ("identity", "leaky_relu", "smooth_leaky_relu")
 

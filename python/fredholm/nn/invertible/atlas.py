@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._common.checks import check_count, widened
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import check_count, widened
 from ...domains.domain import check_function, check_one_mesh
 from ...domains.stored import DomainKeeper, take_domain
 from ...ops import epsilon_net

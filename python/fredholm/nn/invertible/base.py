@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import is_exactly, overrides
+from ..._common.checks import check_parameter, check_real, checked_finite, holds, widened
+from ..._common.user_code import is_exactly, overrides
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import check_parameter, check_real, checked_finite, holds, widened
 from ...domains.domain import check_function
 from ...ops import norm
-from ...ops.precision import full_precision
+from ...ops.dispatch.precision import full_precision
 from ..certificates import Certificate, certify
 
 Pushed = tuple[Tensor, Tensor | None]

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...domains.checks import check_positive
-from ...ops.torch_state import is_eager
+from ..._common.checks import check_positive
+from ...ops.dispatch.torch_state import is_eager
 from ...solvers.direct import by_matrix
 
 Result = TypeVar("Result")

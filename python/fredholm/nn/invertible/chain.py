@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...bases import Basis
 from ...domains import Domain
-from ...ops.torch_state import is_eager
+from ...ops.dispatch.torch_state import is_eager
 from ..certificates.certificate import Certificate, composed, unknown
 from ..certificates.operators import certifies_itself
 from .base import Invertible, Pushed

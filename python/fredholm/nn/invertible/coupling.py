@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._common.checks import check_positive, check_real
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import check_positive, check_real
 from ...domains.stored import whole_numbers
 from ...ops.modules import widened_module
 from ...ops.spectral.analysis import check_basis

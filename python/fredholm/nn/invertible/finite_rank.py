@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import current
+from ..._common.checks import check_count, working_dtype
+from ..._common.user_code import current
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import check_count, working_dtype
 from ...domains.domain import check_domain, check_one_mesh
+from ...ops.dispatch.precision import full_precision
 from ...ops.pointwise import linear
-from ...ops.precision import full_precision
 from ...ops.spectral.layer import layer
 from ...ops.spectral.modes import Modes
 from ...ops.spectral.sampling import grid_spec

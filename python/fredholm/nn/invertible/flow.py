@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._common.checks import check_count, check_parameter, checked_finite, widened
 from ...bases import Basis, Cosine
 from ...domains import Domain, Grid
-from ...domains.checks import check_count, check_parameter, checked_finite, widened
 from ...domains.domain import check_domain
 from ...domains.grid import unit_grid
-from ...ops.precision import full_precision
+from ...ops.dispatch.precision import full_precision
 from ...ops.spectral import analysis
 from ...ops.spectral.modes import Modes, degrees
 from .base import Invertible

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ...domains.checks import check_positive, widened
+from ..._common.checks import check_positive, widened
 
 _MOST_COEFFICIENTS = 4096
 

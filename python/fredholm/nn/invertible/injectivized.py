@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import call_on_copies
+from ..._common.checks import check_positive
+from ..._common.constants import cached_constants
+from ..._common.user_code import call_on_copies
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import check_positive
-from ...domains.constants import cached_constants
 from ...domains.domain import check_function
 from ...ops.modules import widened_module
 from ...ops.spectral.analysis import check_basis

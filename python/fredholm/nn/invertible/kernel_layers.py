@@ -6,9 +6,9 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import current
+from ..._common.checks import check_count, check_positive, check_real, widened
+from ..._common.user_code import current
 from ...domains import Domain
-from ...domains.checks import check_count, check_positive, check_real, widened
 from ...kernels.kernel import Kernel, check_kernel
 from ...kernels.scaled import Scaled
 from ...ops import kernel_integral

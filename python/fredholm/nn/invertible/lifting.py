@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import current
+from ..._common.checks import check_count, widened
+from ..._common.user_code import current
 from ...domains import Domain
-from ...domains.checks import check_count, widened
 from ...ops.pointwise import linear
 from ..certificates.certificate import Certificate, proved
 from .base import Invertible, Pushed

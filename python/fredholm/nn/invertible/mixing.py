@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import current
+from ..._common.checks import widened
+from ..._common.user_code import current
 from ...bases import Basis
-from ...domains.checks import widened
 from ...ops.pointwise import linear
 from ...ops.spectral.groups import Groups, groups_of
 from ..finite_rank import check_parameter_count, checked_coupling, checked_rank

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import current
+from ..._common.checks import widened
+from ..._common.user_code import current
 from ...domains import Domain
-from ...domains.checks import widened
 from ...ops.pointwise import linear
 from ...ops.spectral.layer import layer
 from ..fields import field

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import current
+from ..._common.checks import widened
+from ..._common.user_code import current
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import widened
 from ..certificates.certificate import Certificate, proved
 from .base import Invertible, Pushed
 from .finite_rank import BijectiveFiniteRank

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from ..._torch_private import forward_hooks, version
 from ...domains import Domain
+from ...ops.dispatch.precision import full_precision
 from ...ops.graphs import leaves_beside
 from ...ops.modules import snapshot
-from ...ops.precision import full_precision
 from ..certificates.spaces import noise
 from .base import Pushed
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ..._user_code import is_exactly
+from ..._common.tiles import tiles
+from ..._common.user_code import is_exactly
 from ...domains import Domain
-from ...domains.tiles import tiles
 from ...ops.integral.dense import OrdinaryTensors, jacobian
 from ...ops.integral.geometry import Reach
 from ...ops.integral.plans.base import Plan

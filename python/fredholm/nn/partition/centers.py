@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ..._common.checks import check_count, check_positive, checked_finite, widened
 from ...domains import Domain
-from ...domains.checks import check_count, check_positive, checked_finite, widened
 from ...domains.domain import check_one_mesh
 from ...ops.norms import Norm
 from ...ops.partition import distances, epsilon_net

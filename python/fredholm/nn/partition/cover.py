@@ -3,13 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..._user_code import current
+from ..._common.checks import check_parameter, check_real, widened
+from ..._common.user_code import current
 from ...domains import Domain
-from ...domains.checks import (
-    check_parameter,
-    check_real,
-    widened,
-)
 from ...domains.stored import decoded, encoded
 from ...ops.norms import Holder, Norm, Sobolev, order_and_exponent
 from ...ops.partition import distances

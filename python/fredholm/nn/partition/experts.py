@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from ..._common.checks import check_real
 from ...domains import Domain
-from ...domains.checks import check_real
 from ...domains.domain import check_domain
 from ..inputs import takes_domain
 from .cover import Cover, active_pairs, sum_shares

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..._common.checks import widened
 from ...domains import Domain
-from ...domains.checks import widened
 from .functions import Functions
 from .resizable import Resizable
 

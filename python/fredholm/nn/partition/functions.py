@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._user_code import current
+from ..._common.checks import widened
+from ..._common.user_code import current
 from ...domains import Domain
-from ...domains.checks import widened
 from ...domains.domain import check_query
 from ...domains.stored import DomainKeeper, take_domain
 from ...ops.resampling import moved

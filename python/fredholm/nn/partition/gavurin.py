@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._common.checks import check_count, widened, working_dtype
 from ...domains import Domain, Grid, Points
-from ...domains.checks import check_count, widened, working_dtype
 from ...ops import blend, gavurin_integral
 from ...ops.norms import Norm
 from .base import ExpandingModel

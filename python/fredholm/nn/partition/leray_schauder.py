@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._common.checks import check_count, check_real, widened, working_dtype
 from ...domains import Domain
-from ...domains.checks import check_count, check_real, widened, working_dtype
 from ...ops import blend
 from ...ops.norms import Norm
 from .base import ExpandingModel

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._common.checks import check_count, working_dtype
 from ...domains import Domain
-from ...domains.checks import check_count, working_dtype
 from ...ops.norms import Norm
 from ...ops.partition.unity import Radius
 from .base import PartitionModel

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from ...domains.checks import check_count
+from ..._common.checks import check_count
 
 _GROUP = 4  # coordinates per token
 

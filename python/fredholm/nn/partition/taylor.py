@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._user_code import call_on_copies
+from ..._common.checks import check_count, check_positive, checked_finite, widened, working_dtype
+from ..._common.user_code import call_on_copies
 from ...domains import Domain
-from ...domains.checks import check_count, check_positive, checked_finite, widened, working_dtype
 from ...domains.domain import check_one_mesh
 from ...ops import distances
+from ...ops.dispatch.precision import full_precision
 from ...ops.norms import Norm
 from ...ops.partition.metric import check_vectors
-from ...ops.precision import full_precision
 from ..inputs import takes_domain
 from .base import ExpandingModel
 from .centers import choose_centers, default_count

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import kernels
+from ..._common.checks import widened
 from ...domains import Domain, integrate
-from ...domains.checks import widened
 from ...ops import kernel_integral
 from ...ops.resampling import moved
 from ..inputs import first_parameter

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._common.checks import check_count, working_dtype
 from ...domains import Domain
-from ...domains.checks import check_count, working_dtype
 from ...ops.norms import Norm
 from .centers import check_examples, choose_centers, default_count
 from .mixture import ExpertModel

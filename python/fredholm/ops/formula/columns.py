@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..torch_state import may_vary
+from ..dispatch.torch_state import may_vary
 from .graph import Node, constant, leaf
 from .scalars import Complex
 

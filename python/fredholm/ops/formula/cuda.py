@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backend
+from ..dispatch import backend
 from ..integral.blocks import Blocks
 from ..integral.pairs import Pairs
 from .cuda_layout import (

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import backend
-from ..choice import Choice
+from ..dispatch import backend
+from ..dispatch.choice import Choice
+from ..dispatch.registration import Op, Shape, define, expect
+from ..dispatch.torch_state import may_vary
 from ..integral.blocks import NO_BLOCKS, Blocks
 from ..integral.pairs import Pairs
-from ..integral.search import reverse_graph
-from ..registration import Needs, Op, Shape, Tangents, define, expect
-from ..torch_state import may_vary
+from ..integral.search.radius import reverse_graph
 from . import cuda
 from .probe import PROBE
 from .program import Row, exchanged, parsed, query_gradient, source_gradient, tangent
@@ -102,7 +102,7 @@ def _followed(t: Tensor, row: Row, other: Tensor, other_row: Row) -> Tensor:
 
 
 def formula_vjp(
-    needs: Needs,
+    needs: Sequence[bool],
     grad: Tensor,
     x: Tensor,
     y: Tensor,
@@ -112,13 +112,13 @@ def formula_vjp(
     numbers: Sequence[float],
     symmetric: bool,
 ) -> tuple[Tensor | None, ...]:
-    program, is_live = parsed(text), may_vary(grad)
+    program, is_live, (need_x, need_y, *_) = parsed(text), may_vary(grad), needs
     rows = _followed(x, program.queries, grad, program.results)
     grad_x = grad_y = None
-    if needs.x and program.queries.is_live:
+    if need_x and program.queries.is_live:
         pulled = query_gradient(text, is_grad_live=is_live)
         grad_x = formula(rows, y, offsets, indices, pulled, numbers, symmetric)
-    if needs.y and program.sources.is_live:
+    if need_y and program.sources.is_live:
         if offsets is not None and not symmetric:
             offsets, indices = reverse_graph(offsets, indices, y.shape[1])
         pulled = source_gradient(text, is_grad_live=is_live)
@@ -142,7 +142,7 @@ def reversed_sum(
 
 
 def formula_jvp(
-    tangents: Tangents,
+    tangents: Sequence[Tensor | None],
     x: Tensor,
     y: Tensor,
     offsets: Tensor | None,
@@ -150,7 +150,7 @@ def formula_jvp(
     text: str,
     *rest: Any,
 ) -> Tensor:
-    program, own, other = parsed(text), tangents.x, tangents.y
+    program, (own, other, *_) = parsed(text), tangents
     x = x if own is None else _followed(x, program.queries, own, program.queries)
     y = y if other is None else _followed(y, program.sources, other, program.sources)
     pushed = tangent(text, of_queries=own is not None, of_sources=other is not None)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import probe
+from ..dispatch import probe
 from ..integral.pairs import Pairs
 from .program import parsed
 

@@ -20,7 +20,7 @@ from ..._torch_private import (
     untraced,
     without_subclasses,
 )
-from ..torch_state import is_inside_compiled_call, may_vary
+from ..dispatch.torch_state import is_inside_compiled_call, may_vary
 from .columns import Columns, Untraceable
 from .graph import Node
 from .rules import IN_PLACE, RULES, VIEWS, Pairwise, named

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...domains.checks import holds_without_waiting, working_dtype
+from ..._common.checks import holds_without_waiting, working_dtype
 from .pairs import Pairs
 from .radial import radial
 from .sides import Side, count_samples

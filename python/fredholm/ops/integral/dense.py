@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._nested import with_each
-from ...domains.tiles import map_tiles
+from ..._common.nested import with_each
+from ..._common.tiles import map_tiles
 from ...kernels.description import Softmax
 from ...kernels.on_parts import matrix_on_parts
 from ..modules import pinned
 from .abel import abel_weights
 from .geometry import Geometry
 from .plans.base import Plan
-from .search import reach_of
+from .search.radius import reach_of
 from .sides import count_samples
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..._user_code import is_exactly
-from ...domains.checks import widened
+from ..._common.checks import widened
+from ..._common.user_code import is_exactly
 from ...domains.rounding import middle
 from ..activation import recognized
 from .network import network

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._common.checks import working_dtype
 from ...domains import Domain
-from ...domains.checks import working_dtype
 from ...domains.points import filled
 from ...kernels.description import Description
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
-from .neighbors import Neighbors, neighbors_of, sides_for
 from .pairs import Pairs
+from .search.neighbors import Neighbors, neighbors_of, sides_for
 from .sides import Side, centred, side_of
 
 

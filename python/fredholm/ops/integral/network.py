@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import backend, probe
 from ..activation import activation_slope, has_kink
-from ..choice import Choice
-from ..precision import check_precision
-from ..probe import Probe
-from ..registration import Needs, Shape, Tangents, define, expect
+from ..dispatch import backend, probe
+from ..dispatch.choice import Choice
+from ..dispatch.precision import check_precision
+from ..dispatch.probe import Probe
+from ..dispatch.registration import Needs, Shape, Tangents, define, expect
 from . import network_matmul, network_native
 from .network_steps import STEPPED, network_curvature, network_tangent
 from .network_sum import ARGUMENTS, parse

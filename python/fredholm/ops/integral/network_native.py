@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import backend
 from ..activation import activation_code
-from ..registration import Shape
+from ..dispatch import backend
+from ..dispatch.registration import Shape
 from .network_sum import NetworkSum, matrix_sizes, unpacked
 
 _HALVES = ("bfloat16", "float16")

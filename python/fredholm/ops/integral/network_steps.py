@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import paths
-from ..choice import Choice
-from ..probe import Probe
-from ..registration import Op, Shape, define, expect
+from ..dispatch import paths
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe
+from ..dispatch.registration import Op, Shape, define, expect
 from . import network_tile
 from .network_sum import ARGUMENTS, NetworkSum, parse
 from .pairs import Tile

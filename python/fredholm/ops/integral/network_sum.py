@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..activation import activate, activation_code
-from ..registration import Shape, expect
+from ..dispatch.registration import Shape, expect
 from .pairs import SCHEMA, Pairs, Tile
 
 MAX_STAGES = 5

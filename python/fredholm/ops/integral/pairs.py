@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...domains.tiles import tiles
-from ..probe import fitting_pairs
-from ..registration import expect
+from ..._common.tiles import tiles
+from ..dispatch.probe import fitting_pairs
+from ..dispatch.registration import expect
 
 SCHEMA = "Tensor? query_keys, Tensor? source_keys, Tensor? offsets, Tensor? indices"
 

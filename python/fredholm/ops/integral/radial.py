@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from ...kernels.profiles import PROFILES, profile, profile_slope
-from .. import probe
-from ..choice import Choice
-from ..probe import Probe
-from ..registration import Needs, Op, Shape, Tangents, define, expect
+from ..dispatch import probe
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe
+from ..dispatch.registration import Needs, Op, Shape, Tangents, define, expect
 from . import radial_matmul
 from .pairs import SCHEMA, Pairs
 from .radial_formulas import Parts, RadialFormula
 from .radial_native import run_radial
-from .search import reverse_graph
+from .search.radius import reverse_graph
 
 _PAIR_TENSORS = SCHEMA.count("Tensor")
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ...kernels.profiles import profile
+from ..dispatch.torch_state import may_vary
 from ..formula.derivatives import gradient
 from ..formula.graph import ONE, ZERO, apply, leaf, substituted, total
 from ..formula.op import formula_jvp, formula_vjp
 from ..formula.program import Program, Row, text_of
 from ..formula.selection import causal_factor
 from ..formula.tracing import formula_of
-from ..torch_state import may_vary
 
 
 class Parts(NamedTuple):

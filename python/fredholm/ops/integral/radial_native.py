@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.profiles import PROFILES
-from .. import backend
-from .kd_tree import BoxTree, are_one, box_tree, kd_order, levels_above
+from ..dispatch import backend
 from .pairs import Pairs
+from .search.kd_tree import BoxTree, are_one, box_tree, kd_order, levels_above
 
 _TILE = 64  # Radial::kTile
 

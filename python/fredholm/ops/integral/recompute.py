@@ -16,10 +16,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from ..._nested import tensors_in, with_each
-from ...domains.checks import holds_without_waiting
+from ..._common.checks import holds_without_waiting
+from ..._common.nested import tensors_in, with_each
+from ..dispatch.torch_state import is_transformed
 from ..graphs import leaves_beside
-from ..torch_state import is_transformed
 
 Run = Callable[[slice], Tensor]
 

@@ -13,7 +13,7 @@ from ...domains.rounding import some_points
 from ...kernels.abel import without_singularity
 from ...kernels.description import Description, Profile
 from ...kernels.kernel import Kernel
-from .. import paths
+from ..dispatch import paths
 from ..formula.op import has_back_end
 from ..summation.gap_kernel import DIPOLE, LAPLACE, kernel_of
 from ..summation.op import FEW_POINTS, why_exact

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._common.checks import holds_without_waiting, working_dtype
 from ...domains import Domain
-from ...domains.checks import holds_without_waiting, working_dtype
 from ...domains.domain import ORDINARY_VOLUME
 from ...domains.points import filled
 from ...domains.rounding import middle

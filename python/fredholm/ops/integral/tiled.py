@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...domains.points import filled
-from ..torch_state import is_eager
+from ..dispatch.torch_state import is_eager
 from .pairs import Pairs, Substitute, Tile
 from .recompute import recomputed_sum
 from .sides import Side, count_samples

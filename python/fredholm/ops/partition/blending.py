@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...domains.checks import check_real, holds, widened, working_dtype
-from ...domains.tiles import tiles
-from ..choice import Choice
-from ..probe import Probe, fitting
-from ..registration import Needs, Op, Shape, Tangents, define, expect
+from ..._common.checks import check_real, holds, widened, working_dtype
+from ..._common.tiles import tiles
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe, fitting
+from ..dispatch.registration import Needs, Op, Shape, Tangents, define, expect
 from . import native
 
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backend, paths
 from ..channels import EPSILON, mapped, normalised
-from ..registration import Needs, Op, Shape, define, expect
+from ..dispatch import backend, paths
+from ..dispatch.registration import Needs, Op, Shape, define, expect
+from ..dispatch.torch_state import is_transformed
 from ..spectral.mlp import mlp
-from ..torch_state import is_transformed
 from .slices import pool, spread
 from .tokens import TokenAttention
 

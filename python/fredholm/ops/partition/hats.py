@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import backend
-from ..choice import Choice
-from ..probe import Probe, fitting
-from ..registration import Needs, Op, Shape, define, expect
+from ..dispatch import backend
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe, fitting
+from ..dispatch.registration import Needs, Op, Shape, define, expect
 
 
 def _shape(distances: Tensor, radii: Tensor) -> Shape:

@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor
 
+from ..._common.tiles import tiles
 from ...domains import Domain
-from ...domains.tiles import tiles
 from ..norms import quotient, quotient_factors
 from .lp import distance_labels, lp_distances
 

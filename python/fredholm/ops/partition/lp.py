@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...domains.tiles import tiles
-from .. import backend, probe
-from ..choice import Choice
+from ..._common.tiles import tiles
+from ..dispatch import backend, probe
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe, fitting, fitting_pairs
+from ..dispatch.registration import Needs, Op, Shape, define, expect
 from ..norms import lebesgue
-from ..probe import Probe, fitting, fitting_pairs
-from ..registration import Needs, Op, Shape, define, expect
 from . import euclidean, native
 
 _STEEPEST = 1000  # a higher finite power of a rounded ratio is left to the twin

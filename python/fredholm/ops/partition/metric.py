@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ..._common.checks import check_real, widened, working_dtype
 from ...domains import Domain, Points, Sharded
-from ...domains.checks import check_real, widened, working_dtype
 from ...domains.collectives import joined_norms
 from ...domains.domain import check_function, rescaled
 from ..calculus import derivatives

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import backend
+from ..dispatch import backend
 
 _KINDS = ("dot", "place", "label")
 

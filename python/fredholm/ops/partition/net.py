@@ -5,8 +5,8 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
+from ..._common.checks import check_count, check_positive, checked_finite
 from ...domains import Domain
-from ...domains.checks import check_count, check_positive, checked_finite
 from ...domains.domain import check_one_mesh
 from ..norms import Norm
 from .metric import Metric, check_vectors

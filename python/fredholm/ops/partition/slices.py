@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import backend
-from ..choice import Choice
-from ..precision import check_precision
-from ..probe import Probe, fitting
+from ..dispatch import backend
+from ..dispatch.choice import Choice
+from ..dispatch.precision import check_precision
+from ..dispatch.probe import Probe, fitting
+from ..dispatch.registration import Needs, Op, Shape, define, expect
 from ..products import chunks, factor_dtype, long_product, product
-from ..registration import Needs, Op, Shape, define, expect
 
 
 class _Form(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..._common.checks import check_positive, check_real, holds
 from ...domains import Domain
-from ...domains.checks import check_positive, check_real, holds
 from ..norms import Norm
 from .blending import blend
 from .hats import hats

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..._common.checks import check_real, widened
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import check_real, widened
 from ...domains.domain import check_domain, check_function
 from . import axes, harmonics, subclassed, values
 

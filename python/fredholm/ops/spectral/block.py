@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backend, paths
 from ..activation import activation_code
-from ..registration import Needs, Op, Shape, define, expect
-from ..torch_state import is_transformed
+from ..dispatch import backend, paths
+from ..dispatch.registration import Needs, Op, Shape, define, expect
+from ..dispatch.torch_state import is_transformed
 from .layer import Layer, fields_of, layer, layer_shape, prepared, term_gradient
 from .mlp import mlp
 from .plan import paths_for

@@ -17,10 +17,10 @@ from numpy.polynomial import chebyshev
 from scipy import fft, special
 from torch import Tensor
 
+from ..._common.constants import cached_constants
 from ...bases.trigonometric import Trigonometric
-from ...domains.constants import cached_constants
 from ...domains.grid import unit_grid
-from .. import backend, paths
+from ..dispatch import backend, paths
 from .sampling import from_key, grid_spec
 from .transform import expanding, projecting
 

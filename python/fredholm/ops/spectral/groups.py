@@ -8,13 +8,13 @@ on a *spectrum*: the coefficients themselves, or for frequencies the complex hal
 import torch
 from torch import Tensor
 
+from ..._common.constants import cached_constants
 from ...bases import Basis
 from ...bases.basis import ProductBasis
 from ...bases.trigonometric import spectrum_key
 from ...domains import Domain
-from ...domains.constants import cached_constants
 from ...domains.grid import unit_grid
-from ..precision import without_autocast
+from ..dispatch.precision import without_autocast
 from .analysis import from_coefficients, to_coefficients
 from .mix import mix
 from .sampling import grid_spec

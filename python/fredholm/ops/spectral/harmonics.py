@@ -9,12 +9,12 @@ import math
 import torch
 from torch import Tensor
 
+from ..._common.checks import holds_without_waiting
 from ...bases import Harmonics
 from ...domains import Domain
-from ...domains.checks import holds_without_waiting
 from ...domains.grid import unit_grid
 from ...domains.sphere import usual_sphere
-from ..torch_state import may_vary
+from ..dispatch.torch_state import may_vary
 from .axes import by_mesh
 from .sampling import grid_spec
 from .scattered import expand_points, project_points

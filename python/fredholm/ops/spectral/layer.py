@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...domains.rules import coarser_count
-from .. import backend
+from ...domains.axes.rules import coarser_count
 from ..activation import activate, activation_code, activation_slope, has_kink, pulled_back
-from ..choice import Choice
+from ..dispatch import backend
+from ..dispatch.choice import Choice
+from ..dispatch.precision import check_precision
+from ..dispatch.probe import Probe, fitting
+from ..dispatch.registration import Needs, Shape, define, expect, expect_shape
 from ..pointwise import affine, input_gradient, linear, linear_gradients, weight_gradient
-from ..precision import check_precision
-from ..probe import Probe, fitting
 from ..products import factor_dtype, product
-from ..registration import Needs, Shape, define, expect, expect_shape
 from .plan import PLAN_PATHS, Plan, paths_for, plan_for
 from .plan_direct import DirectPlan
 from .sampling import parse

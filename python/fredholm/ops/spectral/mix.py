@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import backend
-from ..choice import Choice
-from ..precision import check_precision
-from ..probe import Probe, fitting
+from ..dispatch import backend
+from ..dispatch.choice import Choice
+from ..dispatch.precision import check_precision
+from ..dispatch.probe import Probe, fitting
+from ..dispatch.registration import Needs, Op, Shape, Tangents, define, expect_shape
 from ..products import factor_dtype, product
-from ..registration import Needs, Op, Shape, Tangents, define, expect_shape
 
 
 def mix(

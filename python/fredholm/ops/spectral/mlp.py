@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backend
 from ..activation import activate, activation_code, activation_slope, has_kink, pulled_back
-from ..choice import Choice
+from ..dispatch import backend
+from ..dispatch.choice import Choice
+from ..dispatch.precision import check_precision
+from ..dispatch.probe import Probe, fitting
+from ..dispatch.registration import Needs, Shape, define, expect
 from ..pointwise import affine, input_gradient, linear, linear_gradients, weight_gradient
-from ..precision import check_precision
-from ..probe import Probe, fitting
 from ..products import chunks, factor_dtype, product
-from ..registration import Needs, Shape, define, expect
 
 Block = tuple[slice, slice, slice]
 

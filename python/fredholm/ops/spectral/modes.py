@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._common.checks import holds
+from ..._common.constants import cached_constants, forget, recall, remember
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.checks import holds
-from ...domains.constants import cached_constants, forget, recall, remember
-from ..torch_state import is_eager
+from ..dispatch.torch_state import is_eager
 from . import analysis
 from .sampling import grid_spec, parse
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._common.constants import cached_constants
 from ...bases.wavelet import decompose, is_dyadic, reconstruct
-from ...domains.constants import cached_constants
 from .plan_direct import DirectPlan, core_axis, direct_cost
 from .plan_fft import FftPlan, fft_lengths
 from .plan_matmul import MatmulPlan

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...bases.trigonometric import Trigonometric
-from .. import backend
+from ..dispatch import backend
 from .remap import Remap, Sparse, kronecker, real_rows
 from .sampling import Sampling, check_table
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...bases.trigonometric import Trigonometric
-from ...domains.rules import POLYNOMIAL_RULES, cell_count
+from ...domains.axes.rules import POLYNOMIAL_RULES, cell_count
 from .remap import Remap, Sparse, kronecker, real_rows
 from .sampling import Sampling
 

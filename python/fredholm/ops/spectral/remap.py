@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import backend, trial
+from ..dispatch import backend, trial
 
 _MAX_ENTRIES = 1 << 28
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._common.checks import Bounds
+from ..._common.constants import cached_constants
 from ...bases import Product
 from ...bases.basis import FAMILIES, ProductBasis
 from ...domains import Domain
-from ...domains.checks import Bounds
-from ...domains.constants import cached_constants
+from ...domains.axes.rules import check_nodes, nodes_and_weights
 from ...domains.domain import box_from_key
-from ...domains.rules import check_nodes, nodes_and_weights
 
 MAX_TABLE = 1 << 28
 

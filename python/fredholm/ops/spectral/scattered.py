@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._common.tiles import tiles
 from ...bases.wavelet import RESOLUTION, mother_wavelet
-from ...domains.tiles import tiles
-from .. import backend
-from ..choice import Choice
-from ..probe import Probe, fitting
+from ..dispatch import backend
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe, fitting
+from ..dispatch.registration import Needs, Shape, Tangents, define, expect
 from ..products import chunks, joined, long_product
-from ..registration import Needs, Shape, Tangents, define, expect
 from .gridding import gridding_plan, speedup
 from .sampling import from_key
 

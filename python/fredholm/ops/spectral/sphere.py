@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..._common.constants import cached_constants
 from ...bases.harmonics import by_degree
 from ...domains import Domain
-from ...domains.constants import cached_constants
-from ..choice import Choice
-from ..probe import Probe
-from ..registration import Op, Shape, define, expect
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe
+from ..dispatch.registration import Op, Shape, define, expect
 from .sphere_plans import MatmulMeridians, NativeMeridians, SphereSampling
 from .transform import some_planes
 

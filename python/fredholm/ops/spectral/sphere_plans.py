@@ -15,7 +15,7 @@ from ...bases.harmonics import by_degree
 from ...bases.trigonometric import spectrum_key
 from ...domains import Sphere
 from ...domains.grid import unit_grid
-from .. import backend, paths
+from ..dispatch import backend, paths
 from .plan import paths_for
 from .sampling import grid_spec
 from .transform import expanding, projecting

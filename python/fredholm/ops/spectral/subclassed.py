@@ -8,11 +8,11 @@ import math
 import torch
 from torch import Tensor
 
+from ..._common.checks import Bounds
+from ..._common.tiles import map_tiles
 from ...bases.basis import ProductBasis
 from ...domains import Domain
-from ...domains.checks import Bounds
-from ...domains.tiles import map_tiles
-from .. import paths
+from ..dispatch import paths
 from .sampling import Sampling
 
 

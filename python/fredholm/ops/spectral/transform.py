@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..choice import Choice
-from ..probe import Probe, fitting
-from ..registration import Op, Shape, define, expect_shape
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe, fitting
+from ..dispatch.registration import Op, Shape, define, expect_shape
 from .plan import PLAN_PATHS, paths_for, plan_for
 from .sampling import expand_reference, parse, project_reference
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from ..._common.tiles import map_tiles
 from ...bases.basis import ValuedBasis
 from ...domains import Domain
 from ...domains.domain import rescaled
-from ...domains.tiles import map_tiles
 
 _HIDDEN = 16  # a guess at the temporaries of a user's function, per value that it returns
 

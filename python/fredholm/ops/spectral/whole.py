@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ..activation import activation_code
-from ..precision import check_precision
-from ..registration import Needs, Op, Shape, define, expect
-from ..torch_state import is_transformed
+from ..dispatch.precision import check_precision
+from ..dispatch.registration import Needs, Op, Shape, define, expect
+from ..dispatch.torch_state import is_transformed
 from .layer import applying, differentiating, layer, layer_backward, layer_shape
 from .mix import mix_op, mixed_shape, mixing
 from .sampling import parse

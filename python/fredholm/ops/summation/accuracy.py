@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...domains.constants import cached_constants
+from ..._common.constants import cached_constants
 from ..formula.graph import apply, total
 from .gap_kernel import GapKernel, values_at
 

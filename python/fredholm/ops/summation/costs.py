@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backend, paths
+from ..dispatch import backend, paths
 from ..formula.graph import Scope, in_order
 from ..formula.program import parsed
 from .gap_kernel import Form, GapKernel, program_of

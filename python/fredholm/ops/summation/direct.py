@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...domains.constants import cached_constants
-from .. import backend
+from ..._common.constants import cached_constants
+from ..dispatch import backend
 from ..formula import cuda
 from ..formula.cuda_layout import LONGEST_IN_REGISTERS
 from ..formula.op import formula, run_formula

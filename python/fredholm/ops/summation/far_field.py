@@ -7,7 +7,7 @@ queries' tree as expansions. Both are coefficients of polynomials, (boxes, rows,
 import torch
 from torch import Tensor
 
-from ...domains.constants import cached_constants
+from ..._common.constants import cached_constants
 from . import passes, polynomials
 from .layout import Layout, Level
 from .polynomials import count_terms, exponents

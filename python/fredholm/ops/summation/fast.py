@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..precision import full_precision
+from ..dispatch.precision import full_precision
 from . import accuracy
 from .direct import add_blocks
 from .far_field import add_far_field

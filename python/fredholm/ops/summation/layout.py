@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ...domains import constants
+from ..._common import constants
 from ..formula.graph import ONE
 from ..integral.blocks import Blocks
 from .accuracy import Sizes

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import paths, probe
-from ..choice import Choice
+from ..dispatch import paths, probe
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe
+from ..dispatch.registration import Needs, Op, Shape, Tangents, define, expect
 from ..formula.op import has_back_end
-from ..probe import Probe
-from ..registration import Needs, Op, Shape, Tangents, define, expect
 from . import costs, direct
 from .fast import Declined, fast_sum
 from .gap_kernel import GRADIENT, TRANSPOSED, GapKernel, in_parameter, kernel_of

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...domains.constants import cached_constants
-from .. import backend, paths
+from ..._common.constants import cached_constants
+from ..dispatch import backend, paths
 from ..products import chunks
 from . import polynomials
 from .routes import Families, routes_in

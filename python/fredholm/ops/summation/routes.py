@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...domains.constants import cached_constants
+from ..._common.constants import cached_constants
 from .polynomials import lattice
 from .tables import offsets_in
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...domains import constants
+from ..._common import constants
 
 DEEPEST = 40
 _KEY_BITS = 62

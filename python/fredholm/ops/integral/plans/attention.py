@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ....kernels.description import Softmax
-from ... import paths
+from ...dispatch import paths
+from ...dispatch.precision import HALVES
+from ...dispatch.torch_state import is_transformed
 from ...modules import pinned
-from ...precision import HALVES
-from ...torch_state import is_transformed
 from ..containment import contained
 from ..pairs import Pairs, Tile
 from ..recompute import recomputed_sum

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._user_code import call_at_coordinates
-from ....domains.checks import in_precision, working_dtype
+from ...._common.checks import in_precision, working_dtype
+from ...._common.user_code import call_at_coordinates
 from ....kernels.description import Description
 from ....kernels.on_parts import joined_parts, split_parts
 from ...modules import pinned, pinned_function

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._user_code import has_hooks
-from ....domains.checks import holds_without_waiting, working_dtype
+from ...._common.checks import holds_without_waiting, working_dtype
+from ...._common.user_code import has_hooks
 from ....domains.points import filled
-from ... import paths
+from ...dispatch import paths
+from ...dispatch.torch_state import may_vary
 from ...formula.columns import Columns, Untraceable
 from ...formula.graph import ONE, ZERO, Node, apply, in_order
 from ...formula.op import formula, reversed_sum
@@ -20,7 +21,6 @@ from ...formula.program import Program, Row, Terms, text_of
 from ...formula.scalars import Complex, as_complex
 from ...formula.selection import causal_factor, is_apart
 from ...formula.tracing import MOST_NODES, ReadsSizes, Trace
-from ...torch_state import may_vary
 from ..containment import contained
 from ..pairs import Pairs
 from ..sides import Side

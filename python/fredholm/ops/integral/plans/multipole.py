@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import paths
+from ...dispatch import paths
 from ...formula.graph import Node
 from ...formula.scalars import Complex, as_complex
 from ...formula.tracing import Trace

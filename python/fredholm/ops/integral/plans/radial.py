@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ....domains.checks import holds_without_waiting
-from ... import paths
+from ...._common.checks import holds_without_waiting
+from ...dispatch import paths
 from ..containment import contained
 from ..pairs import Pairs
 from ..radial import radial

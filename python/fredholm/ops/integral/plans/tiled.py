@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ....domains.checks import working_dtype
-from ... import paths
+from ...._common.checks import working_dtype
+from ...dispatch import paths
 from ..abel import abel_sum
 from ..pairs import Pairs
 from ..sides import Side

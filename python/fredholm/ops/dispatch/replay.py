@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._nested import tensors_in
-from ..domains import constants
+from ..._common import constants
+from ..._common.nested import tensors_in
 from . import backend, paths, trial
 from .choice import settings
 

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...domains.tiles import tiles
-from .. import backend, paths, trial
+from ...._common.tiles import tiles
+from ...dispatch import backend, paths, trial
 from .cell_list import surely_near
 from .kd_tree import BoxTree, are_one, box_tree, kd_order, levels_above
-from .search import MAX_EDGES, check_finite, check_shapes, reach_of, unknown_graph
+from .radius import MAX_EDGES, check_finite, check_shapes, reach_of, unknown_graph
 
 _LEAF = 16  # Nearest::kLeaf
 

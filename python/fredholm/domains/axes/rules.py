@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from .constants import cached_constants
+from ..._common.constants import cached_constants
 
 # Per rule: the fewest nodes, and the step between node counts that it can take.
 NODE_COUNTS = {

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
-from ..domains.checks import is_exporting_to_onnx
+from ... import _torch_private as private
+from ..._common.checks import is_exporting_to_onnx
 from . import paths
 from .choice import Choice
 from .precision import without_autocast
@@ -36,9 +36,8 @@ _PLAIN = {
 
 # Every op takes this as an unused last argument. torch.compile's disk cache knows an op by its name
 # and arguments alone, and would otherwise serve the backward graph of an older version.
-REVISION = (
-    f"{zlib.crc32(b''.join(p.read_bytes() for p in sorted(Path(__file__).parent.rglob('*.py')))):x}"
-)
+_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
+REVISION = f"{zlib.crc32(b''.join(path.read_bytes() for path in _SOURCES)):x}"
 
 
 def define(

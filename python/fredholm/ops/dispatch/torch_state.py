@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
+from ... import _torch_private as private
 
 Result = TypeVar("Result")
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from ..._common.checks import holds
+from ..._common.tiles import tiles
 from .cells import Block
-from .checks import holds
 from .elements import ELEMENTS
-from .tiles import tiles
 
 _FIRST_LOOK = 16  # cells of each type, which nearly always show that a mesh is not flat
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._common.checks import check_flag, check_positive, real_part, widened
 from ...domains import Domain, Sharded
-from ...domains.checks import check_flag, check_positive, real_part, widened
 from ...domains.domain import check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
+from ..dispatch.precision import requested_precision, without_autocast
 from ..modules import snapshot
-from ..precision import requested_precision, without_autocast
 from .geometry import Reach, Tolerance
-from .neighbors import Neighbors
+from .search.neighbors import Neighbors
 from .select import leaves_graph, prepare
 from .sharded import sum_shards
 from .sides import extreme_volume

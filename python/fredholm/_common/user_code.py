@@ -16,7 +16,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ._torch_private import WATCHERS, forward_hooks, global_hooks, has_own_hooks, own_parameters
+from .._torch_private import WATCHERS, forward_hooks, global_hooks, has_own_hooks, own_parameters
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..._common.checks import holds
 from .cells import Block
-from .checks import holds
 from .elements import ELEMENTS
 from .orientation import orientation
 from .volumes import offsets_in_cells, tangents

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from .._torch_private import HAS_FUSED_OPS
+from ..._torch_private import HAS_FUSED_OPS
 
 PATHS = ("native", "matmul", "fft", "filter_bank", "formula", "multipole", "reference")
 

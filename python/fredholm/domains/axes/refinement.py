@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from .tiles import map_tiles
+from ..._common.tiles import map_tiles
 
 _FACTOR = 8
 # Each further node gains the factor sin(pi / 16). The last ones are for derivatives in the places.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch  # before the compiled module, so that both use torch's OpenMP library
 from torch import Tensor
 
-from .._torch_private import current_stream
+from ..._torch_private import current_stream
 from . import availability
 from .precision import PRECISIONS, card_precision
 

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from .. import backend, paths, trial
+from ...dispatch import backend, paths, trial
 from .cell_list import AllPairs, CellList, agrees_with_twin, surely_near
 
 MAX_EDGES = 1 << 32

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._common.checks import holds
+from ..._common.tiles import map_tiles
 from . import refinement
-from .checks import holds
 from .stencils import Axis, apply_local, dense_weights, local_weights
-from .tiles import map_tiles
 
 _LONG = 512
 

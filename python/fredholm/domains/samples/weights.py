@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import on_host
-from .checks import Bounds
+from ..._common.arrays import on_host
+from ..._common.checks import Bounds
 from .rays import cast_rays
 
 _DISTINCT = 2.0**-40  # of the box; float64 cannot place a cell between points that are nearer

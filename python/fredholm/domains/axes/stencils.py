@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .domain import Domain
+from ..domain import Domain
 from .rules import POLYNOMIAL_RULES, cell_count
 
 

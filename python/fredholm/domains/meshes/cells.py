@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import index_tensor, on_host
-from .checks import holds
+from ..._common.arrays import index_tensor, on_host
+from ..._common.checks import holds
 from .elements import ELEMENTS, FROM_GMSH_ORDER
 
 # By how a name starts, so that the types that cannot be measured have one too.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._common.tiles import map_tiles
 from .stencils import Axis, apply_local, barycentric_weights, local_weights
-from .tiles import map_tiles
 
 
 def grid_derivative(u: Tensor, axes: Sequence[Axis], exponents: tuple[int, ...]) -> Tensor:

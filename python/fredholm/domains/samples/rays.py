@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .tiles import exact_distances, tiles
+from ..._common.tiles import exact_distances, tiles
 
 
 def _directions(dimension: int) -> Tensor:

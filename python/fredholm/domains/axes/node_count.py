@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from .checks import check_bounds
+from ..._common.checks import check_bounds
 from .rules import MAX_GAUSS_NODES, NODE_COUNTS, check_rule, nodes_and_weights
 
 _MAX_NODES = 1 << 22

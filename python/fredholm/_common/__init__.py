@@ -1,0 +1,1 @@
+"""What every part of the package shares: checks, arrays, tiles, cached tables and users' code."""

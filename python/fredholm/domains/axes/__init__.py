@@ -1,0 +1,1 @@
+"""The quadrature rules of a grid's axes, with their interpolants and derivatives."""

@@ -1,0 +1,1 @@
+"""Weights and normals from the cells of a mesh."""

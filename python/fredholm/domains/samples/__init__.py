@@ -1,0 +1,1 @@
+"""Weights for points that come without cells."""
