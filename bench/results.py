@@ -67,11 +67,15 @@ class Results:
             with suppress(RuntimeError):  # after a fault, every CUDA call raises
                 torch.cuda.empty_cache()
 
+    def records(self) -> list[dict[str, Any]]:
+        """The rows as plain data, after any that the file has kept."""
+        return self._earlier["rows"] + [dataclasses.asdict(row) for row in self.rows]
+
     def save(self) -> None:
         if self.path is None:
             return
         content = self.setting | {
-            "rows": self._earlier["rows"] + [dataclasses.asdict(row) for row in self.rows],
+            "rows": self.records(),
             "failures": self._earlier["failures"] + self.failures,
         }
         text = json.dumps(content, indent=1)

@@ -17,6 +17,7 @@ from fredholm.ops.dispatch import backend
 
 from . import (
     acceleration,
+    chart,
     darcy,
     equations,
     formulas,
@@ -81,6 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--append", action="store_true", help="keep that file's other groups")
     parser.add_argument("--plot", type=Path, help="draw the ratios here (needs matplotlib)")
+    parser.add_argument("--chart", type=Path, help="draw only the headline ratios here (likewise)")
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -90,17 +92,17 @@ def _check(args: argparse.Namespace) -> None:
         )
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
-    for flag, path in (("--json", args.json), ("--plot", args.plot)):
+    pictures = {"--plot": args.plot, "--chart": args.chart}
+    for flag, path in {"--json": args.json, **pictures}.items():
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{flag} is {path}. Name a file in a folder that exists.")
     if args.append and not args.json:
         raise ValueError("--append is given, but --json is missing. Name the file to append to.")
-    if args.plot and (
-        not find_spec("matplotlib") or args.plot.suffix not in (".png", ".svg", ".pdf")
-    ):
-        raise ValueError(
-            f"--plot is {args.plot}, which needs matplotlib and a png, svg or pdf name."
-        )
+    for flag, path in pictures.items():
+        if path and (not find_spec("matplotlib") or path.suffix not in (".png", ".svg", ".pdf")):
+            raise ValueError(
+                f"{flag} is {path}, which needs matplotlib and a png, svg or pdf name."
+            )
     if args.data:
         darcy.load(args.data)
     elif "darcy" in (args.only or ()):
@@ -193,4 +195,6 @@ def main(args: argparse.Namespace) -> int:
     print("", *report.overview(results.rows), *map(report.failure, results.failures), sep="\n")
     if args.plot:
         report.plot(results.rows, args.plot)
+    if args.chart:
+        chart.draw(results.records(), args.chart)
     return 1 if results.failures else 0

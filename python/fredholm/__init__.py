@@ -27,7 +27,7 @@ from .ops import (
 )
 from .solvers import ConvergenceError, Solution, logdet, solve
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Certificate",

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fredholm as fh
-from models import FINER, MODELS, call, constructed, inputs, trained
+from models import ELSEWHERE, FINER, MODELS, call, constructed, inputs, trained
 
 FOLDER = Path(__file__).parents[1] / "checkpoints"
 SAVED = {
@@ -25,6 +25,9 @@ SAVED = {
 
 
 def run(name, model, u):
+    if name in ELSEWHERE:
+        domain = ELSEWHERE[name][0]
+        return model(u, domain.to(u.device) if isinstance(domain, fh.Points) else domain)
     return model.inverse(u, FINER) if name == "atlas" else call(model, u)
 
 
@@ -48,7 +51,9 @@ def test_a_mean_of_two_checkpoints_of_the_first_format_loads(key):
 
 def test_every_model_has_a_checkpoint_with_its_present_keys():
     saved = {(name, *sorted(entry["state"])) for name, entry in SAVED.values()}
-    assert [n for n in MODELS if (n, *sorted(trained(n).state_dict())) not in saved] == []
+    assert [
+        n for n in MODELS | ELSEWHERE if (n, *sorted(trained(n).state_dict())) not in saved
+    ] == []
 
 
 def test_the_list_of_models_has_every_public_class():
@@ -58,9 +63,12 @@ def test_the_list_of_models_has_every_public_class():
 
 if __name__ == "__main__":
     entries = {}
-    for name in sorted(MODELS.keys() - {name for name, _ in SAVED.values()} | {*sys.argv[2:]}):
+    for name in sorted(
+        {*MODELS, *ELSEWHERE} - {name for name, _ in SAVED.values()} | {*sys.argv[2:]}
+    ):
         torch.manual_seed(1)
-        model, u = trained(name), inputs(2)
+        model = trained(name)
+        u = torch.randn(2, 2, *ELSEWHERE[name][0].shape) if name in ELSEWHERE else inputs(2)
         with torch.no_grad():
             entries[name] = {"state": model.state_dict(), "input": u, "output": run(name, model, u)}
     with (FOLDER / f"{sys.argv[1]}.pt").open("xb") as file:

@@ -64,6 +64,7 @@ def test_check_reaches_every_kernel_and_fails_on_a_wrong_one(monkeypatch, capsys
 def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     table, plot = darcy_files / "rows.json", darcy_files / "ratios.png"
     options = ["--rounds", 2, "--data", darcy_files, "--json", table, "--plot", plot]
+    options += ["--chart", darcy_files / "chart.png"]
     result = run("-m", "fredholm", "bench", "--quick", *options)
     assert result.returncode == 0, result.stderr
     rows = json.loads(table.read_text())["rows"]
@@ -81,7 +82,8 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     lacking -= {"300 points"}  # the mesh transformer's largest size, where plain torch has no room
     lacking -= {row["case"] for row in rows if row["group"] in ("accelerated", "nonuniform")}
     assert lacking == {"64 points, after accelerate", "6 points"}
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    for picture in (plot, darcy_files / "chart.png"):
+        assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

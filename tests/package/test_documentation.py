@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import api
 import fredholm as fh
 
 ROOT = Path(__file__).parents[2]
@@ -19,7 +18,7 @@ SNIPPETS = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (snippets := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
-SLOW = ("deployment.md",)
+SLOW = ("deployment.md", "tutorial.md")
 
 
 def has_examples(name):
@@ -45,8 +44,11 @@ def test_page(page, tmp_path, monkeypatch):
     exec("\n".join(SNIPPETS[page]), {"fh": fh, "torch": torch})
 
 
-def test_the_reference_is_that_of_the_docstrings():
-    assert (ROOT / "docs/api.md").read_text("utf-8") == api.reference() + "\n"
+def test_the_tests_requirements_are_those_of_the_extra():
+    listed = (ROOT / "tests/requirements.txt").read_text("utf-8").splitlines()
+    extras = (ROOT / "pyproject.toml").read_text("utf-8")
+    own = re.search(r"\ntest = \[(.*?)\n\]", extras, re.DOTALL)[1]
+    assert [line for line in listed if line[0] != "#"] == re.findall(r'"(.*?)"', own)
 
 
 def test_links_and_named_tests_exist():

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-import api
+import public_api
 
 PINNED = (Path(__file__).parents[1] / "public_api.txt").read_text("utf-8").splitlines()
 
 
 def test_names_and_signatures_are_the_pinned_ones():
-    assert [api.call(name, thing) for name, thing in api.public()] == PINNED
+    assert public_api.signatures() == PINNED
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,5 @@ def test_names_and_signatures_are_the_pinned_ones():
     ],
 )
 def test_results_keep_their_fields(name, attributes):
-    fields = dict(api.public())[f"fh.{name}"].__dataclass_fields__
+    fields = dict(public_api.public())[f"fh.{name}"].__dataclass_fields__
     assert set(attributes.split()) <= fields.keys()

@@ -1,6 +1,6 @@
 """One list of all models, for the properties that each of them must have.
 
-Every model takes two channels on the unit interval.
+Every model takes two channels, and those in `MODELS` take them on the unit interval.
 """
 
 import torch
@@ -131,9 +131,41 @@ MODELS = {
 }
 
 
+SPHERE, CHANNEL = fh.Sphere((4, 8), rule="gauss"), fh.Grid((6, 5), rule=("left", "gauss"))
+SURFACE = fh.Points(SPHERE.points, SPHERE.weights, normals=SPHERE.points)
+MIXED = fh.bases.Product(fh.bases.Fourier(2), fh.bases.Legendre(3))
+
+
+def stored_on(domain):
+    """Its checkpoint holds the domain."""
+    return (
+        domain,
+        lambda: fh.nn.FiniteRank(2, 2, fh.bases.Custom(3)),
+        lambda u: fh.nn.FiniteRank(2, 2, fh.bases.Custom.from_data(u, domain, 3)),
+    )
+
+
+# For the checkpoints alone: a domain, and then as in `MODELS`.
+ELSEWHERE = {
+    "on_sphere": (SPHERE, lambda: fh.nn.NeuralOperator(2, 1, 3, fh.bases.Harmonics(3), 2)),
+    "bijective_on_sphere": (SPHERE, lambda: fh.nn.BijectiveFiniteRank(2, fh.bases.Harmonics(3))),
+    "on_channel": (CHANNEL, lambda: fh.nn.NeuralOperator(2, 1, 3, MIXED, 2)),
+    "stored_on_sphere": stored_on(SPHERE),
+    "stored_on_channel": stored_on(CHANNEL),
+    "stored_on_surface": stored_on(SURFACE),
+}
+
+
+def _entry(name):
+    """The domain of its samples, its constructor, and any maker from samples."""
+    if name in ELSEWHERE:
+        return ELSEWHERE[name]
+    return (GRID, *MODELS[name]) if isinstance(MODELS[name], tuple) else (GRID, MODELS[name])
+
+
 def constructed(name):
     """As one would build it to load a checkpoint."""
-    return (MODELS[name][0] if isinstance(MODELS[name], tuple) else MODELS[name])()
+    return _entry(name)[1]()
 
 
 def inputs(count=3, domain=FINER):
@@ -142,8 +174,10 @@ def inputs(count=3, domain=FINER):
 
 def trained(name):
     """Ready for use. Many parameters start at 0, where they would hide the others."""
-    entry = MODELS[name]
-    model = entry[1](inputs(20, GRID)) if isinstance(entry, tuple) else entry()
+    domain, construct, *from_samples = _entry(name)
+    if from_samples:
+        u = inputs(20, GRID) if domain is GRID else torch.randn(20, 2, *domain.shape)
+    model = from_samples[0](u) if from_samples else construct()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * (torch.rand_like(parameter) - 0.5)

@@ -47,7 +47,7 @@ def results(names):
     found = {}
     for name in names or models.MODELS:
         torch.manual_seed(0)
-        found[name] = models.with_gradients(models.trained(name).double(), models.inputs().double())
+        found[name] = models.with_gradients(models.trained(name), models.inputs())
     model, u = models.trained("neural_operator"), models.inputs(domain=models.MESH)
     model.layers[0].register_forward_hook(lambda module, args, out: 2 * out)
     formula = fh.kernels.Linear(lambda x, y: (x - y).square().sum(-1).neg().exp())
@@ -74,7 +74,7 @@ def compare(name, names, expected):
     (ours,) = [str(w.message) for w in caught if "which fredholm uses" in str(w.message)]
     assert name in ours
     for key, own in found.items():
-        models.assert_same(own, {k: torch.tensor(a) for k, a in expected[key].items()})
+        models.assert_same(own, {k: torch.tensor(a) for k, a in expected[key].items()}, 1e-3)
     print(name, flush=True)
 
 

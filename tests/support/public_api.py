@@ -1,7 +1,6 @@
-"""Prints the API reference from the docstrings: python .ci/api.py > docs/api.md"""
+"""Lists the public names: python tests/support/public_api.py > tests/public_api.txt"""
 
 import inspect
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,35 +52,9 @@ def call(name: str, thing: Any) -> str:
     return name if found is None else f"{name}{inspect.Signature(found)}"
 
 
-def markdown(docstring: str) -> str:
-    """Lists for the arguments, and fences for the examples."""
-    blocks = []
-    for block in inspect.cleandoc(docstring).split("\n\n"):
-        if block.startswith(">>>"):
-            block = f"```pycon\n{block}\n```"
-        elif block.startswith(("Args:", "Attributes:")):
-            block = re.sub(r"\n    ([\w, ]+): ", r"\n- `\1`: ", block.replace(":\n", ":\n\n", 1))
-            block = block.replace("\n        ", "\n  ")
-        blocks.append(block)
-    return "\n\n".join(blocks)
-
-
-def reference() -> str:
-    parts = [
-        "# API reference",
-        "These names are public, and later versions keep them. All others may change.",
-        "Generated from the docstrings by `python .ci/api.py > docs/api.md`.",
-    ]
-    owner = ""
-    for name, thing in public():
-        text = markdown(thing.__doc__ or "")
-        if owner and name.startswith(f"{owner}."):
-            parts.append(f"**`{call(name.removeprefix(owner), thing)}`** {text}".rstrip())
-        else:
-            owner = name if inspect.isclass(thing) else ""
-            parts += [f"## {name}", f"`{call(name, thing)}`", text]
-    return "\n\n".join(parts)
+def signatures() -> list[str]:
+    return [call(name, thing) for name, thing in public()]
 
 
 if __name__ == "__main__":
-    print(reference())
+    print(*signatures(), sep="\n")

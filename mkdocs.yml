@@ -1,0 +1,64 @@
+site_name: fredholm
+site_dir: build/site
+strict: true
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+hooks: [.ci/site_hooks.py]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [python]
+          options:
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            extensions: [".ci/site_hooks.py:FencedExamples"]
+            filters: ["!^_", "!^extra_repr$"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_source: false
+nav:
+  - Overview: index.md
+  - Start:
+      - tutorial.md
+      - models.md
+      - neuraloperator.md
+      - keops.md
+  - Domains:
+      - domains.md
+      - meshes.md
+      - sphere.md
+      - derivatives.md
+  - Ops and layers:
+      - spectral.md
+      - integrals.md
+      - formulas.md
+      - summation.md
+      - partition.md
+      - slices.md
+  - Equations and inverses:
+      - equations.md
+      - inversion.md
+  - Running:
+      - gpu.md
+      - scaling.md
+      - deployment.md
+  - Reference:
+      - api.md
+      - benchmarks.md
+      - limits.md
+      - papers.md
+      - changelog.md
+  - Contributing:
+      - architecture.md
+      - extending.md
+      - testing.md
