@@ -2,15 +2,13 @@ site_name: fredholm
 site_dir: build/site
 strict: true
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
+  navigation_depth: 3
 hooks: [.ci/site_hooks.py]
 validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
-markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
 plugins:
   - search
   - mkdocstrings:

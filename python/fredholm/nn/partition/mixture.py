@@ -61,7 +61,7 @@ class ExpertModel(PartitionModel):
 
 
 class Mixture(ExpertModel):
-    """sum_j eta_j(u) experts[j](u), where an expert runs only on the samples inside its ball.
+    """`sum_j eta_j(u) experts[j](u)`, where an expert runs only on the samples inside its ball.
 
     An expert that takes a `domain` is called as (u, domain), or (u, domain, query), on the caller's
     points. Any other, such as an `nn.Sequential`, gets u on the centres' domain, and its output is
