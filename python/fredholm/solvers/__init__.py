@@ -6,8 +6,8 @@ are numpy arrays: each step has to bring them to the host anyway.
 """
 
 from .determinant import logdet
+from .entry import solve
 from .failure import ConvergenceError
 from .solution import Solution
-from .solve import solve
 
 __all__ = ["ConvergenceError", "Solution", "logdet", "solve"]
