@@ -103,6 +103,7 @@ def _cases() -> Iterator[tuple[str, torch.nn.Module, Domain, str]]:
         yield f"a fast sum of {type(kernel).__name__}", _FastSum(kernel), plane, "multipole"
     transformer = nn.MeshTransformer(2, 3, 18, dimension=2, n_layers=1, slices=20, heads=2)
     yield "MeshTransformer", transformer, cloud, "native"
+    yield "SliceAttention", nn.SliceAttention(2, slices=5, heads=1), cloud, "native"
     yield "an FNO's block", _Block(), Grid((9, 14), rule="left"), "native"
     yield "gradient", _Gradient(), few, "native"
     yield "solve", _Equation(), few, "native"

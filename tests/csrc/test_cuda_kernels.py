@@ -349,7 +349,8 @@ def check_scattered(device, family, modes, orders, sizes, expand):
     matrix = phi.mT if expand else phi
     source = device.random(meshes, rows, matrix.shape[1])
     wavelet = (cells, WAVELET_START, WAVELET_SUPPORT, WAVELET_RESOLUTION)
-    rest = (points, *sizes, expand, FAMILIES.index(family), wavelet, modes, orders)
+    axes = [(FAMILIES.index(family), wavelet, *own) for own in zip(modes, orders, strict=True)]
+    rest = (points, *sizes, expand, axes)
     device.check(
         lambda call, out: device.module.scattered(call, source, out, *rest),
         source.double() @ matrix,

@@ -264,7 +264,7 @@ def test_any_strides_and_no_values_gradient(device, layout, half):
 
 
 def test_networks_that_do_not_fit_take_tf32(device, half):
-    s = problem([300, 16], "per_feature", sizes=(1, 2, 16, 1))
+    s = problem([256, 256, 256, 16], "per_feature", sizes=(1, 2, 16, 1))
     check(s, half, device, runs_in="tf32")
 
 

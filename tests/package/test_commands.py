@@ -80,7 +80,9 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     # The rows for meshes compare two of our own calls.
     lacking -= searches | {row["case"] for row in rows if row["group"] in ("growth", "sobolev")}
     lacking -= {"300 points"}  # the mesh transformer's largest size, where plain torch has no room
-    lacking -= {row["case"] for row in rows if row["group"] in ("accelerated", "nonuniform")}
+    # Fast sums and non-uniform transforms have peers, and our own exact sums.
+    with_peers = ("accelerated", "nonuniform", "multipole", "summation")
+    lacking -= {row["case"] for row in rows if row["group"] in with_peers}
     assert lacking == {"64 points, after accelerate", "6 points"}
     for picture in (plot, darcy_files / "chart.png"):
         assert picture.read_bytes().startswith(b"\x89PNG")

@@ -1,6 +1,7 @@
 """A kernel integral whose sources are spread over ranks."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...domains import Points, Sharded
 from ...kernels.kernel import Kernel
+from ..dispatch import paths
 
 
 def sum_shards(
@@ -18,8 +20,11 @@ def sum_shards(
     if kernel._describe().ties_sources:
         return integral(*domain._fetched(u, ranks))
 
+    forced = paths.forced  # backward must repeat the same plan
+
     def term(u: Tensor, rank: int) -> Tensor:
-        return integral(*domain._fetched(u, ranks[rank : rank + 1]))
+        with nullcontext() if paths.forced == forced else paths.force_path(forced):
+            return integral(*domain._fetched(u, ranks[rank : rank + 1]))
 
     terms = (
         checkpoint(term, u, rank, use_reentrant=False) if torch.is_grad_enabled() else term(u, rank)
