@@ -68,7 +68,8 @@ def uno(axes):
 
 @pytest.mark.parametrize("grid", [(16,), (12, 16), (8, 12, 8)], ids=str)
 @pytest.mark.parametrize("name", ["FNO", "TFNO", "UNO"])
-def test_each_model_is_fused_throughout(name, grid, where):
+def test_each_model_is_fused_throughout(name, grid, where, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # for the original
     kind = {"FNO": FNO, "TFNO": TFNO}.get(name)
     model = uno(len(grid)) if kind is None else kind([4] * len(grid), 2, 1, 6, n_layers=3)
     ours, theirs = pair(model.to(where))

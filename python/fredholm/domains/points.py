@@ -16,6 +16,7 @@ from .._common.checks import (
     check_real,
     holds,
     holds_without_waiting,
+    is_exporting_to_onnx,
     widened,
     working_dtype,
 )
@@ -362,7 +363,10 @@ def filled(t: Tensor, present: Tensor | None, otherwise: Tensor | float = 0.0) -
     if present is None or t.shape[1] == 0:
         return t
     samples = present.shape[0] if t.shape[0] == 1 else t.shape[0]
-    is_found, first = present.any(1, keepdim=True), present.byte().argmax(1, keepdim=True)
+    if is_exporting_to_onnx():  # which has no argmax of booleans
+        is_found, first = present.any(1, keepdim=True), present.byte().argmax(1, keepdim=True)
+    else:
+        is_found, first = present.max(1, keepdim=True)
     stand_in = t.detach().expand(samples, -1, -1).gather(1, first.expand(samples, 1, t.shape[2]))
     return torch.where(present, t, stand_in.nan_to_num(0, 0, 0).where(is_found, otherwise))
 
