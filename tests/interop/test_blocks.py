@@ -18,6 +18,15 @@ from oracles import assert_close
 pytestmark = pytest.mark.filterwarnings("ignore:.*installed neuraloperator.*reproduces")
 
 
+@pytest.fixture(autouse=True)
+def _exact_convolutions():
+    """On a card, those of the original would round to TF32."""
+    setting = torch.backends.cudnn.conv
+    previous, setting.fp32_precision = setting.fp32_precision, "ieee"
+    yield
+    setting.fp32_precision = previous
+
+
 def stirred(model):
     """Gates start at 1, where they would hide a mix-up with the identity."""
     with torch.no_grad():
@@ -68,8 +77,7 @@ def uno(axes):
 
 @pytest.mark.parametrize("grid", [(16,), (12, 16), (8, 12, 8)], ids=str)
 @pytest.mark.parametrize("name", ["FNO", "TFNO", "UNO"])
-def test_each_model_is_fused_throughout(name, grid, where, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # for the original
+def test_each_model_is_fused_throughout(name, grid, where):
     kind = {"FNO": FNO, "TFNO": TFNO}.get(name)
     model = uno(len(grid)) if kind is None else kind([4] * len(grid), 2, 1, 6, n_layers=3)
     ours, theirs = pair(model.to(where))
