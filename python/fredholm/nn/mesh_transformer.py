@@ -9,8 +9,9 @@ from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
 from ..ops.channels import normalised
+from ..ops.dispatch.choice import takes_cpu_kernels
 from ..ops.dispatch.precision import requested_precision, without_autocast
-from ..ops.partition.block import is_fused, slice_block
+from ..ops.partition.block import slice_block
 from ..ops.recomputation import recomputing, transient
 from ..ops.resampling import resample
 from ..ops.spectral.layer import layer
@@ -47,7 +48,11 @@ class SliceBlock(nn.Module):
     def _fused_network(self, v: Tensor, domain: Domain) -> tuple[Tensor, ...] | None:
         """The network's parameters, if one kernel can run the whole block."""
         parts = ((self.attention, SliceAttention), (self.network, PointwiseNetwork))
-        if not is_fused(v) or domain._is_sharded or not all(is_exactly(*part) for part in parts):
+        if (
+            not takes_cpu_kernels(v)
+            or domain._is_sharded
+            or not all(is_exactly(*part) for part in parts)
+        ):
             return None
         tensors = self.network._plain_parameters()
         is_square = tensors is not None and all(t.shape == (v.shape[1],) * 2 for t in tensors[::2])
@@ -160,7 +165,7 @@ def _may_run_twice(block: nn.Module, v: Tensor, domain: Domain, query: Domain | 
     """A compiled graph has no `recomputing`, so a checkpoint takes its place."""
     return (
         torch.is_grad_enabled()
-        and not is_fused(v)
+        and not takes_cpu_kernels(v)
         and query is None
         and not domain._is_sharded
         and is_exactly(block, SliceBlock)

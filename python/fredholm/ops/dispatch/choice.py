@@ -75,6 +75,11 @@ class Choice:
         return [path for path in order if path == forced or path in trusted]
 
 
+def takes_cpu_kernels(like: Tensor) -> bool:
+    """Whether a kernel that exists only for the CPU serves such an input."""
+    return like.is_cpu and backend.name_for(like) != "cuda" and paths.forced in (None, "native")
+
+
 def settings(like: Tensor) -> Hashable:
     """All that decides an op's path and its rounding, apart from its arguments."""
     if backend.name_for(like) != "cuda":

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._common.nested import tensors_in
 from ..._torch_private import (
     is_forward_mode_enabled,
     tensor_without_memory,
@@ -76,7 +77,7 @@ class Traced(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_inside_compiled_call():
             raise Untraceable("it is wrapped in torch.compile")
-        given = _tensors((*args, *(kwargs or {}).values()))
+        given = list(tensors_in((args, kwargs)))
         traced = [t for t in given if isinstance(t, Traced)]
         if any(t.owner.is_over for t in traced):
             return func(*map(_kept, args), **{k: _kept(t) for k, t in (kwargs or {}).items()})
@@ -299,16 +300,6 @@ def formula_of(
 def _gradient_modes() -> tuple[bool, bool]:
     """A custom autograd function turns off both, so it shows under `no_grad` too."""
     return torch.is_grad_enabled(), is_forward_mode_enabled()
-
-
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, tuple | list):
-            found += _tensors(value)
-    return found
 
 
 def _unexpanded(t: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..channels import EPSILON, mapped, normalised
 from ..dispatch import backend, paths
+from ..dispatch.choice import takes_cpu_kernels
 from ..dispatch.registration import Needs, Op, Shape, define, expect
 from ..dispatch.torch_state import is_transformed
 from ..spectral.mlp import mlp
@@ -103,11 +104,6 @@ def _backward_reference(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tens
     return pull(grad)
 
 
-def is_fused(like: Tensor) -> bool:
-    """Whether the kernel serves such an input."""
-    return like.is_cpu and backend.name_for(like) != "cuda" and paths.forced in (None, "native")
-
-
 def _run(step: _Pass, a: Block, arrays: _Arrays) -> None:
     given = (a.u, a.weights, a.matrix, a.maps, a.biases[1:])
     sizes = (*a.u.shape, len(a.weights), *a.matrix.shape[:2])
@@ -119,7 +115,7 @@ def _tiles(u: Tensor) -> Tensor:
 
 
 def _forward(*args: Tensor) -> tuple[Tensor, Tensor]:
-    if not is_fused(args[0]):
+    if not takes_cpu_kernels(args[0]):
         return _reference(*args)
     paths.record("slice_block", "native")
     a = Block(*[t.contiguous() for t in args])
@@ -130,7 +126,7 @@ def _forward(*args: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _backward(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
-    if not is_fused(grad):
+    if not takes_cpu_kernels(grad):
         raise RuntimeError(
             "this graph holds a block for the CPU's own kernels. Compile it again, on this device "
             "and under this fh.force_path."
@@ -154,7 +150,7 @@ def _backward(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
 
 def _vjp(needs: Needs, grad: Any, of_sums: Any, *rest: Tensor) -> Sequence[Any]:
     *args, sums = rest
-    is_plain = not (torch.is_grad_enabled() or is_transformed()) and is_fused(sums)
+    is_plain = not (torch.is_grad_enabled() or is_transformed()) and takes_cpu_kernels(sums)
     if is_plain and grad is not None and of_sums is None and not needs.weights:
         of_u, *others = _backward_op(grad, sums, *args)
         return of_u, None, *others

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..activation import activation_code
 from ..dispatch import backend, paths
+from ..dispatch.choice import takes_cpu_kernels
 from ..dispatch.registration import Needs, Op, Shape, define, expect
 from ..dispatch.torch_state import is_transformed
 from .layer import Layer, fields_of, layer, layer_shape, prepared, term_gradient
@@ -53,11 +54,7 @@ _TENSORS = Block._fields.index("spec")
 
 
 def block(a: Block, precision: str) -> Tensor:
-    return _block(*a) if _is_fused(a.u) else _in_passes(*a, precision=precision)
-
-
-def _is_fused(like: Tensor) -> bool:
-    return like.is_cpu and backend.name_for(like) != "cuda" and paths.forced in (None, "native")
+    return _block(*a) if takes_cpu_kernels(a.u) else _in_passes(*a, precision=precision)
 
 
 def _in_passes(*args: Any, precision: str = "float32") -> Tensor:
@@ -107,7 +104,7 @@ def _planned(a: Block, name: str) -> tuple[Any, Tensor]:
 
 def _forward(*args: Any) -> Tensor:
     a = Block(*args)
-    if not _is_fused(a.u):
+    if not takes_cpu_kernels(a.u):
         return _in_passes(*a)
     (plan, term), out = _planned(a, "block"), a.u.new_empty(_shape(*a))
     backend.call("block", a.u, fields_of(plan, a.head(), term, out), _tail_fields(a, a.tail))
@@ -115,7 +112,7 @@ def _forward(*args: Any) -> Tensor:
 
 
 def _backward(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    if not _is_fused(grad):
+    if not takes_cpu_kernels(grad):
         raise RuntimeError(
             "this graph holds a block for the CPU's own kernels. Compile it again, on this device "
             "and under this fh.force_path."
@@ -137,7 +134,7 @@ def _backward_in_passes(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
 def _vjp(needs: Needs, grad: Tensor | None, *args: Any) -> Sequence[Tensor | None]:
     if grad is None:
         return [None] * _TENSORS
-    is_plain = not (torch.is_grad_enabled() or is_transformed()) and _is_fused(grad)
+    is_plain = not (torch.is_grad_enabled() or is_transformed()) and takes_cpu_kernels(grad)
     return (_backward_op if is_plain else _backward_in_passes)(grad, *args)
 
 
