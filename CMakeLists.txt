@@ -52,22 +52,30 @@ function(add_instruction_set name vector_bytes)
   add_library(${name} OBJECT ${cpu_sources})
   target_compile_definitions(${name} PRIVATE FH_ISA=${name} FH_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_precompile_headers(${name} PRIVATE <cmath>)
   target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)
   target_link_libraries(_C PRIVATE ${name})
 endfunction()
 
 # Ties between distances must fall the same way on every instruction set.
-set_source_files_properties(csrc/integral/nearest_cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(csrc/integral/nearest_cpu.cpp PROPERTIES
+  COMPILE_OPTIONS -ffp-contract=off SKIP_PRECOMPILE_HEADERS ON)
 
 # The baseline goes first: the linker keeps the first copy of any function that the sets share.
 add_instruction_set(baseline 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 32 -mavx2 -mfma -mtune=haswell)
   add_instruction_set(avx512 64 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mtune=skylake-avx512)
+  target_precompile_headers(avx2 PRIVATE <immintrin.h>) # a tenth of their build
+  target_precompile_headers(avx512 PRIVATE <immintrin.h>)
 endif()
 
 if(FREDHOLM_CUDA)
   target_sources(_C PRIVATE ${cuda_sources})
+  if(FREDHOLM_CODE_FLAGS)
+    set_target_properties(_C PROPERTIES CUDA_ARCHITECTURES OFF)
+    target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${FREDHOLM_CODE_FLAGS}>")
+  endif()
   string(JOIN " " architectures ${CMAKE_CUDA_ARCHITECTURES})
   target_compile_definitions(_C PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:FH_CUDA_TOOLKIT=\"${CMAKE_CUDA_COMPILER_VERSION}\">"

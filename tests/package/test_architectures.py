@@ -12,6 +12,7 @@ TOOLKITS = {
     "12.9": [50, 70, 75, 80, 86, 87, 89, 90, 100, 101, 103, 120, 121],
     "13.0": [75, 80, 86, 87, 88, 89, 90, 100, 110, 103, 120, 121],
 }
+ARCHITECTURES, FLAGS = "CMAKE_CUDA_ARCHITECTURES", "FREDHOLM_CODE_FLAGS"
 TODAY = "75-real;80-real;90-real;100-real;120"
 
 
@@ -22,14 +23,14 @@ def chosen(tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\n{echoes}exit {status}\n")
         (tmp_path / name).chmod(0o755)
 
-    def choose(toolkit, cards=None, status=0, environment=None, **variables):
+    def choose(toolkit, cards=None, status=0, environment=None, read=ARCHITECTURES, **variables):
         program("nvcc", [f"sm_{card}" for card in TOOLKITS[toolkit]])
         if cards is not None:
             program("nvidia-smi", cards, status)
         script = tmp_path / "script.cmake"
         script.write_text(
             f'cmake_minimum_required(VERSION 3.24)\ninclude("{CHOICE}")\n'
-            'fredholm_choose_architectures()\nmessage("${CMAKE_CUDA_ARCHITECTURES}")\n'
+            f'fredholm_choose_architectures()\nmessage("${{{read}}}")\n'
         )
         variables = {"FREDHOLM_CUDA": "AUTO", "CMAKE_CUDA_COMPILER": tmp_path / "nvcc"} | variables
         command = [
@@ -88,3 +89,16 @@ def test_a_wheel_serves_every_card_with_what_its_toolkit_knows(
 def test_the_users_choice_wins_over_the_card(chosen):
     assert chosen("13.0", ["9.0"], environment={"CUDAARCHS": "80;86"}) == "80;86"
     assert chosen("13.0", ["9.0"], CMAKE_CUDA_ARCHITECTURES="89-real") == "89-real"
+    assert chosen("13.0", ["9.0"], environment={"CUDAARCHS": "120"}, read=FLAGS) == ""
+
+
+def test_cards_after_sm_90_share_its_ptx(chosen):
+    flags = chosen("13.0", read=FLAGS).split(";")
+    assert [flag.removeprefix("--generate-code=arch=") for flag in flags] == [
+        "compute_75,code=sm_75",
+        "compute_80,code=sm_80",
+        "compute_90,code=sm_90",
+        "compute_90,code=sm_100",
+        "compute_90,code=sm_120",
+        "compute_90,code=compute_90",
+    ]
