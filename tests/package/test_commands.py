@@ -124,6 +124,7 @@ def test_urysohn_example_keeps_its_error_on_other_nodes():
     assert clustered < 1.5 * trained < 0.2 < unweighted
 
 
+@pytest.mark.release
 def test_neural_field_example_recovers_the_kernel(tmp_path):
     result = run(EXAMPLES / "neural_field.py", "--steps", 300, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -140,6 +141,7 @@ def test_boundary_example_finds_the_harmonic_function_and_its_shape_gradient(tmp
     assert (tmp_path / "boundary.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
 def test_plates_example_learns_from_generated_data(tmp_path):
     result = run(EXAMPLES / "plates.py", "--samples", 60, "--epochs", 8, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -157,6 +159,7 @@ def test_plates_example_reads_a_file_and_names_what_is_wrong_with_one(tmp_path):
     assert "(12, 2, 50)" in run(EXAMPLES / "plates.py", *options, cwd=tmp_path).stderr
 
 
+@pytest.mark.release
 def test_climate_example_fills_in_generated_fields(tmp_path):
     result = run(EXAMPLES / "climate.py", "--steps", 100, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -179,6 +182,7 @@ def test_climate_example_reads_a_file_from_south_to_north(tmp_path):
     assert "no variable TREFHT" in run(EXAMPLES / "climate.py", *options, cwd=tmp_path).stderr
 
 
+@pytest.mark.release
 def test_physics_example_learns_from_the_residual_alone(tmp_path):
     result = run(EXAMPLES / "physics.py", "--steps", 250, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -186,6 +190,7 @@ def test_physics_example_learns_from_the_residual_alone(tmp_path):
     assert (tmp_path / "physics.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
 def test_inversion_example_recovers_the_states_within_its_bound(tmp_path):
     result = run(EXAMPLES / "inversion.py", "--steps", 200, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -194,6 +199,7 @@ def test_inversion_example_recovers_the_states_within_its_bound(tmp_path):
     assert (tmp_path / "inversion.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
 def test_flow_example_beats_the_gaussian_on_steep_waves(tmp_path):
     for name in ("train", "test"):
         height, shift = torch.rand(2, 400, 1, 1, dtype=torch.float64)
@@ -225,6 +231,7 @@ def test_car_example_trains_on_surfaces(tmp_path):
     assert (tmp_path / "cars.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("loss", ["l2", "sobolev"])
 def test_comparison_example_beats_the_linear_map(loss, tmp_path):
     x = torch.arange(8) / 8
