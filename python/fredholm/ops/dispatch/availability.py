@@ -86,7 +86,7 @@ def _why_the_build_has_no_kernels(module: Any) -> str:
     return (
         "fredholm was built without nvcc, or with FREDHOLM_CUDA=OFF. Install its wheel, or put "
         "nvcc on the PATH and build it again in its source folder: "
-        f"`{_REINSTALL} -C cmake.define.FREDHOLM_CUDA=ON .`"
+        f"`{_REINSTALL} --config-settings cmake.define.FREDHOLM_CUDA=ON .`"
     )
 
 
