@@ -5,6 +5,7 @@ python replay.py play FILE FOLDER SET    with the module _C in FOLDER, on that i
 """
 
 import array
+import enum
 import importlib
 import pickle
 import sys
@@ -26,7 +27,6 @@ class Buffer:
 
 def record(path: Path) -> None:
     import torch
-    from torch.utils import _pytree as pytree
 
     from fredholm import _check
     from fredholm.ops.dispatch import backend
@@ -44,7 +44,15 @@ def record(path: Path) -> None:
             )
             return Buffer(data, t.data_ptr() - storage.data_ptr())
 
-        return pytree.tree_map_only(torch.Tensor, buffer, args), list(held.values())
+        def plain(value: Any) -> Any:
+            """Loading a named tuple or an enum would import its module."""
+            if isinstance(value, tuple | list):
+                return tuple(map(plain, value))
+            if isinstance(value, enum.Enum):
+                return value.value
+            return buffer(value) if isinstance(value, torch.Tensor) else value
+
+        return plain(args), list(held.values())
 
     def recording(kernel: str, like: torch.Tensor, *args: Any, **options: Any) -> Any:
         before = copied(args)
