@@ -69,7 +69,7 @@ class Grid(FixedDomain):
 
     @property
     def _rules(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (self.rule,) * self._dimension if isinstance(self.rule, str) else self.rule
+        return (self.rule,) * len(self.shape) if isinstance(self.rule, str) else self.rule
 
     @property
     def _options(self) -> str:  # type: ignore[override]

@@ -45,7 +45,9 @@ def _reached(is_bad: Tensor, queries: int, pairs: Pairs, dtype: torch.dtype) -> 
     """From (batch, sources, channels) to the same for the queries, by a sum of the kernel 1."""
     assert pairs.query_keys is not None and pairs.source_keys is not None
     meshes, (batch, sources, channels) = count_samples(pairs.source_keys), is_bad.shape
-    rows = is_bad if meshes != 1 else is_bad.transpose(0, 1).reshape(1, sources, batch * channels)
+    rows = is_bad
+    if meshes == 1:  # a copy, since torch 2.11 cannot export the view with dynamic sizes
+        rows = is_bad.transpose(0, 1).contiguous().view(1, sources, batch * channels)
     # The other sources move past all queries, where the kernels skip whole tiles.
     order, shares = pairs.source_keys.detach().chunk(2, 2)
     keys = torch.cat([order.where(rows.any(2, keepdim=True), torch.inf), shares], 2).to(dtype)
