@@ -14,8 +14,8 @@ from oracles import assert_close, assert_matches, random_points
 
 
 @st.composite
-def problems(draw):
-    rank = draw(st.integers(1, 4))
+def problems(draw, ranks):
+    rank = draw(st.sampled_from(ranks))
     families = [draw(st.sampled_from([Fourier, Cosine, Sine])) for _ in range(rank)]
     basis = Product(*[f(draw(st.integers(1, [70, 14, 5, 2][rank - 1]))) for f in families])
     batch = draw(st.integers(1, 2))
@@ -25,10 +25,7 @@ def problems(draw):
     return basis, leading, (*meshes, draw(st.integers(1, count)), rank)
 
 
-@pytest.mark.slow
-@given(problems())
-def test_matches_the_formula_in_values_and_points(device, dtype, problem):
-    basis, leading, shape = problem
+def assert_matches_the_formula(device, dtype, basis, leading, shape):
     points = torch.randint(0, 4097, shape) / 1024 - 1  # whose place in the box is exact in float32
 
     def on_points(op):
@@ -39,6 +36,26 @@ def test_matches_the_formula_in_values_and_points(device, dtype, problem):
         with fh.force_path("fft"), fh.record_paths() as taken:
             assert_matches(on_points(op), on_points(oracle), [x, points], dtype, device)
         assert {path for _, path in taken} <= {"fft"}
+
+
+@pytest.mark.slow
+@given(problems(ranks=(1, 2)))
+def test_matches_the_formula_in_values_and_points(device, dtype, problem):
+    assert_matches_the_formula(device, dtype, *problem)
+
+
+@pytest.mark.release
+@given(problems(ranks=(3, 4)))
+def test_matches_it_on_more_axes(dtype, problem):
+    """In float64 this takes about a minute, so each commit runs only the next test's cases."""
+    assert_matches_the_formula(torch.device("cpu"), dtype, *problem)
+
+
+@pytest.mark.slow
+def test_matches_it_on_three_and_four_axes_on_every_back_end(device):
+    families = [Cosine(5), Fourier(2), Sine(3), Fourier(2)]
+    assert_matches_the_formula(device, torch.float64, Product(*families[:3]), (2, 3), (2, 20, 3))
+    assert_matches_the_formula(device, torch.float32, Product(*families), (1, 1), (3, 4))
 
 
 @pytest.mark.parametrize("basis", [Fourier((64, 64)), Cosine((32, 32, 32)), Sine(3000)], ids=str)
