@@ -18,11 +18,12 @@ pytestmark = pytest.mark.slow
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 # Runs a script. A gloo thread that outlives it would abort the rank's exit, but only now and then.
 LEAVES_NO_THREADS = """
-import pathlib, runpy, sys, time
+import pathlib, runpy, sys
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
-time.sleep(1)  # /proc can still list a thread that is ending
-threads = [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")]
+FLAGS, EXITING = 6, 4  # /proc can still list a joined thread, with this flag
+stats = [s.read_text().rpartition(")") for s in pathlib.Path("/proc/self/task").glob("*/stat")]
+threads = [name for name, _, rest in stats if not int(rest.split()[FLAGS]) & EXITING]
 assert not any("gloo" in name for name in threads), threads
 """
 

@@ -46,9 +46,9 @@ def test_matches_the_formula_in_values_and_points(device, dtype, problem):
 
 @pytest.mark.release
 @given(problems(ranks=(3, 4)))
-def test_matches_it_on_more_axes(dtype, problem):
+def test_matches_it_on_more_axes(device, dtype, problem):
     """In float64 this takes about a minute, so each commit runs only the next test's cases."""
-    assert_matches_the_formula(torch.device("cpu"), dtype, *problem)
+    assert_matches_the_formula(device, dtype, *problem)
 
 
 @pytest.mark.slow
