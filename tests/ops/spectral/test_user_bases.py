@@ -15,7 +15,7 @@ BASES = {
     "sine": lambda: B.Sine(6),
     "legendre": lambda: B.Legendre(40),
     "wavelet": lambda: B.Wavelet(6),
-    "function": lambda: B.Custom(2, lambda x: torch.cat([(x - 4).log(), x.exp()], -1)),
+    "function": lambda: B.Custom(2, lambda x: torch.cat([(x - 4).log(), (x - 5).exp()], -1)),
     "values": lambda: B.Custom.from_values(torch.randn(3, 9), LINE),
 }
 
