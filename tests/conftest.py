@@ -31,8 +31,8 @@ settings.load_profile("quick")
 
 
 # A GPU machine may lack these. A test that needs a missing one is skipped.
-OPTIONAL = ("neuralop", "pywt", "matplotlib", "safetensors", "meshio", "cmake", "ninja", "nvidia")
-OPTIONAL += ("onnx",)
+OPTIONAL = ("neuralop", "pywt", "matplotlib", "safetensors", "meshio", "cmake", "ninja")
+OPTIONAL += ("onnx", "cuda")
 QUICK_CASES = 5
 
 
@@ -125,6 +125,25 @@ def _seed_and_threads(request):
 def _no_recordings():
     """Another test's would bypass what this one patches."""
     replay.known.clear()
+
+
+@pytest.fixture(autouse=True)
+def _on_a_side_stream(request):
+    """So the stand-in notices any work that strays to the default stream."""
+    if not (standin.is_active() and request.node.get_closest_marker("gpu")):
+        yield
+        return
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
+    torch.cuda.synchronize()
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(mode=True)
+    yield
+    torch.use_deterministic_algorithms(mode=False)
 
 
 @pytest.fixture(scope="session")

@@ -83,7 +83,7 @@ FH_DEVICE void load_transposes(Word (&to)[4], const Word* row) {
                : "memory");
 }
 
-// Stores four matrices end to end in shared memory.
+// Stores four matrices end to end in shared memory. Lane 8 m + r points to row r of matrix m.
 FH_DEVICE void store_matrices(Word* to, const Word (&from)[4]) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -97,6 +97,7 @@ FH_DEVICE void store_matrices(Word* to, const Word (&from)[4]) {
 #endif
 }
 
+// Lane 4 g + t gets rows 2 t and 2 t + 1 of column g.
 FH_DEVICE Word transpose(Word matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;

@@ -25,7 +25,10 @@ from .ops import (
     resample,
     synthesize,
 )
+from .ops.dispatch.faults import check_disabled as _check_disabled
 from .solvers import ConvergenceError, Solution, logdet, solve
+
+_check_disabled()
 
 __version__ = "0.2.0"
 

@@ -6,21 +6,22 @@ import sys
 from . import _check
 from .bench import run
 
+_COMMANDS = {
+    "check": (_check, "compare every op with its twin on each device"),
+    "bench": (run, "time the ops against plain torch and any peers"),
+}
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m fredholm")
     commands = parser.add_subparsers(dest="command", required=True)
-    check = commands.add_parser("check", help="compare every op with its twin on each device")
-    check.add_argument("--quick", action="store_true", help="hold a card's trials at tiny sizes")
-    bench = commands.add_parser("bench", help="time the ops against plain torch and any peers")
-    run.add_arguments(bench)
+    for name, (module, purpose) in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=purpose))
     args = parser.parse_args()
-    if args.command == "check":
-        return _check.main(is_quick=args.quick)
     try:
-        return run.main(args)
+        return _COMMANDS[args.command][0].main(args)
     except ValueError as error:
-        bench.error(str(error))
+        commands.choices[args.command].error(str(error))
 
 
 if __name__ == "__main__":

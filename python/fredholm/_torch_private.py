@@ -138,6 +138,9 @@ _raw_stream = (
 )
 current_stream = _raw_stream or _public_stream
 
+# It keeps the current stream busy for that many cycles. Without it, a trial times the host too.
+occupy_stream = _find("torch.cuda._sleep") or (lambda cycles: None)
+
 # A fast path may replace only a module without hooks, and nothing public lists them.
 _KINDS = ("forward", "forward_pre", "backward", "backward_pre")
 _HAS_HOOKS = _has_all("Module()", [f"_{kind}_hooks" for kind in _KINDS])

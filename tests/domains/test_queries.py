@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fredholm as fh
+from fredholm.domains.fitting import meshes
 from fredholm.domains.axes import interpolation
 from hard_meshes import bare, error, exact
 from oracles import assert_close
@@ -96,3 +97,18 @@ def test_a_long_line_has_the_same_interpolant(rule, nodes, dtype, monkeypatch):
     monkeypatch.setattr(interpolation, "_LONG", math.inf)
     for pair in zip(found, results(u.double()), strict=True):
         assert_close(*pair, 2e-8 if dtype == torch.float64 else 2e-5)
+
+
+def test_a_whole_graph_searches_a_mesh_once_and_notices_when_it_moves(monkeypatch):
+    searches, sites_of = [], meshes._sites_of
+    monkeypatch.setattr(meshes, "_sites_of", lambda *args: searches.append(1) or sites_of(*args))
+    points, query = torch.rand(60, 2), fh.Points(torch.rand(9, 2), torch.ones(9))
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def plane_at_query(x):
+        return fh.resample(x.sum(1)[None, None], fh.Points(x, torch.ones(60)), query)[0, 0]
+
+    for moves, count in ((False, 2), (False, 2), (True, 4)):
+        points = points.flip(0) if moves else points.clone()
+        torch.testing.assert_close(plane_at_query(points), query.points.sum(1))
+        assert len(searches) == count

@@ -22,6 +22,10 @@ target_include_directories(_emulated PRIVATE ${csrc} include)
 target_compile_definitions(_emulated PRIVATE FH_EMULATE FH_MODULE=_emulated FH_CUDA="emulator")
 target_compile_options(_emulated PRIVATE -Wall -Wextra -Wno-unknown-pragmas)
 
+add_library(cuda SHARED libcuda.cpp)
+set_target_properties(cuda PROPERTIES SOVERSION 1)
+target_link_libraries(cuda PRIVATE ${CMAKE_DL_LIBS})
+
 # A misaligned 16-byte access is a fault on a GPU, so here it traps too.
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
   "-O2;-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")

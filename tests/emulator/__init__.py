@@ -9,6 +9,8 @@ misaligned copy and a launch beyond the card's limits raise `RuntimeError`.
 multiprocessors and 64 KB of shared memory for a block, and `large` has an H100's 132 and 227 KB.
 `old` is `small` without tensor cores.
 
+`FREDHOLM_EMULATOR_FLAGS` adds flags for the compiler, such as a sanitizer's.
+
 It says nothing about speed, streams, or the accuracy of the GPU's own elementary functions.
 """
 
@@ -16,6 +18,8 @@ import ctypes
 import fcntl
 import functools
 import importlib.util
+import os
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -27,7 +31,8 @@ import ninja
 import pybind11
 
 SOURCE = Path(__file__).resolve().parent
-BUILD = SOURCE.parents[1] / "build" / "emulator"
+FLAGS = shlex.split(os.environ.get("FREDHOLM_EMULATOR_FLAGS", ""))
+BUILD = SOURCE.parents[1] / "build" / ("emulator-with-flags" if FLAGS else "emulator")
 
 
 def _cmake(*arguments):
@@ -44,6 +49,7 @@ def _build():
         "-GNinja",
         f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR) / 'ninja'}",
         f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DCMAKE_CXX_FLAGS={shlex.join(FLAGS)}",
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
     ]
     # Another environment or a moved checkout needs a fresh configuration.

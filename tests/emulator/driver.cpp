@@ -52,6 +52,11 @@ EXPORT long emulator_contexts() { return static_cast<long>(stack.size()); }
 
 EXPORT int cuInit(unsigned flags) { return flags == 0 ? kSuccess : fail(kInvalidValue, "flags"); }
 
+EXPORT int cuDriverGetVersion(int* version) {
+  *version = 12080;
+  return kSuccess;
+}
+
 EXPORT int cuGetErrorString(int /*status*/, const char** text) {
   *text = message.c_str();
   return kSuccess;
@@ -72,7 +77,7 @@ EXPORT int cuDevicePrimaryCtxRetain(Context** context, int device) {
   return kSuccess;
 }
 
-EXPORT int cuCtxPushCurrent_v2(const Context* context) {
+EXPORT int cuCtxPushCurrent(const Context* context) {
   if (context != &contexts[0] && context != &contexts[1]) {
     return fail(kInvalidContext, "invalid device context");
   }
@@ -80,7 +85,7 @@ EXPORT int cuCtxPushCurrent_v2(const Context* context) {
   return kSuccess;
 }
 
-EXPORT int cuCtxPopCurrent_v2(const Context** context) {
+EXPORT int cuCtxPopCurrent(const Context** context) {
   if (const int status = require_context_of(nullptr)) return status;
   *context = stack.back();
   stack.pop_back();

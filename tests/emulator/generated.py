@@ -1,10 +1,11 @@
 """A card for generated kernels, which the host compiler builds and the emulator runs.
 
-The package's own launch code runs unchanged, against the driver in driver.cpp. Built kernels stay
-in build/emulator/generated, named by their source.
+The package's own launch code and `cuda.bindings` run unchanged, against the driver in driver.cpp.
+Built kernels stay in build/emulator/generated, named by their source.
 """
 
 import ctypes
+import ctypes.util
 import fcntl
 import functools
 import hashlib
@@ -13,9 +14,7 @@ import re
 import subprocess
 import threading
 
-from fredholm.ops.formula.driver import Card
-
-from . import BUILD, SOURCE, load
+from . import BUILD, FLAGS, SOURCE, load
 
 _HEADERS = [SOURCE / "include" / name for name in ("generated.h", "hooks.h")]
 _COMPILER = [
@@ -24,6 +23,7 @@ _COMPILER = [
     *("-fno-exceptions", "-fno-asynchronous-unwind-tables", f"-I{SOURCE / 'include'}"),
     # A misaligned 16-byte access is a fault on a GPU, so here it traps too.
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
+    *FLAGS,
 ]
 
 
@@ -66,13 +66,24 @@ def image_of(source):
     return bytes(target)
 
 
+@functools.cache
 def driver():
-    return ctypes.CDLL(load().__file__)
+    """Loads it as the process's libcuda.so.1. There can be only one of those."""
+    if ctypes.util.find_library("cuda"):
+        import pytest
+
+        pytest.skip("this machine has CUDA's own driver, which the emulator's cannot join")
+    emulated, ours = ctypes.CDLL(load().__file__), ctypes.CDLL(str(BUILD / "libcuda.so.1"))
+    ctypes.c_void_p.in_dll(ours, "emulator_handle").value = emulated._handle
+    return emulated
 
 
 @functools.cache
 def _card(name):
-    return Card(driver(), 0, image_of)
+    from fredholm.ops.formula.driver import Card
+
+    driver()
+    return Card(0, image_of)
 
 
 def card_at(index):

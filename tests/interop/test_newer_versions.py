@@ -211,3 +211,16 @@ def test_the_incremental_trainer_adds_modes(rule, is_new):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9)
     trainer.train(torch.utils.data.DataLoader(batches, None), {}, optimizer, scheduler)
     assert model.fno_blocks.convs[0].n_modes[0] == (4 if rule == "incremental_grad" else 6)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The installed neuraloperator")
+@pytest.mark.parametrize("size", [48, 64, 128, 256])
+def test_on_a_card_the_values_stay_those_of_the_original_there(size):
+    """cuFFT may treat the original's spectrum otherwise than the CPU does."""
+    layer, x = Theirs(2, 2, (4, 4)).cuda(), torch.randn(1, 2, 6, size, device="cuda")
+    expected = layer(x)
+    with fh.record_paths() as taken:
+        torch.testing.assert_close(accelerate(layer)(x), expected)
+    is_alike = torch.allclose(layer.cpu()(x.cpu()), expected.cpu(), atol=1e-5)
+    assert bool(taken) == is_alike

@@ -1,7 +1,6 @@
 """Each reason for which CUDA can be unavailable is named, with its remedy."""
 
 import contextlib
-import ctypes
 from types import SimpleNamespace
 
 import pytest
@@ -96,10 +95,8 @@ def test_the_first_call_on_a_card_warns_with_the_reason(machine, monkeypatch):
 
 @pytest.mark.parametrize(("status", "expected"), [(0, Driver((12, 8), 100)), (34, None)])
 def test_the_drivers_version_is_decoded_and_a_stub_is_no_driver(monkeypatch, status, expected):
-    def version(pointer):
-        pointer._obj.value = 12080
-        return status
+    from cuda.bindings import driver
 
-    library = SimpleNamespace(cuDriverGetVersion=version, cuInit=lambda flags: 100)
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
+    monkeypatch.setattr(driver, "cuDriverGetVersion", lambda: (driver.CUresult(status), 12080))
+    monkeypatch.setattr(driver, "cuInit", lambda flags: (driver.CUresult(100),))
     assert availability.driver() == expected

@@ -10,7 +10,7 @@ from torch import nn
 
 import fredholm as fh
 import standin
-from fredholm.ops.dispatch import backend, probe, trial
+from fredholm.ops.dispatch import backend, faults, probe, trial
 from fredholm.ops.dispatch.choice import Choice
 from fredholm.ops.spectral.mix import mix
 from integral_oracles import sequential
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True)
 def _a_new_process(monkeypatch):
     monkeypatch.setattr(trial, "outcomes", {})
-    monkeypatch.setattr(trial, "_dropped", set())
+    monkeypatch.setattr(trial, "dropped", set())
     monkeypatch.setattr(trial, "_verified", set())
 
 
@@ -62,17 +62,30 @@ def mixed(a=None, rows=3):
 
 
 @pytest.mark.parametrize("slow", ["native", "matmul"])
-def test_a_slow_path_loses(monkeypatch, slow):
+def test_a_path_that_is_slow_on_the_card_loses(monkeypatch, slow):
     run = Choice.run
 
     def delayed(self, path, args):
-        time.sleep(0.3 if path == slow else 0)
+        torch.cuda._sleep(10**9 if path == slow else 0)
         return run(self, path, args)
 
     monkeypatch.setattr(Choice, "run", delayed)
     assert {mixed(), slow} == {"native", "matmul"}
     (outcome,) = trial.outcomes.values()
     assert outcome.seconds[slow] >= 0.3
+
+
+def test_the_time_of_python_does_not_count(monkeypatch):
+    run = Choice.run
+    monkeypatch.setattr(trial, "_MOST_HEAD_START", 1)
+
+    def delayed(self, path, args):
+        time.sleep(0.1 if path == "native" else 0)
+        torch.cuda._sleep(10**8 if path == "matmul" else 0)  # half as long
+        return run(self, path, args)
+
+    monkeypatch.setattr(Choice, "run", delayed)
+    assert mixed() == "native"
 
 
 @pytest.mark.parametrize("fault", [lambda out: out.mul_(1.01), lambda out: out[0, 0, 0].div_(0)])
@@ -293,3 +306,56 @@ def test_a_trial_runs_on_a_slice(monkeypatch):
     plant(monkeypatch, "transform", lambda x, out, count, *_: planes.append(count))
     fh.analyze(torch.randn(50, 4, 32, device="cuda"), fh.bases.Cosine(3))
     assert planes[0] == 8 and planes.count(200) <= 1
+
+
+@pytest.fixture
+def poisoning(monkeypatch):
+    """Call it with a kernel, which then faults wherever `condition(*its arguments)` holds."""
+
+    def poison(name, condition=lambda *_: True):
+        plant(monkeypatch, name, lambda *args: condition(*args) and standin.poison())
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fredholm")
+        yield poison
+    standin.library.state().poisoned = False
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("at_full_size", [False, True])
+def test_a_fatal_fault_names_its_op_and_the_setting(poisoning, monkeypatch, fastest, at_full_size):
+    fastest("native")
+    monkeypatch.setattr(probe, "MOST_NUMBERS", 256)
+    monkeypatch.setattr(faults, "DISABLED", frozenset({"search"}))
+    poisoning("mix", lambda a, b, out, *_: (out.numel() == 70 * 5 * 9) == at_full_size)
+    message = r"A kernel of .* mix faulted.*illegal memory.*FREDHOLM_DISABLE=mix,search,"
+    with pytest.raises(RuntimeError, match=message) as caught:
+        mixed(rows=70)
+    assert "not affected" not in str(caught.value) and not trial.dropped
+
+
+@pytest.mark.standin
+def test_a_fatal_fault_in_a_search_is_named(poisoning):
+    poisoning("search")
+    with pytest.raises(RuntimeError, match="FREDHOLM_DISABLE=search,"):
+        fh.find_neighbors(random_points(40, 2).to("cuda"), 0.3)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("is_blocking", [False, True])
+def test_a_later_fault_is_blamed_only_if_launches_block(poisoning, monkeypatch, is_blocking):
+    a = torch.randn(4, 4, 9, device="cuda")
+    monkeypatch.setattr(faults, "always_waits", is_blocking)
+    poisoning("mix")
+    message = "mix faulted" if is_blocking else "An earlier kernel.*CUDA_LAUNCH_BLOCKING=1"
+    with pytest.raises(RuntimeError, match=message), fh.force_path("native"):
+        for _ in range(2):
+            mix(a, a, is_complex=False)
+
+
+def test_a_disabled_op_takes_plain_torch_even_if_forced(monkeypatch):
+    monkeypatch.setattr(faults, "DISABLED", frozenset({"mix"}))
+    plant(monkeypatch, "mix", lambda *_: pytest.fail("the kernel ran"))
+    assert mixed() == "matmul"
+    with fh.force_path("native"):
+        assert mixed() == "matmul"

@@ -41,6 +41,14 @@ def test_an_unknown_instruction_set_is_refused():
     assert "FREDHOLM_ISA is 'avx9'" in result.stderr
 
 
+def test_kernels_are_disabled_by_the_names_of_their_ops():
+    result = python(TRAIN + "print(taken)", FREDHOLM_DISABLE="layer, mlp_backward")
+    for op, path in (("layer", "matmul"), ("mlp_backward", "matmul"), ("mlp", "native")):
+        assert repr((op, path)) in result.stdout, result.stderr
+    refusal = python("import fredholm", FREDHOLM_DISABLE="layer,gauss").stderr
+    assert "FREDHOLM_DISABLE has gauss, but" in refusal and " radial, " in refusal
+
+
 def spectrum(u):
     return fh.analyze(u, fh.bases.Fourier((12, 12)))
 

@@ -1,5 +1,6 @@
 """The stand-in device behaves like a card. Most of these tests also run on one, to show that."""
 
+import contextlib
 import copy
 import io
 import subprocess
@@ -168,3 +169,60 @@ def test_child_processes_inherit_the_device():
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     command = [sys.executable, Path(standin.__file__).parent, "-c", parent]
     assert subprocess.check_output(command, text=True) == "cuda:0\n"
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("order", ["none", "wait_stream", "event", "synchronize", "item"])
+@pytest.mark.parametrize("second", ["reads", "writes", "is ours"])
+def test_a_race_between_streams_raises(order, second):
+    basis, first, side = fh.bases.Cosine(4), torch.cuda.current_stream(), torch.cuda.Stream()
+    use = {"reads": torch.sin, "writes": torch.sin_, "is ours": lambda u: fh.analyze(u, basis)}
+    with fh.force_path("native"):
+        use[second](torch.ones(1, 1, 8, device="cuda"))
+        x = torch.ones(1, 1, 8, device="cuda")
+        {
+            "none": lambda: side.wait_stream(torch.cuda.Stream()),
+            "wait_stream": lambda: side.wait_stream(first),
+            "event": lambda: side.wait_event(first.record_event()),
+            "synchronize": first.synchronize,
+            "item": lambda: x.sum().item(),
+        }[order]()
+        race = pytest.raises(RuntimeError, match="race between streams")
+        with torch.cuda.stream(side), race if order == "none" else contextlib.nullcontext():
+            use[second](x)
+    torch.cuda.synchronize()
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_memory_must_outlive_its_use_on_another_stream(is_recorded):
+    x, side = torch.ones(3, device="cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        x.sin()
+    if is_recorded:
+        x.record_stream(side)
+    del x
+    with contextlib.nullcontext() if is_recorded else pytest.raises(RuntimeError, match="freed"):
+        torch.ones(3, device="cuda")
+
+
+def test_deterministic_algorithms_refuse_what_varies(deterministic):
+    x = torch.rand(4, 4, device="cuda")
+    counts = x.argsort()[0]
+    for refused in (lambda: x.median(0), lambda: counts.bincount(x[0])):
+        with pytest.raises(RuntimeError, match="deterministic"):
+            refused()
+    assert counts.bincount().cumsum(0).tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.standin
+def test_the_inverse_fft_needs_a_hermitian_spectrum():
+    x = torch.randn(6, 64, device="cuda")
+    spectrum = torch.fft.rfft2(x)
+    with standin.watch() as seen:
+        assert_close(torch.fft.irfft2(spectrum), x)
+        assert seen.undefined == []
+        spectrum[0, 0] += 99j
+        assert (torch.fft.irfft2(spectrum) - x).abs().min() > 0.1
+    assert seen.undefined == ["_fft_c2r"]

@@ -3,13 +3,14 @@
 torch's ops run their CPU kernels on it, and ours run in the emulator, as its large card unless
 `FREDHOLM_EMULATOR_CARD` is set. Like a card, it refuses mixed devices, rounds factors to TF32 where
 torch's settings allow that, and obeys `torch.cuda.set_sync_debug_mode`. New memory starts as NaN.
+It raises where two streams race, and for the ops that deterministic algorithms refuse on CUDA.
 
     pytest --standin -m gpu
     python tests/standin SCRIPT ARGS          or -m MODULE, or -c CODE; child processes get it too
     python tests/standin --exec COMMAND ARGS  any command that starts Python
 
-It says nothing about speed, the order of work on streams, graph replay or Triton. Its list of the
-ops that wait, in rules.py, is a model of torch's CUDA kernels and has not been checked on a card.
+It says nothing about speed, graph replay or Triton. Its lists of the ops that wait or vary, in
+rules.py, are a model of torch's CUDA kernels and have not been checked on a card.
 """
 
 import functools
@@ -17,9 +18,9 @@ import os
 import sys
 
 from . import cuda_only, native, rules, torch_cuda
-from .watching import capturing, watch
+from .watching import capturing, poison, watch
 
-__all__ = ["activate", "capturing", "is_active", "watch"]
+__all__ = ["activate", "capturing", "is_active", "poison", "watch"]
 
 
 @functools.cache

@@ -6,8 +6,9 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <chrono>
 #include <mutex>
+
+#include "streams.h"
 
 namespace standin {
 
@@ -18,6 +19,7 @@ struct State {
   std::int64_t allocated, peak;
   SyncDebugMode sync_debug_mode;
   bool capturing;
+  bool poisoned;  // by a fault in a kernel, after which every call fails
   void (*on_wait)(const char* name);
   void (*on_launch)(const char* name);
 };
@@ -25,7 +27,12 @@ inline State state{};
 inline std::mutex accounts;
 inline const c10::Device kCard(c10::kCUDA, 0);
 
-inline void wait(const std::string& name) {
+inline void require_context() {
+  TORCH_CHECK(!state.poisoned, "CUDA error: an illegal memory access was encountered");
+}
+
+inline void note_wait(const std::string& name) {
+  require_context();
   TORCH_CHECK(!state.capturing, "CUDA error: operation not permitted when stream is capturing (",
               name, ")");
   if (state.on_wait != nullptr) state.on_wait(name.c_str());
@@ -36,6 +43,11 @@ inline void wait(const std::string& name) {
   }
 }
 
+inline void wait(const std::string& name, const Event& event) {
+  note_wait(name);
+  streams->wait_for(event);
+}
+
 inline void require_card(c10::Device device) {
   TORCH_CHECK(device.index() <= 0, "CUDA error: invalid device ordinal");
 }
@@ -44,10 +56,17 @@ inline void require_card(c10::Device device) {
 class Block {
  public:
   static c10::DataPtr adopt(const c10::Storage& host) {
-    const auto release = [](void* block) { delete static_cast<Block*>(block); };
     return {const_cast<void*>(host.data()), new Block(host), release, kCard};
   }
-  ~Block() { account(-bytes_); }
+  // None for a tensor without memory.
+  static Uses* uses_of(const c10::DataPtr& memory) {
+    auto* block = memory.cast_context<Block>(release);
+    return block == nullptr || block->bytes_ == 0 ? nullptr : &block->uses_;
+  }
+  ~Block() {
+    account(-bytes_);
+    streams->free(uses_);
+  }
 
  private:
   static constexpr std::int64_t kStep = 512;
@@ -56,7 +75,9 @@ class Block {
       : host_(std::move(host)),
         bytes_((static_cast<std::int64_t>(host_.nbytes()) + kStep - 1) / kStep * kStep) {
     account(bytes_);
+    uses_.home = Streams::current;
   }
+  static void release(void* block) { delete static_cast<Block*>(block); }
   static void account(std::int64_t bytes) {
     const std::lock_guard lock(accounts);
     state.allocated += bytes;
@@ -65,7 +86,18 @@ class Block {
 
   c10::Storage host_;
   std::int64_t bytes_;
+  Uses uses_;
 };
+
+inline void use(const c10::TensorImpl& tensor, StreamId stream, bool writes,
+                const std::string& name) {
+  Uses* uses = Block::uses_of(tensor.storage().data_ptr());
+  if (uses != nullptr) streams->use(*uses, stream, writes, name);
+}
+
+inline void record_stream(const c10::DataPtr& memory, StreamId stream) {
+  if (Uses* uses = Block::uses_of(memory)) uses->recorded.insert(stream);
+}
 
 struct Allocator final : c10::Allocator {
   c10::DataPtr allocate(std::size_t bytes) override {
@@ -103,16 +135,13 @@ struct Generator final : c10::GeneratorImpl {
 };
 inline at::Generator* const default_generator = new at::Generator;
 
-// All work is done when its call returns, so streams are only names, and events only times.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  using Clock = std::chrono::steady_clock;
-  static inline thread_local c10::StreamId current = 0;
   static inline std::atomic<c10::StreamId> last = 0;
 
   static c10::Stream stream(c10::StreamId id) {
     return c10::Stream(c10::Stream::UNSAFE, kCard, id);
   }
-  static Clock::time_point& time(void* event) { return *static_cast<Clock::time_point*>(event); }
+  static Event& as_event(void* event) { return *static_cast<Event*>(event); }
 
   c10::DeviceType type() const override { return c10::kCUDA; }
   c10::DeviceIndex deviceCount() const noexcept override { return 1; }
@@ -124,31 +153,46 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return kCard;
   }
 
-  c10::Stream getStream(c10::Device) const override { return stream(current); }
+  c10::Stream getStream(c10::Device) const override { return stream(Streams::current); }
   c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
   c10::Stream getNewStream(c10::Device, int) const override { return stream(++last); }
   c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return stream(++last); }
   c10::Stream exchangeStream(c10::Stream next) const override {
-    return stream(std::exchange(current, next.id()));
+    return stream(std::exchange(Streams::current, next.id()));
   }
-  bool queryStream(const c10::Stream&) const override { return true; }
+  bool queryStream(const c10::Stream&) const override {
+    require_context();
+    return true;
+  }
 
-  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
-    if (*event == nullptr) *event = new Clock::time_point;
-    time(*event) = Clock::now();
+  void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& on) const override {
+    record_stream(memory, on.id());
+  }
+
+  void record(void** event, const c10::Stream& on, c10::DeviceIndex,
+              c10::EventFlag) const override {
+    if (*event == nullptr) *event = new Event;
+    as_event(*event) = streams->end_of(on.id());
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<Clock::time_point*>(event);
+    delete static_cast<Event*>(event);
   }
-  void block(void*, const c10::Stream&) const override {}
+  void block(void* event, const c10::Stream& waiting) const override {
+    if (event != nullptr) streams->make_wait(waiting.id(), as_event(event));
+  }
   bool queryEvent(void*) const override { return true; }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    return std::chrono::duration<double, std::milli>(time(end) - time(start)).count();
+    return 1e3 * (as_event(end).time - as_event(start).time);
   }
 
-  void synchronizeStream(const c10::Stream&) const override { wait("Stream.synchronize"); }
-  void synchronizeEvent(void*) const override { wait("Event.synchronize"); }
-  void synchronizeDevice(c10::DeviceIndex) const override { wait("synchronize"); }
+  void synchronizeStream(const c10::Stream& on) const override {
+    wait("Stream.synchronize", streams->end_of(on.id()));
+  }
+  void synchronizeEvent(void* event) const override { wait("Event.synchronize", as_event(event)); }
+  void synchronizeDevice(c10::DeviceIndex) const override {
+    note_wait("synchronize");
+    streams->wait_for_all();
+  }
 };
 
 struct Hooks final : at::CUDAHooksInterface {

@@ -17,12 +17,27 @@ using torch::jit::Stack;
 
 // These mirror the enums of rules.py.
 enum class Kind : std::int32_t { kKernel, kView, kEmpty, kCopy, kIndex, kProduct, kConvolution };
-enum class Waits : std::int32_t { kNever, kAlways, kUnlessGiven, kIfOnCard };
+enum class When : std::int32_t { kNever, kAlways, kIfGiven, kUnlessGiven, kIfOnCard, kIfFloating };
+
+struct Condition {
+  When when;
+  std::int32_t deciding;  // the argument on which it depends
+
+  [[nodiscard]] bool holds(c10::ArrayRef<IValue> args) const {
+    if (when == When::kNever || when == When::kAlways) return when == When::kAlways;
+    const IValue& arg = args[deciding];
+    if (when == When::kIfOnCard) return arg.toTensor().is_cuda();
+    if (when == When::kIfFloating) return !c10::isIntegralType(arg.toTensor().scalar_type(), true);
+    const bool is_absent = arg.isNone() || (arg.isBool() && !arg.toBool()) ||
+                           (arg.isTensor() && !arg.toTensor().defined());
+    return is_absent == (when == When::kUnlessGiven);
+  }
+};
 
 struct Rule {
   Kind kind;
-  Waits waits;
-  std::int32_t deciding;  // the argument on which a conditional wait depends
+  Condition waits;
+  Condition varies;       // from run to run, so that deterministic algorithms refuse it
   std::uint32_t factors;  // a bit for each argument that tensor cores would round
 };
 
@@ -71,8 +86,8 @@ class Aliases {
       if (pair.host.is_alias_of(host)) return on_storage(pair.card.storage(), host);
     }
     const c10::Storage& memory = host.storage();
-    return on_storage({c10::Storage::use_byte_size_t(), host._is_zerotensor() ? 0 : memory.nbytes(),
-                       Block::adopt(memory), allocator, /*resizable=*/true},
+    return on_storage({c10::Storage::use_byte_size_t(), memory.nbytes(), Block::adopt(memory),
+                       allocator, /*resizable=*/true},
                       host);
   }
 
@@ -166,9 +181,15 @@ class OnHost final : public c10::OperatorKernel {
       arg = to_host(arg, declared[i], aliases);
       if ((rule_.factors >> i & 1U) != 0) arg = as_factor(arg.toTensor());
     }
-    if (waits(originals)) wait(name_);
+    if (rule_.varies.holds(originals)) at::globalContext().alertNotDeterministic(name_ + " CUDA");
+    require_context();
+    for (std::size_t i = 0; i < declared.size(); ++i) note(originals[i], is_written(declared[i]));
+    if (waits(originals)) wait(name_, streams->end_of(Streams::current));
     if (rule_.kind != Kind::kEmpty && state.on_launch != nullptr) state.on_launch(name_.c_str());
+    const auto start = std::chrono::steady_clock::now();
     op.redispatchBoxed(cpu, stack);
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+    streams->occupy(Streams::current, spent.count(), spent.count());
     aliases.write_back();
     const auto& returned = op.schema().returns();
     for (std::size_t i = 0; i < returned.size(); ++i) {
@@ -177,10 +198,22 @@ class OnHost final : public c10::OperatorKernel {
       result = rule_.kind == Kind::kCopy
                    ? originals[0]
                    : map_tensors(result, [&](const Tensor& host) { return aliases.to_card(host); });
+      if (rule_.kind != Kind::kCopy && rule_.kind != Kind::kEmpty) note(result, /*writes=*/true);
     }
   }
 
  private:
+  static bool is_written(const c10::Argument& declared) {
+    return declared.alias_info() != nullptr && declared.alias_info()->isWrite();
+  }
+
+  void note(const IValue& value, bool writes) const {
+    map_tensors(value, [&](const Tensor& tensor) {
+      if (tensor.is_cuda()) use(*tensor.unsafeGetTensorImpl(), Streams::current, writes, name_);
+      return tensor;
+    });
+  }
+
   static void fill_with_nan(const c10::Storage& memory) {
     if (memory.data() != nullptr) std::memset(memory.mutable_data(), 0xff, memory.nbytes());
   }
@@ -196,12 +229,11 @@ class OnHost final : public c10::OperatorKernel {
                   "Expected a 'cuda' device type for generator but found 'cpu'");
       return generator.get<Generator>()->host;
     }
-    const bool is_written = declared.alias_info() != nullptr && declared.alias_info()->isWrite();
     const bool may_be_anywhere =
         rule_.kind == Kind::kCopy || (rule_.kind == Kind::kIndex && declared.name() == "indices");
     return map_tensors(arg, [&](const Tensor& tensor) {
       if (tensor.is_cuda()) return aliases.to_host(tensor);
-      TORCH_CHECK(may_be_anywhere || (tensor.dim() == 0 && !is_written),
+      TORCH_CHECK(may_be_anywhere || (tensor.dim() == 0 && !is_written(declared)),
                   "Expected all tensors to be on the same device, but found at least two devices, "
                   "cuda:0 and ",
                   tensor.device(), "! (argument ", declared.name(), " of ", name_, ")");
@@ -220,12 +252,7 @@ class OnHost final : public c10::OperatorKernel {
   bool waits(c10::ArrayRef<IValue> args) const {
     if (rule_.kind == Kind::kCopy) return copy_waits(args);
     if (rule_.kind == Kind::kIndex) return indexing_waits(args);
-    if (rule_.waits == Waits::kUnlessGiven) {
-      const IValue& given = args[rule_.deciding];
-      return given.isNone() || (given.isBool() && !given.toBool());
-    }
-    if (rule_.waits == Waits::kIfOnCard) return args[rule_.deciding].toTensor().is_cuda();
-    return rule_.waits == Waits::kAlways;
+    return rule_.waits.holds(args);
   }
 
   std::string name_;
@@ -247,6 +274,27 @@ extern "C" State* standin_install() {
 extern "C" void standin_set_default_generator(c10::GeneratorImpl* generator) {
   *default_generator =
       at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+}
+
+// For work that is no torch op. It returns what is wrong, or an empty string.
+extern "C" const char* standin_use(const c10::TensorImpl* tensor, StreamId stream, bool writes,
+                                   const char* name) {
+  static thread_local std::string message;
+  message.clear();
+  try {
+    use(*tensor, stream, writes, name);
+  } catch (const c10::Error& error) {
+    message = error.msg();
+  }
+  return message.c_str();
+}
+
+extern "C" void standin_occupy(StreamId stream, double seconds, double spent) {
+  streams->occupy(stream, seconds, spent);
+}
+
+extern "C" void standin_record_stream(const c10::TensorImpl* tensor, StreamId stream) {
+  record_stream(tensor->storage().data_ptr(), stream);
 }
 
 extern "C" void standin_register(const char* name, const Rule* rule) {

@@ -25,6 +25,7 @@ class State(ctypes.Structure):
         ("peak", ctypes.c_int64),
         ("sync_debug_mode", ctypes.c_int32),
         ("capturing", ctypes.c_bool),
+        ("poisoned", ctypes.c_bool),
         ("on_wait", Observer),
         ("on_launch", Observer),
     )
@@ -47,16 +48,21 @@ def _build(target):
 @functools.cache
 def load():
     """Brings the library up to date and returns it. Processes may call this at once."""
-    checksum = zlib.crc32(
-        b"".join((SOURCE / name).read_bytes() for name in ("device.h", "kernels.cpp"))
-    )
+    sources = ("device.h", "streams.h", "kernels.cpp")
+    checksum = zlib.crc32(b"".join((SOURCE / name).read_bytes() for name in sources))
     target = BUILD / f"torch-{torch.__version__}-{checksum:08x}.so"
     BUILD.mkdir(parents=True, exist_ok=True)
     with open(BUILD / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
             _build(target)
-    return ctypes.CDLL(str(target))
+    loaded = ctypes.CDLL(str(target))
+    tensor, stream = ctypes.c_void_p, ctypes.c_int64
+    loaded.standin_use.argtypes = (tensor, stream, ctypes.c_bool, ctypes.c_char_p)
+    loaded.standin_use.restype = ctypes.c_char_p
+    loaded.standin_occupy.argtypes = (stream, ctypes.c_double, ctypes.c_double)
+    loaded.standin_record_stream.argtypes = (tensor, stream)
+    return loaded
 
 
 @functools.cache

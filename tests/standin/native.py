@@ -1,8 +1,12 @@
 """Sends the compiled module's CUDA calls, and the generated kernels, to the emulator."""
 
+import ctypes
+import time
+import zlib
+
 import torch
 
-from . import watching
+from . import library, watching
 
 GENERATOR = "fredholm.ops.formula.cuda"
 
@@ -21,9 +25,30 @@ def _emulator():
     return emulator
 
 
+def _checksum(tensor):
+    memory = tensor.untyped_storage()
+    return zlib.crc32((ctypes.c_char * memory.nbytes()).from_address(memory.data_ptr()))
+
+
+def _on_stream(name, stream, work, arguments):
+    """Tells the stand-in what `work()` reads, and what it has changed or made."""
+    if library.state().poisoned:
+        raise RuntimeError("CUDA error while launching a kernel: an illegal memory access")
+    tensors = [(tensor, _checksum(tensor)) for tensor in _tensors(arguments) if tensor.is_cuda]
+    start = time.perf_counter()
+    result = work()
+    spent = time.perf_counter() - start
+    library.load().standin_occupy(stream, spent, spent)
+    for tensor, before in tensors:
+        writes = _checksum(tensor) != before
+        if race := library.load().standin_use(tensor._cdata, stream, writes, name.encode()):
+            raise RuntimeError(race.decode())
+    return result
+
+
 def _routed(name, on_cpu):
     def kernel(call, *args):
-        backend, *_ = call
+        backend, _, _, _, stream, *_ = call
         for tensor in _tensors(args):
             if tensor.is_cuda != (backend == "cuda"):
                 raise RuntimeError(f"The {backend} kernel {name} got a tensor on {tensor.device}.")
@@ -31,7 +56,8 @@ def _routed(name, on_cpu):
             return on_cpu(call, *args)
         emulator = _emulator()
         before = emulator.launches()
-        result = getattr(emulator.load(), name)(call, *args)
+        emulated = getattr(emulator.load(), name)
+        result = _on_stream(f"fredholm::{name}", stream, lambda: emulated(call, *args), args)
         for _ in range(emulator.launches() - before):
             watching.report("launches", f"fredholm::{name}")
         return result
@@ -76,4 +102,8 @@ def route_generated(module):
             raise RuntimeError(f"A generated kernel was asked for on the device {index}.")
         return _WatchedCard(generated.card_at(index))
 
-    module.card_at = card_at
+    def run(*args, launch=module.run):
+        stream = torch.cuda.current_stream().cuda_stream
+        return _on_stream("fredholm::formula", stream, lambda: launch(*args), args)
+
+    module.card_at, module.run = card_at, run

@@ -1,4 +1,4 @@
-"""How each torch op behaves on a real card: whether it launches, waits, or may use TF32."""
+"""How each torch op behaves on a real card: whether it launches, waits, varies or may use TF32."""
 
 import ctypes
 import enum
@@ -18,17 +18,27 @@ class Kind(enum.IntEnum):
     CONVOLUTION = enum.auto()
 
 
-class Waits(enum.IntEnum):
+class When(enum.IntEnum):
     NEVER = 0
     ALWAYS = enum.auto()
+    IF_GIVEN = enum.auto()
     UNLESS_GIVEN = enum.auto()
     IF_ON_CARD = enum.auto()
+    IF_FLOATING = enum.auto()
+
+
+# The structs of these names in kernels.cpp.
+class Condition(ctypes.Structure):
+    _fields_ = (("when", ctypes.c_int32), ("deciding", ctypes.c_int32))
 
 
 class Rule(ctypes.Structure):
-    """The struct of that name in kernels.cpp."""
-
-    _fields_ = tuple((name, ctypes.c_int32) for name in ("kind", "waits", "deciding", "factors"))
+    _fields_ = (
+        ("kind", ctypes.c_int32),
+        ("waits", Condition),
+        ("varies", Condition),
+        ("factors", ctypes.c_int32),
+    )
 
 
 _KINDS = {
@@ -54,28 +64,44 @@ _WAITING = (
     "_linalg_eigh _linalg_svd linalg_eig _linalg_eigvals linalg_lstsq cholesky cholesky_inverse "
     "_cholesky_solve_helper"
 )
-WAITING = set(_WAITING.split())
-WAITING_BY_ARGUMENT = {
-    "repeat_interleave": (Waits.UNLESS_GIVEN, "output_size"),
-    "segment_reduce": (Waits.UNLESS_GIVEN, "unsafe"),
-    **dict.fromkeys(("masked_fill_.Tensor", "index_fill_.int_Tensor"), (Waits.IF_ON_CARD, "value")),
-    **dict.fromkeys(("normal.float_Tensor", "normal.Tensor_Tensor"), (Waits.IF_ON_CARD, "std")),
+WAITING = {
+    **dict.fromkeys(_WAITING.split(), (When.ALWAYS, None)),
+    "repeat_interleave": (When.UNLESS_GIVEN, "output_size"),
+    "segment_reduce": (When.UNLESS_GIVEN, "unsafe"),
+    **dict.fromkeys(("masked_fill_.Tensor", "index_fill_.int_Tensor"), (When.IF_ON_CARD, "value")),
+    **dict.fromkeys(("normal.float_Tensor", "normal.Tensor_Tensor"), (When.IF_ON_CARD, "std")),
+}
+
+# Those that the documentation of `torch.use_deterministic_algorithms` lists as raising on CUDA.
+_VARYING = (
+    "median.dim_values nanmedian.dim_values histc put_ index_reduce index_reduce_ "
+    "grid_sampler_2d_backward grid_sampler_3d_backward upsample_linear1d_backward "
+    "upsample_bilinear2d_backward upsample_bicubic2d_backward upsample_trilinear3d_backward "
+    "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
+    "avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward "
+    "adaptive_max_pool2d_backward max_pool3d_with_indices_backward"
+)
+VARYING = {
+    **dict.fromkeys(_VARYING.split(), (When.ALWAYS, None)),
+    "bincount": (When.IF_GIVEN, "weights"),
+    **dict.fromkeys(("cumsum", "cumsum_"), (When.IF_FLOATING, "self")),
 }
 
 
 def _rule(full_name):
     name, _, overload = full_name.partition(".")
-    kind = KINDS.get(name, Kind.KERNEL)
-    rule = Rule(kind, Waits.ALWAYS if name in WAITING else Waits.NEVER)
-    condition = WAITING_BY_ARGUMENT.get(full_name) or WAITING_BY_ARGUMENT.get(name)
-    if condition or kind in (Kind.PRODUCT, Kind.CONVOLUTION):
-        arguments = [a.name for a in torch._C._get_schema(f"aten::{name}", overload).arguments]
-        if condition:
-            rule.waits, deciding = condition
-            rule.deciding = arguments.index(deciding)
-        else:
-            factors = FACTORS | {"self"} if name in ("mm", "bmm") else FACTORS
-            rule.factors = sum(1 << i for i, each in enumerate(arguments) if each in factors)
+
+    def arguments():
+        return [a.name for a in torch._C._get_schema(f"aten::{name}", overload).arguments]
+
+    def condition(table):
+        when, deciding = table.get(full_name) or table.get(name) or (When.NEVER, None)
+        return Condition(when, arguments().index(deciding) if deciding else 0)
+
+    rule = Rule(KINDS.get(name, Kind.KERNEL), condition(WAITING), condition(VARYING))
+    if rule.kind in (Kind.PRODUCT, Kind.CONVOLUTION):
+        factors = FACTORS | {"self"} if name in ("mm", "bmm") else FACTORS
+        rule.factors = sum(1 << i for i, each in enumerate(arguments()) if each in factors)
     return rule
 
 

@@ -8,7 +8,7 @@ import torch
 
 from . import attention, library
 
-MEMORY = 80 << 30
+MEMORY, CLOCK_RATE = 80 << 30, 2e9
 # The cards of tests/emulator.
 CARDS = {
     "old": {"major": 7, "minor": 5, "multi_processor_count": 2, "shared_memory": 64 << 10},
@@ -65,6 +65,10 @@ def _select(index):
     return 0 if index == 0 else -1
 
 
+def _sleep(cycles):
+    library.load().standin_occupy(torch.cuda.current_stream().cuda_stream, cycles / CLOCK_RATE, 0)
+
+
 def _no_graphs(*args, **options):
     raise NotImplementedError("The stand-in device cannot capture a CUDA graph.")
 
@@ -95,7 +99,7 @@ def _bindings(state):
         "_cuda_memoryStats": memory,
         "_cuda_resetPeakMemoryStats": lambda index: setattr(state, "peak", state.allocated),
         "_cuda_emptyCache": lambda: None,
-        "_cuda_sleep": lambda cycles: None,
+        "_cuda_sleep": _sleep,
         "_can_use_flash_attention": lambda p, debug: attention.can_use_flash(
             p.query, p.key, p.value, p.attn_mask, p.is_causal, p.enable_gqa
         ),

@@ -13,6 +13,7 @@ class Seen:
     waits: list[str] = field(default_factory=list)  # each op's name, and the line that called it
     launches: list[str] = field(default_factory=list)  # "mm" is torch's, "fredholm::mix" is ours
     attention: list[str] = field(default_factory=list)  # flash, efficient or math, for each call
+    undefined: list[str] = field(default_factory=list)  # the ops that a card would not define
 
 
 # For the whole process, because backward runs on a thread of its own.
@@ -74,3 +75,8 @@ def capturing():
         yield
     finally:
         state.capturing = previous
+
+
+def poison():
+    """As a kernel does that faults: every later launch or wait of the process raises."""
+    library.state().poisoned = True

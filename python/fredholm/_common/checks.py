@@ -12,6 +12,9 @@ from torch import Tensor
 Bounds = tuple[tuple[float, float], ...]
 BoundsLike = Sequence[float] | Sequence[Sequence[float]] | Tensor
 
+# The tags of an op that reads values on the host, which keep it out of a compiler's CUDA graphs.
+WAITING = (torch.Tag.cudagraph_unsafe,)
+
 _PRECISIONS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 

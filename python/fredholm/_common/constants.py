@@ -2,12 +2,15 @@
 
 Each device has a budget in bytes, beyond which the least recently used tables are dropped. A table
 that was used during the capture of a CUDA graph stays for good, because the graph points at it.
+
+On a card, a table is complete before it is kept, so that any stream may read it.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,6 +26,7 @@ BUDGET = 128 << 20
 _TABLES_OF_A_STEP = 4
 _RECENT = 16
 _LEAST_BYTES = 64 << 10  # which bounds the number of entries too
+_CPU = torch.device("cpu")
 
 
 @dataclass(eq=False, slots=True)
@@ -42,11 +46,11 @@ on_drop: list[Callable[[set[Entry]], None]] = []
 
 
 def cached_constants(build: Callable[..., Result]) -> Callable[..., Result]:
-    """Caches `build(*description, device)`, which runs `isolated`."""
+    """Caches `build(*description, device)`, which runs as in `built`."""
 
     def find(*args: Any) -> Result:
         if (entry := _entries.get(key := (build, args))) is None:
-            return remember(key, isolated(build, *args), args[-1])
+            return remember(key, built(build, *args, device=args[-1]), args[-1])
         use((entry,), entry.device)
         return entry.value
 
@@ -59,14 +63,36 @@ def cached_constants(build: Callable[..., Result]) -> Callable[..., Result]:
     return lookup
 
 
-def isolated(function: Callable[..., Result], *args: Any) -> Result:
-    """function(*args) in a thread of its own.
+def isolated(function: Callable[..., Result], *args: Any, device: torch.device = _CPU) -> Result:
+    """function(*args) in a thread of its own, which queues on the caller's stream of `device`.
 
     torch keeps its modes per thread, so this gives plain tensors even under inference mode,
-    autocast, a default device, tracing or `torch.func`.
+    autocast, a default device, tracing or `torch.func`. It also stays out of a CUDA graph.
     """
+    stream = torch.cuda.current_stream(device) if _can_wait(device) else None
+
+    def work() -> Result:
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            return function(*args)
+
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *args).result()
+        return thread.submit(work).result()
+
+
+def built(build: Callable[..., Result], *args: Any, device: torch.device) -> Result:
+    """`isolated`, for a result that will be kept."""
+    return isolated(lambda: finished(build(*args), device), device=device)
+
+
+def finished(value: Result, device: torch.device) -> Result:
+    """Waits for the work that makes it, so that any stream may read it."""
+    if _can_wait(device):
+        torch.cuda.current_stream(device).synchronize()
+    return value
+
+
+def _can_wait(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
 
 
 def use(entries: Sequence[Entry], device: torch.device) -> None:
@@ -93,7 +119,7 @@ def recall(key: Hashable) -> Any:
 def remember(key: Hashable, value: Result, device: torch.device) -> Result:
     """Returns the value that is now kept, which is another thread's if that came first."""
     nbytes = max(_LEAST_BYTES, _bytes_in(value))
-    entry = _entries.setdefault(key, Entry(value, device, nbytes, now()))
+    entry = _entries.setdefault(key, Entry(finished(value, device), device, nbytes, now()))
     use((entry,), entry.device)
     if not entry.is_captured:  # a capture cannot wait for the device
         _keep_to_budget(device)
@@ -101,7 +127,8 @@ def remember(key: Hashable, value: Result, device: torch.device) -> Result:
 
 
 def forget(key: Hashable) -> None:
-    _entries.pop(key, None)
+    if (entry := _entries.get(key)) is not None:
+        _drop({key: entry}, entry.device)
 
 
 def forget_all() -> None:
@@ -125,10 +152,10 @@ def _keep_to_budget(device: torch.device) -> None:
 def _drop(dropped: dict[Hashable, Entry], device: torch.device) -> None:
     if not dropped:
         return
-    if device.type == "cuda":  # torch would reuse the memory while another stream still reads it
+    if _can_wait(device):  # torch would reuse the memory while another stream still reads it
         torch.cuda.synchronize(device)
     for key in dropped:
-        forget(key)
+        _entries.pop(key, None)
     for listener in on_drop:
         listener(set(dropped.values()))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._common.constants import isolated
+from .._common.constants import built
 from .domain import Domain, interpolate
 from .fitting.meshes import is_readable
 from .fitting.stencils import plain_gather
@@ -69,7 +69,7 @@ class DomainKeeper(nn.Module):
             and is_readable(self.domain.points)
             and device.type != "meta"
         ):
-            self.domain = isolated(self.domain.to, device)  # for good, so that its stencils stay
+            self.domain = built(self.domain.to, device, device=device)  # so its stencils stay
         return self.domain.to(device)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

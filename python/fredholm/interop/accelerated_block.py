@@ -13,13 +13,12 @@ import torch
 from neuralop.layers.fno_block import FNOBlocks
 from neuralop.layers.skip_connections import Flattened1dConv, SoftGating
 from torch import Tensor, nn
-from torch.nn import functional
 
 from .._common.checks import widened
-from .._common.constants import cached_constants, isolated
+from .._common.constants import isolated
 from .._common.user_code import is_exactly
 from ..ops.activation import activate, recognized
-from ..ops.dispatch.precision import requested_precision, without_autocast
+from ..ops.dispatch.precision import requested_precision
 from ..ops.dispatch.torch_state import is_eager
 from ..ops.spectral.block import Block, block
 from ..ops.spectral.layer import layer
@@ -30,7 +29,7 @@ from .accelerated_mlp import (
     matrix_and_bias,
     suits,
 )
-from .convolution import Expansion, axes_of
+from .convolution import Expansion, axes_of, bicubic_by_products
 from .small_copies import (
     REFUSALS,
     NotingSettings,
@@ -144,17 +143,7 @@ def _resized(conv: Any, u: Tensor, size: tuple[int, ...]) -> Tensor:
     is_small = len(size) == 2 and max(*grid, *size) <= _LONGEST_DENSE_AXIS
     if not (is_small and u.is_cpu and is_eager()):
         return conv.transform(u, output_shape=size).to(u.dtype)
-    down, across = (_bicubic(*pair, u.dtype, u.device) for pair in zip(grid, size, strict=True))
-    with without_autocast(u.device):
-        rows = (u @ across).flatten(0, 1)
-        return torch.bmm(down.T.expand(len(rows), -1, -1), rows).view(*u.shape[:2], *size)
-
-
-@cached_constants
-def _bicubic(before: int, after: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """(before, after)"""
-    units = torch.eye(before, dtype=dtype, device=device)[None, :, None]
-    return functional.interpolate(units, (1, after), mode="bicubic", align_corners=True)[0, :, 0]
+    return bicubic_by_products(u, size)
 
 
 @torch.compiler.assume_constant_result

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..bases.basis import MAX_AXES
 from .convolution import Expansion, axes_of, check_grid_input, output_size
-from .imitation import Shapes, checked_faults, has_known_weight, imitate
+from .imitation import Shapes, checked_faults, has_known_weight, imitate, is_alike_on_card
 from .small_copies import NotingSettings, other_parts
 
 # Pruning and parametrizations keep what they need to make the bias, which is read as usual.
@@ -64,6 +64,8 @@ class AcceleratedSpectralConv(NotingSettings, SpectralConv):
         if any(used > most for used, most in zip(shapes.used, stored, strict=True)):
             return None
         if (faults := checked_faults(self._settings, shapes)) is None:
+            return None
+        if x.is_cuda and not is_alike_on_card(self._settings, shapes, x.device):
             return None
         out, departure = imitate(self, x, shapes, faults)
         if departure:

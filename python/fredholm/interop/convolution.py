@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._common.checks import check_counts, widened
+from .._common.constants import cached_constants
 from ..bases.trigonometric import spectrum_key
 from ..domains.grid import unit_grid
 from ..nn.inputs import check_input
+from ..ops.dispatch.precision import without_autocast
 from ..ops.spectral.mix import mix
 from ..ops.spectral.sampling import grid_spec
 from ..ops.spectral.transform import expand, project
@@ -39,6 +41,23 @@ def output_size(layer: Any, x: Tensor, output_shape: Sequence[int] | None) -> tu
             for n, factor in zip(axes_of(x), layer.resolution_scaling_factor, strict=True)
         ]
     )
+
+
+def bicubic_by_products(u: Tensor, size: Sequence[int]) -> Tensor:
+    """What `interpolate` gives with aligned corners."""
+    down, across = (
+        _bicubic(*pair, u.dtype, u.device) for pair in zip(axes_of(u), size, strict=True)
+    )
+    with without_autocast(u.device):
+        rows = (u @ across).flatten(0, 1)
+        return torch.bmm(down.T.expand(len(rows), -1, -1), rows).view(*u.shape[:2], *size)
+
+
+@cached_constants
+def _bicubic(before: int, after: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(before, after)"""
+    units = torch.eye(before, dtype=dtype, device=device)[None, :, None]
+    return functional.interpolate(units, (1, after), mode="bicubic", align_corners=True)[0, :, 0]
 
 
 def kept_modes(n_modes: Sequence[int], stored: Sequence[int], *grids: Sequence[int]) -> list[int]:

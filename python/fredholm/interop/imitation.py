@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .._common.constants import isolated
 from .._common.user_code import is_exactly
+from ..ops.dispatch.precision import full_precision
 from .convolution import Expansion, analysed, expansion, kept_modes, mixed_densely
 from .small_copies import REFUSALS, agree, comparing, small_copy, warn_of_difference
 
@@ -127,16 +128,8 @@ def _remembered_faults(
 
 def _compare(forward: Any, settings: str, shapes: Shapes) -> tuple[int, bool] | None:
     """With dense weights. `forward` is called without any hook."""
-    modes, is_separable = list(shapes.stored), json.loads(settings)["separable"]
     with comparing() as noise:
-        layer = small_copy(
-            lambda: SpectralConv(2, 2, modes, max_n_modes=modes, separable=is_separable),
-            settings,
-            noise,
-        )
-        layer.n_modes = [*shapes.used[:-1], 2 * shapes.used[-1] - 1]
-        x = noise(1, 2, *shapes.grid)
-        layer.bias /= x.numel() ** 0.5  # or it would hide the modes
+        layer, x = _small_layer(settings, shapes, noise)
         try:
             expected = forward(layer, x, None if shapes.size == shapes.grid else shapes.size)
         except REFUSALS:
@@ -146,6 +139,50 @@ def _compare(forward: Any, settings: str, shapes: Shapes) -> tuple[int, bool] | 
             if agree(ours.values(layer.bias), expected):
                 return odd_shift, wraps
     return None
+
+
+def _small_layer(settings: str, shapes: Shapes, noise: Any) -> tuple[Any, Tensor]:
+    modes, is_separable = list(shapes.stored), json.loads(settings)["separable"]
+    layer = small_copy(
+        lambda: SpectralConv(2, 2, modes, max_n_modes=modes, separable=is_separable),
+        settings,
+        noise,
+    )
+    layer.n_modes = [*shapes.used[:-1], 2 * shapes.used[-1] - 1]
+    x = noise(1, 2, *shapes.grid)
+    layer.bias /= x.numel() ** 0.5  # or it would hide the modes
+    return layer, x
+
+
+def is_alike_on_card(settings: str, shapes: Shapes, card: torch.device) -> bool:
+    """Whether the original gives the CPU's values there, at exactly these sizes.
+
+    Version 2.0.0 hands cuFFT a spectrum that is not Hermitian, for which that defines no result.
+    """
+    sizes = [tuple([operator.index(n) for n in one]) for one in shapes]
+    return _constant_likeness(settings, card, *sizes)
+
+
+@torch.compiler.assume_constant_result
+def _constant_likeness(settings: str, card: torch.device, *sizes: tuple[int, ...]) -> bool:
+    return _remembered_likeness(SpectralConv.forward, settings, card, Shapes(*sizes))
+
+
+@functools.lru_cache(4096)
+def _remembered_likeness(forward: Any, settings: str, card: torch.device, shapes: Shapes) -> bool:
+    def compare() -> bool:
+        size = None if shapes.size == shapes.grid else shapes.size
+        with comparing() as noise, full_precision(card):
+            layer, x = _small_layer(settings, shapes, noise)
+            expected = forward(layer, x, size)
+            return agree(forward(layer.to(card), x.to(card), size).cpu(), expected)
+
+    if not (is_alike := isolated(compare)):
+        warn_of_difference(
+            "SpectralConv",
+            f" on {card} at the output size {shapes.size}, where it differs from itself on the CPU",
+        )
+    return is_alike
 
 
 def _is_dense(layer: Any) -> bool:

@@ -16,6 +16,7 @@ from ..ops.resampling import resample
 from .convolution import (
     analysed,
     axes_of,
+    bicubic_by_products,
     check_grid_input,
     expansion,
     kept_modes,
@@ -163,6 +164,14 @@ class SpectralConv(nn.Module):
             return x
         if len(size) > 2:
             return resample(x, unit_grid(x.shape[2:], "left"), unit_grid(size, "left"))
+        if x.is_cuda and torch.are_deterministic_algorithms_enabled():
+            # Of torch's modes, only the bilinear one has a backward that repeats.
+            if len(size) == 2:
+                return bicubic_by_products(x, size)
+            line = functional.interpolate(
+                x[:, :, None], (1, *size), mode="bilinear", align_corners=True
+            )
+            return line[:, :, 0]
         return functional.interpolate(
             x, size, mode="linear" if len(size) == 1 else "bicubic", align_corners=True
         )

@@ -49,7 +49,7 @@ class SliceBlock(nn.Module):
         """The network's parameters, if one kernel can run the whole block."""
         parts = ((self.attention, SliceAttention), (self.network, PointwiseNetwork))
         if (
-            not takes_cpu_kernels(v)
+            not takes_cpu_kernels("slice_block", v)
             or domain._is_sharded
             or not all(is_exactly(*part) for part in parts)
         ):
@@ -165,7 +165,7 @@ def _may_run_twice(block: nn.Module, v: Tensor, domain: Domain, query: Domain | 
     """A compiled graph has no `recomputing`, so a checkpoint takes its place."""
     return (
         torch.is_grad_enabled()
-        and not takes_cpu_kernels(v)
+        and not takes_cpu_kernels("slice_block", v)
         and query is None
         and not domain._is_sharded
         and is_exactly(block, SliceBlock)

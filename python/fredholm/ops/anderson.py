@@ -6,7 +6,7 @@ It keeps state and has no derivative, so it is not registered with torch.
 import torch
 from torch import Tensor
 
-from .dispatch import backend, paths, trial
+from .dispatch import backend, faults, paths, trial
 
 _DEPTH = 8  # Anderson::kDepth
 _LONGEST_FOR_A_WARP = 1 << 12
@@ -44,7 +44,8 @@ class AndersonSteps:
         following, norms = torch.empty_like(self._f), self._gram.new_empty(len(u), 2)
         vectors = (self._f, u.contiguous(), image.contiguous(), self._roots, following)
         sizes = (len(u), self._history.shape[2], self._step, self._damping)
-        backend.call("anderson", u, (*vectors, self._history, self._gram, norms, *sizes))
+        with faults.Blaming("anderson", u.device):
+            backend.call("anderson", u, (*vectors, self._history, self._gram, norms, *sizes))
         return following, norms
 
     def _reference(self, u: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:

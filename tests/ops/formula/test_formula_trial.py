@@ -30,7 +30,7 @@ YUKAWA, MULTIQUADRIC = KERNELS["yukawa"], KERNELS["multiquadric"]
 @pytest.fixture(autouse=True)
 def _a_new_process_where_native_is_fastest(monkeypatch):
     monkeypatch.setattr(trial, "outcomes", {})
-    monkeypatch.setattr(trial, "_dropped", set())
+    monkeypatch.setattr(trial, "dropped", set())
     monkeypatch.setattr(trial._Trial, "_seconds", lambda _, path, __: 1 + (path != "native"))
 
 
@@ -109,7 +109,7 @@ def test_a_formula_that_amplifies_rounding_is_no_fault(monkeypatch, frequency, p
     text = linear(apply("cos", DISTANCE * frequency))
     plant(monkeypatch, text, lambda run, x: run(x * (1 + 2**-23)))  # as another rounding would
     assert path_of(text, *on_card(text)) == path
-    assert trial.dropped_count() == 0
+    assert not trial.dropped
 
 
 def test_points_on_a_jump_are_no_fault(monkeypatch):
@@ -117,7 +117,7 @@ def test_points_on_a_jump_are_no_fault(monkeypatch):
     plant(monkeypatch, text, lambda run, x: run(x * (1 - 2**-23)))
     x, y = ((t.abs() + 1).round() for t in on_card(text))
     assert path_of(text, x, y) == "reference"
-    assert trial.dropped_count() == 0
+    assert not trial.dropped
 
 
 @pytest.mark.standin
@@ -125,7 +125,7 @@ def test_points_on_a_jump_are_no_fault(monkeypatch):
 def test_a_call_is_two_launches_and_never_waits(length, on_graph):
     x, y = on_card(YUKAWA, length=length)
     edges = [t.cuda() for t in graph([9] * 30, sources=40)] if on_graph else [None, None]
-    assert cuda.is_available(x) and not cuda.is_available(x.cpu())
+    assert cuda.why_unavailable(x) is None
     first = formula(x, y, *edges, YUKAWA, NUMBERS, False)
     with standin.capturing(), standin.watch() as seen:
         second = formula(x, y, *edges, YUKAWA, [0.2], False)

@@ -1,22 +1,24 @@
 """NVRTC compiles the generated source, and the launch code calls the driver as it must.
 
-NVRTC is the real one. The driver is the emulator's, which checks contexts and handles.
+NVRTC and `cuda.bindings` are the real ones. The driver is the emulator's, which checks contexts and
+handles.
 """
 
 import ctypes
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-import real_nvrtc
+import fredholm as fh
 from formula_programs import KERNELS, MIXED, NUMBERS, program, query, rows, source, with_gradients
 from fredholm.ops.dispatch import backend
-from fredholm.ops.formula import cuda
+from fredholm.ops.formula import cuda, driver, nvrtc
 from fredholm.ops.formula.cuda import card_at
+from fredholm.ops.formula.cuda_layout import Launch
 from fredholm.ops.formula.cuda_source import FINISH, OPERAND_COUNTS, OPTIONS, SUM
-from fredholm.ops.formula.driver import Card, Launch
 from fredholm.ops.formula.graph import apply, exactly
 from fredholm.ops.formula.program import parsed
 from fredholm.ops.formula.twin import formula_twin
@@ -29,7 +31,7 @@ NO_SPILLS = ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-e
 
 def compiled(text, length=1, itemsize=4, *, on_graph=False, target="sm_90", options=()):
     kernel = cuda.kernel_for(text, length, itemsize, on_graph=on_graph)
-    return real_nvrtc.compiler().image(kernel.source, target=target, options=(*OPTIONS, *options))
+    return nvrtc.image(kernel.source, target=target, options=(*OPTIONS, *options))
 
 
 def is_machine_code(image):
@@ -51,7 +53,7 @@ def test_the_kernels_of_a_near_field_do_not_spill(recipe, length):
     kernel = kernel_of(recipe, 3, int(recipe.startswith("gaussian")), torch.float32)
     source = cuda.kernel_on_blocks(program_of(kernel, reads_rows=False), length, 4).source
     options = (*OPTIONS, *NO_SPILLS)
-    assert is_machine_code(real_nvrtc.compiler().image(source, target="sm_90", options=options))
+    assert is_machine_code(nvrtc.image(source, target="sm_90", options=options))
 
 
 def test_a_spill_would_be_noticed():
@@ -90,44 +92,71 @@ def test_only_smooth_formulas_get_the_quicker_arithmetic():
 
 
 def test_a_card_that_nvrtc_does_not_know_gets_ptx():
-    compiler = real_nvrtc.compiler()
-    assert compiler.target_for(90) == "sm_90"
-    assert compiler.target_for(99) == "compute_90"
-    assert compiler.target_for(30) is None
+    assert nvrtc.target_for(90) == "sm_90"
+    assert nvrtc.target_for(99) == "compute_90"
+    assert nvrtc.target_for(30) is None
     ptx = compiled(YUKAWA, target="compute_90")
     assert f".entry {SUM}".encode() in ptx and ptx.endswith(b"\0")
 
 
 def test_an_error_of_the_compiler_comes_with_its_log():
     with pytest.raises(RuntimeError, match=r"(?s)NVRTC_ERROR_COMPILATION.*missing_name"):
-        real_nvrtc.compiler().image("int a = missing_name;", target="sm_90", options=OPTIONS)
+        nvrtc.image("int a = missing_name;", target="sm_90", options=OPTIONS)
 
 
-def test_without_nvrtc_there_is_no_generated_kernel(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "1.0")
-    monkeypatch.setattr(backend, "instruction_set", "cuda")
+def without_bindings(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    for module in (driver, nvrtc):
+        monkeypatch.delitem(sys.modules, module.__name__)
+        monkeypatch.delattr(module.__name__)
+
+
+def without_nvrtc(monkeypatch):
+    def missing():
+        raise RuntimeError("Failure finding libnvrtc.so.13")
+
+    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcGetSupportedArchs", missing)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "card", "reason"),
+    [
+        (without_bindings, (9, 0), "pip install cuda-bindings"),
+        (without_nvrtc, (9, 0), "NVRTC did not load"),
+        (lambda _: None, (3, 0), "does not compile for sm_30"),
+    ],
+)
+def test_what_cannot_be_compiled_runs_in_plain_torch_and_says_why(
+    emulation, monkeypatch, prepare, card, reason
+):
+    prepare(monkeypatch)
     monkeypatch.setattr(cuda, "card_at", card_at.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: card)
     x, y = rows(YUKAWA, queries=2, sources=3, length=1)
-    assert not cuda.is_available(x)
     assert cuda.run(YUKAWA, x, y, Pairs(), NUMBERS) is None
-
-
-def test_only_the_cuda_back_end_has_generated_kernels(device):
-    x = torch.ones(1, device=device)
-    assert cuda.is_available(x) == (backend.name_for(x) == "cuda")
+    u, grid = torch.randn(1, 1, 9), fh.Grid(9, rule="gauss")
+    with fh.record_paths() as taken:
+        out = fh.kernel_integral(fh.kernels.Linear(lambda x, y: (x * y).sum(-1)), u, grid)
+    ((_, path),) = taken
+    assert path == "tiled" and reason in path.reason
+    points = grid.points.float()
+    torch.testing.assert_close(out, (u * grid.weights.float()) @ points @ points.T)
 
 
 def test_the_driver_gets_machine_code_from_torchs_nvrtc(emulated_module, monkeypatch):
     from emulator import generated
 
-    libraries = {"libnvrtc.so.13": real_nvrtc.library(), "libcuda.so.1": generated.driver()}
+    generated.driver()
     images = []
-    libraries["libcuda.so.1"].cuModuleLoadData = lambda module, image: images.append(image) or 1
-    monkeypatch.setattr(ctypes, "CDLL", libraries.get)
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
+
+    def cuModuleLoadData(image):
+        images.append(image)
+        return driver.driver.CUresult.CUDA_ERROR_INVALID_IMAGE, None
+
+    monkeypatch.setattr(driver.driver, "cuModuleLoadData", cuModuleLoadData)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
     kernel = cuda.kernel_for(YUKAWA, length=1, itemsize=4, on_graph=False)
-    with pytest.raises(RuntimeError, match="cuModuleLoadData gave CUDA error 1"):
+    with pytest.raises(RuntimeError, match="cuModuleLoadData gave CUDA error 200"):
         card_at.__wrapped__(1).launch(kernel.source, [Launch(SUM, 1, 32)], b"", stream=0)
     assert images == [compiled(YUKAWA)]
 
@@ -145,7 +174,7 @@ class Machine:
             self.compilations.append(source)
             return generated.image_of(source)
 
-        self.cards = [Card(self.driver, index, image_of) for index in range(2)]
+        self.cards = [driver.Card(index, image_of) for index in range(2)]
 
 
 @pytest.fixture

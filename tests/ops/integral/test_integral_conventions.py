@@ -293,7 +293,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("path", ["formula", "tiled"])
 def test_callables_with_gradients_for_their_closures(path, form, meshes, options, monkeypatch):
-    monkeypatch.setattr(select, "has_back_end", lambda like: path == "formula")
+    monkeypatch.setattr(select, "why_no_back_end", lambda like: None if path == "formula" else path)
     monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", 100)
     kernel_of, integrand = FORMS[form]
     taken = check_integral(

@@ -20,7 +20,7 @@ X = GRID.points
 @pytest.fixture(autouse=True)
 def _many_tiles(monkeypatch):
     monkeypatch.setattr(fh._common.tiles, "_TILE_ENTRIES", 250)
-    monkeypatch.setattr(select, "has_back_end", lambda like: False)
+    monkeypatch.setattr(select, "why_no_back_end", lambda like: "a test")
 
 
 def integral(k, u=None):

@@ -28,7 +28,7 @@ class Singular(nn.Module):
 @pytest.fixture(autouse=True, params=["formula", "tiled"])
 def _path_of_functions(request, monkeypatch):
     if request.param == "tiled":
-        monkeypatch.setattr(select, "has_back_end", lambda like: False)
+        monkeypatch.setattr(select, "why_no_back_end", lambda like: "a test")
 
 
 def trained(value):

@@ -1,11 +1,12 @@
 """The patches of a domain's meshes, and whatever else is worth keeping while its points live.
 
-Where tensors cannot be read, as in a compiled graph or under `vmap`, two ops choose the patches on
-every call instead. They do not know the cells.
+Where tensors cannot be read, as in a compiled graph or under `vmap`, two ops choose the patches
+instead. They know the points only by their values, and do not know the cells.
 """
 
 from __future__ import annotations
 
+import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,8 +18,10 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._common.constants import isolated
-from ..._torch_private import is_in_torch_func, version
+from ..._common.checks import WAITING
+from ..._common.constants import built, finished, isolated, recall, remember
+from ..._common.nested import tensors_in
+from ..._torch_private import is_in_torch_func, untraced, version
 from ..meshes.cells import Cells
 from .neighbours import Sites
 from .patches import Patches, patches_of, width_of
@@ -48,23 +51,27 @@ def is_fixed(t: Tensor) -> bool:
     return forward_ad.unpack_dual(t).tangent is None
 
 
-def without_modes(build: Callable[[], Result]) -> Result:
-    """Gives plain tensors without a graph, which any later call may use."""
-    return isolated(torch.no_grad()(lambda: build()))
-
-
 class Kept:
     """Results that hold until a domain's points or absences change. It holds no tensor of those."""
 
     def __init__(self, domain: Points) -> None:
         self._points, self._present = domain.points.detach().clone(), domain._present()
         self._cells, self._results = domain._cells, dict[Hashable, Any]()
-        self._note(domain)
+        self._note(finished(domain, self._points.device))
 
-    def get(self, key: Hashable, build: Callable[[], Result]) -> Result:
-        if key not in self._results:
-            self._results[key] = without_modes(build)
-        return self._results[key]
+    def get(
+        self, key: Hashable, build: Callable[[], Result], results: dict[Any, Any] | None = None
+    ) -> Result:
+        """Plain tensors without a graph. `results` may be a dictionary that this has given."""
+        results, device = self._results if results is None else results, self._points.device
+        if (found := results.get(key)) is None:
+            found = results[key] = built(torch.no_grad()(lambda: build()), device=device)
+        if device.type == "cuda":  # or their memory could be handed out while this stream reads it
+            stream = torch.cuda.current_stream(device)
+            with untraced():
+                for t in tensors_in(found):
+                    t.record_stream(stream)
+        return found
 
     def suits(self, domain: Points) -> bool:
         if len(self._cells) != len(domain._cells) or any(
@@ -102,7 +109,7 @@ _kept = WeakIdKeyDictionary()
 def kept_for(domain: Points) -> Kept:
     """By the tensor of the points, since users wrap the same one in new `Points`."""
     if is_in_torch_func():
-        return isolated(kept_for, domain)
+        return isolated(kept_for, domain, device=domain.points.device)
     if (kept := _kept.get(domain.points)) is None or not kept.suits(domain):
         kept = _kept[domain.points] = Kept(domain)
     return kept
@@ -123,7 +130,7 @@ def patches(domain: Points, degree: int, least: int) -> Patches:
 def nearest(domain: Points, at: Tensor) -> Tensor:
     """(1 or batch, q): the number in its mesh of the nearest present point to each of `at`."""
     if is_readable(domain.points, domain.weights, at):
-        return isolated(_nearest, _sites(domain, kept_for(domain)), at)
+        return isolated(_nearest, _sites(domain, kept_for(domain)), at, device=at.device)
     points, present = _arguments(domain)
     meshes = torch.broadcast_shapes(points.shape[:1], at.shape[:1])
     return _nearest_op(*[t.expand(*meshes, *t.shape[1:]) for t in (points, present, at.detach())])
@@ -187,10 +194,25 @@ def _nearest(sites: list[Sites], at: Tensor) -> Tensor:
     return torch.from_numpy(found).to(at.device)
 
 
-@torch.library.custom_op("fredholm::patches", mutates_args=())
+def _by_values(
+    search: Callable[..., list[Tensor]], tensors: Sequence[Tensor], *options: int
+) -> list[Tensor]:
+    """search(*tensors, *options), which runs once for the same values. An op must give copies."""
+    device, on_host = tensors[0].device, [t.detach().cpu() for t in tensors]
+    values = [(t.shape, t.dtype, hashlib.blake2b(t.numpy().tobytes()).digest()) for t in on_host]
+    if (found := recall(key := (search, device, *options, *values))) is None:
+        found = built(lambda: [t.to(device) for t in search(*on_host, *options)], device=device)
+        remember(key, found, device)
+    return [t.clone() for t in found]
+
+
+@torch.library.custom_op("fredholm::patches", mutates_args=(), tags=WAITING)
 def _patches_op(points: Tensor, present: Tensor, degree: int, least: int) -> list[Tensor]:
-    found = isolated(lambda: _stacked(_sites_of(points, present), degree, least, points.shape[2]))
-    return [t.to(points.device) for t in found]
+    return _by_values(_patches_on_host, (points, present), degree, least)
+
+
+def _patches_on_host(points: Tensor, present: Tensor, degree: int, least: int) -> list[Tensor]:
+    return _stacked(_sites_of(points, present), degree, least, points.shape[2])
 
 
 @_patches_op.register_fake
@@ -203,9 +225,13 @@ def _(points: Tensor, present: Tensor, degree: int, least: int) -> list[Tensor]:
     ]
 
 
-@torch.library.custom_op("fredholm::nearest_point", mutates_args=())
+@torch.library.custom_op("fredholm::nearest_point", mutates_args=(), tags=WAITING)
 def _nearest_op(points: Tensor, present: Tensor, at: Tensor) -> Tensor:
-    return isolated(lambda: _nearest(_sites_of(points, present), at))
+    return _by_values(_nearest_on_host, (points, present, at))[0]
+
+
+def _nearest_on_host(points: Tensor, present: Tensor, at: Tensor) -> list[Tensor]:
+    return [_nearest(_sites_of(points, present), at)]
 
 
 @_nearest_op.register_fake

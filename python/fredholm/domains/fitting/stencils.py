@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._common.tiles import map_tiles, tiles
 from ..domain import Domain, Gather, Sums
-from .meshes import is_fixed, is_readable, kept_for, nearest, patches, without_modes
+from .meshes import is_fixed, is_readable, kept_for, nearest, patches
 from .patches import Patches
 from .polynomials import Fit, terms_at
 
@@ -112,16 +112,15 @@ def _for_query(
     build: Callable[[], tuple[Tensor, Tensor]],
 ) -> tuple[Tensor, Tensor]:
     """Kept while both domains live and stay the same."""
+    kept = kept_for(domain)
     if not query._is_fixed:
-        queries: Any = kept_for(domain).get("queries", weakref.WeakKeyDictionary)
+        queries: Any = kept.get("queries", weakref.WeakKeyDictionary)
         results = queries.setdefault(kept_for(cast("Points", query)), {})
     else:
-        results, key = kept_for(domain).get("grids", dict), (query, *key)
+        results, key = kept.get("grids", dict), (query, *key)
         if key not in results and len(results) >= _KEPT_GRIDS:
             results.pop(next(iter(results)), None)
-    if (found := results.get(key)) is None:
-        found = results[key] = without_modes(build)
-    return found
+    return kept.get(key, build, results)
 
 
 def _coefficients(

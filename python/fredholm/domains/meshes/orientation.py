@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._common.checks import WAITING
+
 
 class _Borders(NamedTuple):
     cells: np.ndarray
@@ -18,7 +20,7 @@ class _Borders(NamedTuple):
     ends: np.ndarray  # (count, 1 or 2) vertices
 
 
-@torch.library.custom_op("fredholm::orientation", mutates_args=())
+@torch.library.custom_op("fredholm::orientation", mutates_args=(), tags=WAITING)
 def orientation(vertices: Tensor, outlines: Tensor) -> tuple[Tensor, Tensor]:
     """For each vertex, one that stands for all at its place. For each cell, -1 to turn it, else 1.
 

@@ -3,7 +3,6 @@
 Each answer is a sentence for the cause and one for the remedy, or "" if nothing is wrong.
 """
 
-import ctypes
 import os
 import re
 from typing import Any, NamedTuple
@@ -24,13 +23,14 @@ class Driver(NamedTuple):
 def driver() -> Driver | None:
     """Asks the driver itself, since neither torch nor the kernels may be able to."""
     try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+        from cuda.bindings import driver as bindings
+
+        status, version = bindings.cuDriverGetVersion()
+    except (ImportError, RuntimeError):
         return None
-    version = ctypes.c_int()
-    if library.cuDriverGetVersion(ctypes.byref(version)) != 0:  # the toolkit's stub, for linking
+    if int(status) != 0:  # the toolkit's stub, for linking
         return None
-    return Driver((version.value // 1000, version.value % 1000 // 10), library.cuInit(0))
+    return Driver((version // 1000, version % 1000 // 10), int(bindings.cuInit(0)[0]))
 
 
 def problems(module: Any) -> list[str]:
@@ -96,7 +96,7 @@ def _why_torch_sees_no_card() -> str:
     found = driver()
     if found is None:
         return (
-            "There is no NVIDIA driver: libcuda.so.1 was not found. Install one, or start the "
+            "cuda.bindings reaches no NVIDIA driver. Install one if nvidia-smi fails, or start the "
             "container with access to the GPUs, as with `docker run --gpus all`."
         )
     if found.cuda[0] < (needed := _version(torch.version.cuda))[0]:

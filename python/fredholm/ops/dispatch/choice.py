@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import backend, paths, trial
+from . import backend, faults, paths, trial
 from .probe import Probe
 
 Candidate = Callable[..., Any]
@@ -35,12 +35,18 @@ class Choice:
     ) -> None:
         self.name, self.reference, self.probe = name, reference, probe
         self._candidates, self._order = candidates, order
+        if candidates.keys() - {"matmul"}:
+            faults.names.add(name)
 
     def __call__(self, *args: Any) -> Any:
-        for path in self._paths(args):
-            if (out := self.run(path, args)) is not None:
-                paths.record(self.name, path)
-                return out
+        trials = trial.undecided
+        order = self._paths(args)
+        # A kernel that has passed on a slice may still fault at its first full size.
+        with faults.Blaming(self.name, args[0].device, waits=trial.undecided != trials):
+            for path in order:
+                if (out := self.run(path, args)) is not None:
+                    paths.record(self.name, path)
+                    return out
         paths.record(self.name, "reference")
         return self.run("reference", args)
 
@@ -59,8 +65,10 @@ class Choice:
         like, forced = args[0], paths.forced
         if forced == "reference":
             return ()
-        is_served = like.is_cpu or backend.serves(like.device)
-        if not (is_served or like.is_cuda or forced == "matmul"):
+        is_served = (
+            like.is_cpu or backend.serves(like.device)
+        ) and self.name not in faults.DISABLED
+        if not (like.is_cpu or like.is_cuda or forced == "matmul"):
             return ()
         order = tuple(self._candidates) if self._order is None else self._order(*args)
         if forced is not None and forced in self._candidates:
@@ -75,9 +83,15 @@ class Choice:
         return [path for path in order if path == forced or path in trusted]
 
 
-def takes_cpu_kernels(like: Tensor) -> bool:
-    """Whether a kernel that exists only for the CPU serves such an input."""
-    return like.is_cpu and backend.name_for(like) != "cuda" and paths.forced in (None, "native")
+def takes_cpu_kernels(op: str, like: Tensor) -> bool:
+    """Whether an op whose kernels exist only for the CPU serves such an input."""
+    return (
+        like.is_cpu
+        and backend.name_for(like) != "cuda"
+        and paths.forced in (None, "native")
+        and op not in faults.DISABLED
+        and f"{op}_backward" not in faults.DISABLED
+    )
 
 
 def settings(like: Tensor) -> Hashable:
@@ -88,7 +102,7 @@ def settings(like: Tensor) -> Hashable:
         paths.forced,
         torch.backends.cuda.matmul.fp32_precision,
         torch.are_deterministic_algorithms_enabled(),
-        trial.dropped_count(),
+        len(trial.dropped),
     )
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# The numbers in a slice's largest tensor: enough to fill a card, yet under a millisecond to move.
-MOST_NUMBERS = 1 << 23
+# The numbers in a slice's largest tensor: more than a card's cache holds, yet quick to move.
+MOST_NUMBERS = 1 << 25
 _NOISE_PERIOD = 65521  # a prime, so that no stride meets it
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch_private as private
-from ..._common.checks import is_exporting_to_onnx
+from ..._common.checks import WAITING, is_exporting_to_onnx
 from . import paths
 from .choice import Choice
 from .precision import without_autocast
@@ -52,6 +52,7 @@ def define(
     unsaved: Sequence[int] = (),
     kept: Sequence[int] = (),
     replays: bool = False,
+    waits: bool = False,
 ) -> Op:
     """Registers fredholm::`schema`, whose tensor arguments come first, and returns its caller.
 
@@ -72,11 +73,11 @@ def define(
         unsaved: the arguments that backward does not keep alive. `vjp` gets their shapes instead.
         kept: the outputs that `vjp` gets.
         replays: whether `replay` may repeat the native calls of `compute`.
+        waits: whether it reads values on the host, so that a compiler keeps it out of CUDA graphs.
     """
     arguments, returns = schema.split(") -> ")
-    name = _library.define(
-        f"{arguments}, str revision) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,)
-    )
+    tags = (torch.Tag.pt2_compliant_tag, *WAITING * waits)
+    name = _library.define(f"{arguments}, str revision) -> {returns}", tags=tags)
     op = getattr(torch.ops.fredholm, name).default
     declared = re.findall(r"Tensor(\??) (\w+)", arguments)
     count = len(declared)

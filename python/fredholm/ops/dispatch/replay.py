@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._common import constants
 from ..._common.nested import tensors_in
-from . import backend, paths, trial
+from . import backend, faults, paths, trial
 from .choice import settings
 
 _REMEMBERED = 256
@@ -55,6 +55,8 @@ def replayed(kind: Hashable, compute: Callable[..., Any], args: Sequence[Any], c
     Wherever every step takes the native path, `compute` must not change a tensor through torch.
     """
     like, tensors = args[0], [t.contiguous() for t in args[:count]]
+    if faults.always_waits:  # for each op by itself
+        return compute(*tensors, *args[count:])
     kind = (kind, settings(like))
     replay = known.get(kind, _Unrecorded.NEW)
     if type(replay) is _Replay:

@@ -13,12 +13,14 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import backend, paths
+from ..._torch_private import occupy_stream
+from . import backend, faults, paths
 from .precision import HALVES
 
 if TYPE_CHECKING:
@@ -35,6 +37,8 @@ _DOUBT_FACTOR = 4  # how far beyond the judge's own scatter a right kernel may l
 _MOST_DOUBT = 25  # in tolerances; beyond it, a wrong kernel could hide in the scatter
 _ROUNDS = 3
 _ROUND_SECONDS = 1e-3
+_MOST_HEAD_START = 0.02  # in seconds; a path that takes longer to queue waits for the card anyway
+_FASTEST_CLOCK = 3e9  # of any card, in cycles per second
 _MARGIN = 1.05  # by which a path must beat the likely best, so that noise rarely decides
 
 
@@ -44,28 +48,24 @@ class Outcome(NamedTuple):
     precision: str
     shapes: list[tuple[int, ...]]  # of the first call's tensors
     ranking: tuple[str, ...]  # the right paths, the best first
-    seconds: dict[str, float]  # of each on the slice; empty under deterministic algorithms
+    seconds: dict[str, float]  # of the card, on the slice; empty under deterministic algorithms
 
 
 outcomes: dict[Hashable, Outcome] = {}
 undecided = 0  # how many calls have found no outcome for their kind
-_dropped: set[tuple[str, str, str | None]] = set()  # an op, its path, and any formula
+dropped: set[tuple[str, str, str | None]] = set()  # an op, its path, and any formula
 _verified: set[tuple[str, torch.device, torch.dtype]] = set()
 _lock = threading.RLock()  # a path may call another op, whose trial then runs inside
 
 
 def is_trusted(op: str, path: str, formula: str | None = None) -> bool:
-    return (op, path, formula) not in _dropped
+    return (op, path, formula) not in dropped
 
 
 def trusted(choice: "Choice", order: Sequence[str], args: Sequence[Any]) -> Sequence[str]:
     """The paths that have not been dropped for this call."""
     formula = choice.probe.formula(*args)
     return [path for path in order if is_trusted(choice.name, path, formula)]
-
-
-def dropped_count() -> int:
-    return len(_dropped)
 
 
 def ranking(choice: "Choice", order: Sequence[str], args: Sequence[Any]) -> Sequence[str]:
@@ -81,13 +81,14 @@ def ranking(choice: "Choice", order: Sequence[str], args: Sequence[Any]) -> Sequ
             if kind not in outcomes and not torch.cuda.is_current_stream_capturing():
                 _hold(kind, _Trial(choice, args, precision), order, is_timed=is_timed)
     ranked = outcomes[kind].ranking if kind in outcomes else order
-    return trusted(choice, ranked, args) if _dropped else ranked
+    return trusted(choice, ranked, args) if dropped else ranked
 
 
 def _hold(kind: Hashable, trial: "_Trial", order: Sequence[str], *, is_timed: bool) -> None:
     try:
-        right = trial.right_paths(order)
-        seconds = trial.times(right) if is_timed and len(right) > 1 else {}
+        with faults.Blaming(trial.choice.name, trial.device, waits=True):
+            right = trial.right_paths(order)
+            seconds = trial.times(right) if is_timed and len(right) > 1 else {}
     except torch.OutOfMemoryError:  # the real call may still fit; the next one tries again
         return
     if seconds:
@@ -99,10 +100,16 @@ def _hold(kind: Hashable, trial: "_Trial", order: Sequence[str], *, is_timed: bo
 def verified(op: str, like: Tensor, agrees: Callable[[], bool]) -> bool:
     """For a kernel that is no `Choice`: whether it may run. `agrees` compares it with its twin."""
     key = (op, like.device, like.dtype)
+    if op in faults.DISABLED:
+        return False
     if not like.is_cuda or paths.forced == "native":
         return True
     if key not in _verified and not torch.cuda.is_current_stream_capturing():
-        with _lock, paths.unrecorded():
+        # A kernel without a name of its own is part of the op that calls it.
+        blaming = (
+            faults.Blaming(op, like.device, waits=True) if op in faults.names else nullcontext()
+        )
+        with _lock, paths.unrecorded(), blaming:
             if is_trusted(op, "native") and not agrees():
                 _drop(op, "native", like.device, "gave wrong values")
             _verified.add(key)
@@ -148,6 +155,8 @@ class _Trial:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            if faults.is_poisoned(self.device):
+                raise
             fault = f"failed ({error})"
         _drop(choice.name, path, self.device, fault, self.formula)
         return False
@@ -184,27 +193,34 @@ class _Trial:
         return worst
 
     def times(self, candidates: Sequence[str]) -> dict[str, float]:
-        """By the host's clock, since the launches can take longer than the kernels."""
+        """The card's own, since the host's time for a slice says nothing of the whole call."""
+        self._queuing = dict.fromkeys(candidates, _ROUND_SECONDS)
         best = {path: self._seconds(path, 1) for path in candidates}
-        for _ in range(_ROUNDS):
+        for turn in range(_ROUNDS):
             for path in candidates:
-                if best[path] < 3 * min(best.values()):
-                    repeats = max(1, min(8, int(_ROUND_SECONDS / best[path])))
+                if turn == 0 or best[path] < 3 * min(best.values()):
+                    repeats = max(1, min(8, int(_ROUND_SECONDS / max(best[path], 1e-6))))
                     best[path] = min(best[path], self._seconds(path, repeats))
         return best
 
     def _seconds(self, path: str, repeats: int) -> float:
-        stream = torch.cuda.current_stream(self.device)
-        stream.synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            self.choice.run(path, self.args)
-        stream.synchronize()
-        return (time.perf_counter() - start) / repeats
+        """The stream is kept busy until all launches are queued, so that they run without gaps."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        head_start = min(2 * repeats * self._queuing[path], _MOST_HEAD_START)
+        with torch.cuda.device(self.device):
+            occupy_stream(int(head_start * _FASTEST_CLOCK))
+            start.record()
+            began = time.perf_counter()
+            for _ in range(repeats):
+                self.choice.run(path, self.args)
+            self._queuing[path] = (time.perf_counter() - began) / repeats
+            end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / repeats
 
 
 def _drop(op: str, path: str, device: torch.device, fault: str, formula: str | None = None) -> None:
-    _dropped.add((op, path, formula))
+    dropped.add((op, path, formula))
     place = "its place" if formula is None else "its place for that formula"
     warnings.warn(
         f"fredholm's {path} path of {op} {fault} on {device}, so this process uses plain torch in "

@@ -1,11 +1,10 @@
 """Runs a program on a card, as a kernel that is generated and compiled at its first use."""
 
 import array
-import ctypes
 import functools
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from ..integral.blocks import Blocks
 from ..integral.pairs import Pairs
 from .cuda_layout import (
     THREADS,
+    Launch,
     Layout,
     Tiling,
     layout_of,
@@ -23,9 +23,10 @@ from .cuda_layout import (
     tiling_on_blocks,
 )
 from .cuda_source import FINISH, OPTIONS, SUM, number_slots, source_of
-from .driver import Card, Launch
-from .nvrtc import Compiler
 from .program import parsed
+
+if TYPE_CHECKING:
+    from .driver import Card
 
 _BLOCKS_PER_MULTIPROCESSOR = 8  # enough that the last ones to end leave little of the card idle
 _FEWEST_EDGES = 128  # for a warp, on average
@@ -62,28 +63,29 @@ class Kernel(NamedTuple):
     source: str
 
 
-def is_available(like: Tensor) -> bool:
-    """Whether formulas on this tensor's device run as generated kernels."""
-    return (
-        backend.name_for(like) == "cuda"
-        and backend.serves(like.device)
-        and card_at(like.get_device()) is not None
-    )
+def why_unavailable(like: Tensor) -> str | None:
+    """What keeps generated kernels from this tensor's card."""
+    if not backend.serves(like.device):
+        return f"there are no kernels for {like.device}"
+    card = card_at(like.get_device())
+    return card if isinstance(card, str) else None
 
 
 @functools.cache
-def card_at(index: int) -> Card | None:
-    """None without an NVRTC that can compile for the card."""
-    release = str(torch.version.cuda).partition(".")[0]
-    try:  # torch has loaded its own, so the name alone finds that one
-        compiler = Compiler(ctypes.CDLL(f"libnvrtc.so.{release}"))
-    except OSError:
-        return None
+def card_at(index: int) -> "Card | str":
+    """Or why nothing can be compiled for it."""
+    try:
+        from . import driver, nvrtc
+    except ImportError as error:
+        return f"cuda.bindings is missing ({error}); `pip install cuda-bindings` brings it"
     major, minor = torch.cuda.get_device_capability(index)
-    if (target := compiler.target_for(10 * major + minor)) is None:
-        return None
-    image_of = functools.partial(compiler.image, target=target, options=OPTIONS)
-    return Card(ctypes.CDLL("libcuda.so.1"), index, image_of)
+    try:
+        target = nvrtc.target_for(10 * major + minor)
+    except RuntimeError as error:
+        return f"NVRTC did not load ({error})"
+    if target is None:
+        return f"NVRTC does not compile for sm_{major}{minor}"
+    return driver.Card(index, functools.partial(nvrtc.image, target=target, options=OPTIONS))
 
 
 @functools.lru_cache(256)
@@ -114,7 +116,7 @@ def run(
     blocks: Blocks | None = None,
 ) -> Tensor | None:
     """For a valid program, on contiguous rows that are not empty. None declines."""
-    if (card := card_at(x.get_device())) is None:
+    if isinstance(card := card_at(x.get_device()), str):
         return None
     program, (samples, queries, _), sources = parsed(text), x.shape, y.shape[1]
     length = program.block_length(x.shape[2], y.shape[2])

@@ -31,6 +31,13 @@ class Layout(NamedTuple):
     pair_operations: int
 
 
+class Launch(NamedTuple):
+    kernel: str
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+
+
 class Tiling(NamedTuple):
     kernel: str  # its file in cuda_kernels
     queries: int  # of a block of threads

@@ -1,73 +1,64 @@
-"""Loads and launches generated kernels through CUDA's driver.
+"""Loads and launches generated kernels through CUDA's driver. It needs `cuda.bindings`.
 
 The driver works in the calling thread's context. A new thread has none, and torch's current card
 need not be the tensor's. So every use pushes the card's primary context, which is the one that
 torch uses, and pops it afterwards.
 """
 
-import ctypes
 import threading
+from array import array
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
-_MULTIPROCESSOR_COUNT = 16  # of the enum CUdevice_attribute
+from cuda.bindings import driver
+
+from .cuda_layout import Launch
 
 
-class Launch(NamedTuple):
-    kernel: str
-    blocks: int
-    threads: int
-    shared_bytes: int = 0
+def _call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
+    status, *results = function(*args)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        text = driver.cuGetErrorString(status)[1] or b""
+        raise RuntimeError(f"{function.__name__} gave CUDA error {int(status)}: {text.decode()}.")
+    return results[0] if results else None
 
 
 class Card:
     """One card, with the kernels that it has loaded. They stay, since a CUDA graph may hold them.
 
     Args:
-        library: the driver.
         index: torch's number for the card, which is also the driver's.
         image_of: compiles a source to what the driver loads.
     """
 
-    def __init__(self, library: ctypes.CDLL, index: int, image_of: Callable[[str], bytes]) -> None:
-        self._library, self._image_of = library, image_of
-        self._modules: dict[str, c_void_p] = {}
-        self._kernels: dict[tuple[str, str], c_void_p] = {}
+    def __init__(self, index: int, image_of: Callable[[str], bytes]) -> None:
+        self._image_of = image_of
+        self._modules: dict[str, Any] = {}
+        self._kernels: dict[tuple[str, str], Any] = {}
         self._lock = threading.Lock()
-        sizes = [c_uint] * 7  # of the grid, the block and shared memory
-        library.cuLaunchKernel.argtypes = [c_void_p, *sizes, c_void_p, c_void_p, c_void_p]
-        device, count, self._context = c_int(), c_int(), c_void_p()
-        self._call("cuInit", 0)
-        self._call("cuDeviceGet", byref(device), index)
-        self._call("cuDeviceGetAttribute", byref(count), _MULTIPROCESSOR_COUNT, device)
-        self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
-        self.multiprocessors = count.value
+        _call(driver.cuInit, 0)
+        device = _call(driver.cuDeviceGet, index)
+        count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.multiprocessors: int = _call(driver.cuDeviceGetAttribute, count, device)
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
 
     def launch(self, source: str, launches: Sequence[Launch], argument: bytes, stream: int) -> None:
         """Queues kernels of `source`. Each takes one struct, which the driver copies at once."""
-        parameters = (c_char_p * 1)(argument)
-        self._call("cuCtxPushCurrent_v2", self._context)
+        struct = array("B", argument)
+        addresses = array("Q", struct.buffer_info()[:1])
+        _call(driver.cuCtxPushCurrent, self._context)
         try:
             for name, blocks, threads, shared_bytes in launches:
-                kernel = self._kernels.get((source, name)) or self._load(source, name)
+                if (kernel := self._kernels.get((source, name))) is None:
+                    kernel = self._load(source, name)
                 sizes = (blocks, 1, 1, threads, 1, 1, shared_bytes)
-                self._call("cuLaunchKernel", kernel, *sizes, stream, parameters, None)
+                _call(driver.cuLaunchKernel, kernel, *sizes, stream, addresses.buffer_info()[0], 0)
         finally:
-            self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
+            _call(driver.cuCtxPopCurrent)
 
-    def _load(self, source: str, name: str) -> c_void_p:
+    def _load(self, source: str, name: str) -> Any:
         with self._lock:
             if source not in self._modules:
-                module = c_void_p()
-                self._call("cuModuleLoadData", byref(module), self._image_of(source))
-                self._modules[source] = module
-            kernel = c_void_p()
-            self._call("cuModuleGetFunction", byref(kernel), self._modules[source], name.encode())
+                self._modules[source] = _call(driver.cuModuleLoadData, self._image_of(source))
+            kernel = _call(driver.cuModuleGetFunction, self._modules[source], name.encode())
             return self._kernels.setdefault((source, name), kernel)
-
-    def _call(self, name: str, *args: Any) -> None:
-        if status := getattr(self._library, name)(*args):
-            text = c_char_p()
-            self._library.cuGetErrorString(status, byref(text))
-            raise RuntimeError(f"{name} gave CUDA error {status}: {(text.value or b'').decode()}.")

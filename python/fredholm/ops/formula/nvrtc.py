@@ -1,60 +1,46 @@
-"""Compiles CUDA source with the NVRTC that comes with torch.
+"""Compiles CUDA source with the NVRTC that comes with torch. It needs `cuda.bindings`.
 
 torch's own wrapper is private and asks for a toolkit's headers, which most machines lack.
 """
 
-import ctypes
-from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from cuda.bindings import nvrtc
 
-class Compiler:
-    """Threads may share one."""
 
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._library = library
-        library.nvrtcGetErrorString.restype = c_char_p
-        count = c_int()
-        self._call("nvrtcGetNumSupportedArchs", byref(count))
-        known = (c_int * count.value)()
-        self._call("nvrtcGetSupportedArchs", known)
-        self._architectures = list(known)
+def _call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
+    status, *results = function(*args)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"{function.__name__} gave {status.name}.")
+    return results[0] if results else None
 
-    def target_for(self, architecture: int) -> str | None:
-        """Machine code if NVRTC knows the card, or else PTX, which the driver compiles for it."""
-        if architecture in self._architectures:
-            return f"sm_{architecture}"
-        older = [known for known in self._architectures if known < architecture]
-        return f"compute_{max(older)}" if older else None
 
-    def image(self, source: str, *, target: str, options: Sequence[str]) -> bytes:
-        """What the driver loads as a module."""
-        program = c_void_p()
-        no_headers = (0, None, None)
-        self._call(
-            "nvrtcCreateProgram", byref(program), source.encode(), b"formula.cu", *no_headers
-        )
+def target_for(architecture: int) -> str | None:
+    """Machine code if NVRTC knows the card, or else PTX, which the driver compiles for it."""
+    known = _call(nvrtc.nvrtcGetSupportedArchs)
+    if architecture in known:
+        return f"sm_{architecture}"
+    older = [one for one in known if one < architecture]
+    return f"compute_{max(older)}" if older else None
+
+
+def image(source: str, *, target: str, options: Sequence[str]) -> bytes:
+    """What the driver loads as a module."""
+    program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"formula.cu", 0, [], [])
+    try:
+        words = [word.encode() for word in (f"--gpu-architecture={target}", *options)]
         try:
-            words = [word.encode() for word in (f"--gpu-architecture={target}", *options)]
-            try:
-                self._call(
-                    "nvrtcCompileProgram", program, len(words), (c_char_p * len(words))(*words)
-                )
-            except RuntimeError as error:
-                log = self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-                raise RuntimeError(f"{error}\n{log}") from None
-            return self._output(program, "CUBIN" if target.startswith("sm_") else "PTX")
-        finally:
-            self._call("nvrtcDestroyProgram", byref(program))
+            _call(nvrtc.nvrtcCompileProgram, program, len(words), words)
+        except RuntimeError as error:
+            log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise RuntimeError(f"{error}\n{log}") from None
+        return _output(program, "CUBIN" if target.startswith("sm_") else "PTX")
+    finally:
+        _call(nvrtc.nvrtcDestroyProgram, program)
 
-    def _output(self, program: c_void_p, kind: str) -> bytes:
-        size = c_size_t()
-        self._call(f"nvrtcGet{kind}Size", program, byref(size))
-        output = ctypes.create_string_buffer(size.value)
-        self._call(f"nvrtcGet{kind}", program, output)
-        return output.raw
 
-    def _call(self, name: str, *args: Any) -> None:
-        if status := getattr(self._library, name)(*args):
-            raise RuntimeError(f"{name} gave {self._library.nvrtcGetErrorString(status).decode()}.")
+def _output(program: Any, kind: str) -> bytes:
+    output = bytearray(_call(getattr(nvrtc, f"nvrtcGet{kind}Size"), program))
+    _call(getattr(nvrtc, f"nvrtcGet{kind}"), program, output)
+    return bytes(output)

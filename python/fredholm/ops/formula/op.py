@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import backend
+from ..dispatch import backend, faults
 from ..dispatch.choice import Choice
 from ..dispatch.registration import Op, Shape, define, expect
 from ..dispatch.torch_state import may_vary
@@ -23,8 +23,13 @@ from .validation import validate
 _LONG_BLOCK = 16
 
 
-def has_back_end(like: Tensor) -> bool:
-    return cuda.is_available(like) if backend.name_for(like) == "cuda" else like.is_cpu
+def why_no_back_end(like: Tensor) -> str | None:
+    """What keeps formulas on such a tensor in plain torch."""
+    if "formula" in faults.DISABLED:
+        return "FREDHOLM_DISABLE has formula"
+    if backend.name_for(like) == "cuda":
+        return cuda.why_unavailable(like)
+    return None if like.is_cpu else f"there are no kernels for {like.device}"
 
 
 def _shape(

@@ -1,7 +1,8 @@
 """Which plan serves a kernel on its geometry. Every threshold is here."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from ...domains.rounding import some_points
 from ...kernels.abel import without_singularity
 from ...kernels.description import Description, Profile
 from ...kernels.kernel import Kernel
-from ..dispatch import paths
-from ..formula.op import has_back_end
+from ..dispatch import faults, paths
+from ..formula.op import why_no_back_end
 from ..summation.gap_kernel import DIPOLE, LAPLACE, kernel_of
 from ..summation.op import FEW_POINTS, why_exact
 from .fused_mlp import fusable_sequence
@@ -68,7 +69,7 @@ def prepare(
     return exact
 
 
-def select(description: Description, geometry: Geometry, like: Tensor) -> type[Plan]:
+def select(description: Description, geometry: Geometry, like: Tensor) -> Callable[..., Plan]:
     profile, network = description.profile, description.network
     if description.softmax is not None:
         return AttentionPlan
@@ -89,9 +90,10 @@ def select(description: Description, geometry: Geometry, like: Tensor) -> type[P
         or (network is not None and not is_forced)  # torch's products are faster
         or 0
         in (*like.shape[:2], geometry.queries.points.shape[1], geometry.sources.points.shape[1])
-        or not has_back_end(like)
     ):
         return TiledPlan
+    if reason := why_no_back_end(like):
+        return functools.partial(TiledPlan, reason=reason)
     return FormulaPlan
 
 
@@ -180,6 +182,7 @@ def select_repeated(
         and geometry.neighbors is None
         and paths.forced not in ("reference", "matmul", "multipole")
         and like.is_cpu  # on a card, the op's trial decides
+        and faults.DISABLED.isdisjoint(("radial", "cholesky"))
     )
     points = geometry.sources.points
     if (

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..channels import EPSILON, mapped, normalised
-from ..dispatch import backend, paths
+from ..dispatch import backend, faults, paths
 from ..dispatch.choice import takes_cpu_kernels
 from ..dispatch.registration import Needs, Op, Shape, define, expect
 from ..dispatch.torch_state import is_transformed
@@ -107,7 +107,8 @@ def _backward_reference(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tens
 def _run(step: _Pass, a: Block, arrays: _Arrays) -> None:
     given = (a.u, a.weights, a.matrix, a.maps, a.biases[1:])
     sizes = (*a.u.shape, len(a.weights), *a.matrix.shape[:2])
-    backend.call("slice_block", a.u, step, (*given, *arrays), sizes, EPSILON)
+    with faults.Blaming("slice_block", a.u.device):
+        backend.call("slice_block", a.u, step, (*given, *arrays), sizes, EPSILON)
 
 
 def _tiles(u: Tensor) -> Tensor:
@@ -115,7 +116,7 @@ def _tiles(u: Tensor) -> Tensor:
 
 
 def _forward(*args: Tensor) -> tuple[Tensor, Tensor]:
-    if not takes_cpu_kernels(args[0]):
+    if not takes_cpu_kernels("slice_block", args[0]):
         return _reference(*args)
     paths.record("slice_block", "native")
     a = Block(*[t.contiguous() for t in args])
@@ -126,7 +127,7 @@ def _forward(*args: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _backward(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
-    if not takes_cpu_kernels(grad):
+    if not takes_cpu_kernels("slice_block", grad):
         raise RuntimeError(
             "this graph holds a block for the CPU's own kernels. Compile it again, on this device "
             "and under this fh.force_path."
@@ -150,7 +151,9 @@ def _backward(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
 
 def _vjp(needs: Needs, grad: Any, of_sums: Any, *rest: Tensor) -> Sequence[Any]:
     *args, sums = rest
-    is_plain = not (torch.is_grad_enabled() or is_transformed()) and takes_cpu_kernels(sums)
+    is_plain = not (torch.is_grad_enabled() or is_transformed()) and takes_cpu_kernels(
+        "slice_block", sums
+    )
     if is_plain and grad is not None and of_sums is None and not needs.weights:
         of_u, *others = _backward_op(grad, sums, *args)
         return of_u, None, *others

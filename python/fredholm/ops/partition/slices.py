@@ -169,7 +169,9 @@ def _matmul(form: _Form, wanted: _Derivatives) -> _Derivatives:
     return out
 
 
-def _choice(name: str, parse: Parse, pick: Callable[[_Derivatives, Any], Any], cut: Any) -> Choice:
+def _choice(
+    name: str, parse: Parse, pick: Callable[[_Derivatives, Any], Any], probe: Probe
+) -> Choice:
     """pick(derivatives, a maker of zeros) gives the op's results."""
 
     def run(evaluate: Evaluation, *args: Any) -> Any:
@@ -177,7 +179,7 @@ def _choice(name: str, parse: Parse, pick: Callable[[_Derivatives, Any], Any], c
         return None if found is None else pick(found, args[0].new_zeros)
 
     paths = {"native": functools.partial(run, _native), "matmul": functools.partial(run, _matmul)}
-    return Choice(name, functools.partial(run, _reference), paths, Probe(cut, data=(2,)))
+    return Choice(name, functools.partial(run, _reference), paths, probe)
 
 
 def _window(form: _Form) -> _Form:
@@ -244,13 +246,17 @@ def _cut_backward(*args: Any) -> tuple[Any, ...]:
 pool: Op = define(
     "pool(Tensor keys, Tensor matrix, Tensor values, Tensor weights, str precision) -> Tensor",
     shapes=lambda *args: _shapes(_parse_pool(*args)[0]).tokens,
-    compute=_choice("pool", _parse_pool, lambda found, _: found.tokens, _cut_pool),
+    compute=_choice(
+        "pool", _parse_pool, lambda found, _: found.tokens, Probe(_cut_pool, data=(2,))
+    ),
     vjp=_pool_vjp,
 )
 spread: Op = define(
     "spread(Tensor keys, Tensor matrix, Tensor tokens, str precision) -> Tensor",
     shapes=lambda *args: _shapes(_parse_spread(*args)[0]).values,
-    compute=_choice("spread", _parse_spread, lambda found, _: found.values, _cut_spread),
+    compute=_choice(
+        "spread", _parse_spread, lambda found, _: found.values, Probe(_cut_spread, data=(2,))
+    ),
     vjp=_spread_vjp,
     batched=(0, 2),
 )
@@ -262,6 +268,7 @@ _backward: Op = define(
         "slices_backward",
         _parse_backward,
         lambda found, zeros: tuple(zeros(0) if t is None else t for t in found),
-        _cut_backward,
+        # A new model's tokens are nearly equal, and the keys' gradient then cancels.
+        Probe(_cut_backward, data=(2, 4)),
     ),
 )

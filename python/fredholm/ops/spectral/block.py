@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..activation import activation_code
-from ..dispatch import backend, paths
+from ..dispatch import backend, faults, paths
 from ..dispatch.choice import takes_cpu_kernels
 from ..dispatch.registration import Needs, Op, Shape, define, expect
 from ..dispatch.torch_state import is_transformed
@@ -54,7 +54,7 @@ _TENSORS = Block._fields.index("spec")
 
 
 def block(a: Block, precision: str) -> Tensor:
-    return _block(*a) if takes_cpu_kernels(a.u) else _in_passes(*a, precision=precision)
+    return _block(*a) if takes_cpu_kernels("block", a.u) else _in_passes(*a, precision=precision)
 
 
 def _in_passes(*args: Any, precision: str = "float32") -> Tensor:
@@ -104,15 +104,16 @@ def _planned(a: Block, name: str) -> tuple[Any, Tensor]:
 
 def _forward(*args: Any) -> Tensor:
     a = Block(*args)
-    if not takes_cpu_kernels(a.u):
+    if not takes_cpu_kernels("block", a.u):
         return _in_passes(*a)
     (plan, term), out = _planned(a, "block"), a.u.new_empty(_shape(*a))
-    backend.call("block", a.u, fields_of(plan, a.head(), term, out), _tail_fields(a, a.tail))
+    with faults.Blaming("block", a.u.device):
+        backend.call("block", a.u, fields_of(plan, a.head(), term, out), _tail_fields(a, a.tail))
     return out
 
 
 def _backward(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    if not takes_cpu_kernels(grad):
+    if not takes_cpu_kernels("block", grad):
         raise RuntimeError(
             "this graph holds a block for the CPU's own kernels. Compile it again, on this device "
             "and under this fh.force_path."
@@ -122,7 +123,8 @@ def _backward(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     *of_head, of_term = [t.new_empty(t.shape) for t in (a.u, a.weight, a.bias, term)]
     of_tail = [t.new_empty(t.shape) for t in a.tail]
     given = (fields_of(plan, a.head(), term, grad), _tail_fields(a, a.tail))
-    backend.call("block_backward", grad, *given, *of_head, of_term, _tail_fields(a, of_tail))
+    with faults.Blaming("block", a.u.device):
+        backend.call("block_backward", grad, *given, *of_head, of_term, _tail_fields(a, of_tail))
     return *of_head, term_gradient(plan, of_term), *of_tail
 
 
@@ -134,7 +136,9 @@ def _backward_in_passes(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
 def _vjp(needs: Needs, grad: Tensor | None, *args: Any) -> Sequence[Tensor | None]:
     if grad is None:
         return [None] * _TENSORS
-    is_plain = not (torch.is_grad_enabled() or is_transformed()) and takes_cpu_kernels(grad)
+    is_plain = not (torch.is_grad_enabled() or is_transformed()) and takes_cpu_kernels(
+        "block", grad
+    )
     return (_backward_op if is_plain else _backward_in_passes)(grad, *args)
 
 

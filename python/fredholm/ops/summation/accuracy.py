@@ -42,7 +42,7 @@ def sizes_of(kernel: GapKernel, sources: Tensor, exact: AtProbes, least: float) 
     square = total(node * node for node in kernel.components)
     both = kernel._replace(entries=((square,), (apply("sqrt", square),)), native=None)
     sums = exact(both, sources.new_ones(len(sources), 1, 1))
-    squares, coherent = sums[..., 0].median(0).values.tolist()
+    squares, coherent = _median(sums[..., 0]).tolist()
     return Sizes(max(math.sqrt(squares), least), max(coherent, least))
 
 
@@ -74,7 +74,7 @@ def with_random_signs(kernel: GapKernel, values: Tensor, exact: AtProbes) -> Ten
     places = torch.arange(len(values), device=values.device) % _SIGN_PERIOD
     signs = _signs(values.device)[places][:, None, None]
     sums = exact(kernel, (values[..., None] * signs).flatten(2)).unflatten(2, (-1, _DRAWS))
-    return sums.double().square().sum(1).mean(2).median(0).values.sqrt()
+    return _median(sums.double().square().sum(1).mean(2)).sqrt()
 
 
 @cached_constants
@@ -97,7 +97,7 @@ class Check:
         errors = (out[probes] - self._expected).norm(dim=1)
         # This is never above the whole result's size. It stays far below that where nearly
         # coincident points make a few entries huge.
-        size = self._lengths.median(0).values.maximum(self._usual).fmin(_root_mean_square(out))
+        size = _median(self._lengths).maximum(self._usual).fmin(_root_mean_square(out))
         if (error := self._relative(errors, size)) <= enough:
             return error
         uncancelled = self._uncancelled().maximum(_CANCELLED * self._usual)
@@ -113,3 +113,8 @@ class Check:
 def _root_mean_square(rows: Tensor) -> Tensor:
     """Of the length of a row of (rows, parts, channels), for each channel."""
     return rows.double().square().sum(0).sum(0).div_(len(rows)).sqrt_()
+
+
+def _median(rows: Tensor) -> Tensor:
+    """`Tensor.median` also gives indices, which deterministic algorithms refuse on CUDA."""
+    return rows.quantile(0.5, 0, interpolation="lower")

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch import paths, probe
+from ..dispatch import faults, paths, probe
 from ..dispatch.choice import Choice
 from ..dispatch.probe import Probe
 from ..dispatch.registration import Needs, Op, Shape, Tangents, define, expect
-from ..formula.op import has_back_end
+from ..formula.op import why_no_back_end
 from . import costs, direct
 from .fast import Declined, fast_sum
 from .gap_kernel import GRADIENT, TRANSPOSED, GapKernel, in_parameter, kernel_of
@@ -121,8 +121,10 @@ def why_exact(
         return FEW_POINTS
     if paths.forced == "reference":
         return "the reference path is forced"
-    if not has_back_end(like):
-        return f"there are no kernels for a fast sum on {like.device}"
+    if disabled := faults.DISABLED & {"summation", "gap_sum"}:
+        return f"FREDHOLM_DISABLE has {min(disabled)}"
+    if reason := why_no_back_end(like):
+        return reason
     if like.is_cuda and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph cannot hold a fast sum"
     return None
@@ -140,7 +142,7 @@ def _on_mesh(call: _Call, mesh: int) -> Tensor:
     numbers = () if parameters is None else tuple(parameters[0].tolist())
     prices = costs.prices_of(call.kernel, x, values.shape[2], call.tol, call.uses)
     try:
-        with paths.unrecorded():
+        with paths.unrecorded(), faults.Blaming("summation", x.device):
             problem = Problem(call.kernel, numbers, call.tol, prices)
             out, plan = fast_sum(problem, x, y, parameters, values, exact)
     except Declined as reason:
@@ -192,4 +194,5 @@ gap_sum: Op = define(
     compute=_ToTolerance(),
     vjp=_vjp,
     jvp=_jvp,
+    waits=True,
 )

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ....kernels.profiles import PROFILES
 from ...activation import ACTIVATIONS, recognized
-from ...dispatch import backend, paths
+from ...dispatch import backend, faults, paths
 from .base import Plan, Shortcut
 
 # The most by which an entry of Lᵀ L may miss the kernel, whose largest value is 1.
@@ -70,6 +70,7 @@ def low_rank_factor(points: Tensor, scale: Tensor, name: str, like: Tensor) -> T
     out, rank = like.new_empty(most, n), like.new_empty((), dtype=torch.int64)
     arrays = (points.T.double().contiguous(), scale.double().contiguous(), out, rank)
     sizes = (n, most, dimension, PROFILES.index(name), ENTRY_ERROR[like.dtype])
-    backend.call("cholesky", like, *arrays, *sizes)
+    with faults.Blaming("cholesky", like.device):
+        backend.call("cholesky", like, *arrays, *sizes)
     paths.record("cholesky", "native")
     return out[:found] if (found := int(rank)) else None

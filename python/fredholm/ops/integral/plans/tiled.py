@@ -3,8 +3,10 @@
 from torch import Tensor
 
 from ...._common.checks import working_dtype
+from ....kernels.description import Description
 from ...dispatch import paths
 from ..abel import abel_sum
+from ..geometry import Geometry
 from ..pairs import Pairs
 from ..sides import Side
 from ..tiled import integrand_sum, tiled_sum
@@ -13,7 +15,16 @@ from .base import Plan
 
 class TiledPlan(Plan):
     sums_per_matrix = 1
-    reason: str | None = None  # why the kernel is not fused
+
+    def __init__(
+        self,
+        description: Description,
+        geometry: Geometry,
+        precision: str,
+        reason: str | None = None,
+    ) -> None:
+        super().__init__(description, geometry, precision)
+        self.reason = reason  # why the kernel is not fused
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         u, geometry = sources.u, self.geometry

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...._common.tiles import exact_distances, tiles
-from ...dispatch import backend
+from ...dispatch import backend, faults
 from .kd_tree import are_one
 
 _MAX_CELLS = 1 << 26  # per axis; a place then errs by less than 1e-7 of a cell
@@ -49,11 +49,13 @@ class CellList:
     def counts(self, radius: Tensor) -> Tensor:
         """How many sources each query has."""
         counts = radius.new_empty(self._queries, dtype=torch.int64)
-        backend.call("search", radius, *self._arrays, counts, None, radius, *self._sizes)
+        with faults.Blaming("search", radius.device):
+            backend.call("search", radius, *self._arrays, counts, None, radius, *self._sizes)
         return counts
 
     def fill(self, radius: Tensor, offsets: Tensor, indices: Tensor) -> None:
-        backend.call("search", radius, *self._arrays, offsets, indices, radius, *self._sizes)
+        with faults.Blaming("search", radius.device):
+            backend.call("search", radius, *self._arrays, offsets, indices, radius, *self._sizes)
 
 
 class AllPairs:

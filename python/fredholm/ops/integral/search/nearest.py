@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...._common.checks import WAITING
 from ...._common.tiles import tiles
-from ...dispatch import backend, paths, trial
+from ...dispatch import backend, faults, paths, trial
 from .cell_list import surely_near
 from .kd_tree import BoxTree, are_one, box_tree, kd_order, levels_above
 from .radius import MAX_EDGES, check_finite, check_shapes, reach_of, unknown_graph
@@ -29,7 +30,7 @@ class Cloud(NamedTuple):
     present: Tensor  # (meshes, n)
 
 
-@torch.library.custom_op("fredholm::nearest", mutates_args=())
+@torch.library.custom_op("fredholm::nearest", mutates_args=(), tags=WAITING)
 def nearest(
     x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, count: int, radius: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -119,8 +120,9 @@ class Tree:
         meshes, queries, dimension = self._queries.points.shape
         edges = 0 if indices is None else len(indices)
         sizes = (meshes, queries, self._sources.points.shape[1], dimension, self._most, edges)
-        arrays = (*self._arrays, offsets, indices, radius_squared)
-        backend.call("nearest", self._sources.points, *arrays, *sizes)
+        with faults.Blaming("nearest", offsets.device):
+            arrays = (*self._arrays, offsets, indices, radius_squared)
+            backend.call("nearest", self._sources.points, *arrays, *sizes)
 
     @cached_property
     def _arrays(self) -> tuple[Tensor, Tensor, BoxTree]:

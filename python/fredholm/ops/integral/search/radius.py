@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from ...._common.checks import WAITING
 from ...dispatch import backend, paths, trial
 from .cell_list import AllPairs, CellList, agrees_with_twin, surely_near
 
@@ -59,7 +60,7 @@ def unknown_graph(x: Tensor) -> tuple[Tensor, Tensor]:
     return offsets, offsets.new_empty(torch.library.get_ctx().new_dynamic_size())
 
 
-@torch.library.custom_op("fredholm::search", mutates_args=())
+@torch.library.custom_op("fredholm::search", mutates_args=(), tags=WAITING)
 def search(
     x: Tensor, y: Tensor, x_present: Tensor, y_present: Tensor, radius: float
 ) -> tuple[Tensor, Tensor]:
@@ -80,7 +81,7 @@ def _(
     return unknown_graph(x)
 
 
-@torch.library.custom_op("fredholm::search_with_rim", mutates_args=())
+@torch.library.custom_op("fredholm::search_with_rim", mutates_args=(), tags=WAITING)
 def search_with_rim(
     x: Tensor, y: Tensor, radius: float, doubt: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
