@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(fredholm LANGUAGES CXX)
 
 set(FREDHOLM_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (if nvcc is found), ON, ALL (for every card) or OFF")
+option(FREDHOLM_WIDE_VECTORS "Build the CPU kernels for AVX2 and AVX-512 too" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -63,7 +64,8 @@ set_source_files_properties(csrc/integral/nearest_cpu.cpp PROPERTIES
 
 # The baseline goes first: the linker keeps the first copy of any function that the sets share.
 add_instruction_set(baseline 16)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(FREDHOLM_WIDE_VECTORS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(_C PRIVATE FH_WIDE_VECTORS)
   add_instruction_set(avx2 32 -mavx2 -mfma -mtune=haswell)
   add_instruction_set(avx512 64 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mtune=skylake-avx512)
   target_precompile_headers(avx2 PRIVATE <immintrin.h>) # a tenth of their build

@@ -23,6 +23,18 @@ def _per_mode(spectrum: Tensor, weight: Tensor) -> Tensor:
     return torch.bmm(a, b).permute(1, 2, 0).unflatten(2, spectrum.shape[2:])
 
 
+def _hermitian(spectrum: Tensor) -> Tensor:
+    """Makes the last axis's constant mode that of a real function, in place.
+
+    The CPU's inverse FFT ignores the rest, and so pays nothing here. cuFFT has no result for it.
+    """
+    if spectrum.is_cuda:
+        constant = spectrum[..., 0]
+        mirrored = constant.flip(list(range(2, constant.dim())))
+        spectrum[..., 0] = (constant + mirrored.conj()) / 2
+    return spectrum
+
+
 def truncated_matmul(
     nodes: Sequence[int], frequencies: Sequence[int], device: torch.device
 ) -> Convolution:
@@ -66,7 +78,7 @@ def full_fft(nodes: Sequence[int], frequencies: Sequence[int], device: torch.dev
         x = torch.fft.rfft(u.float(), norm="forward")[..., : frequencies[-1]]
         for axis, index in enumerate(kept, 2):
             x = torch.fft.fft(x, dim=axis, norm="forward").index_select(axis, index)
-        x = _per_mode(x, weight)
+        x = _hermitian(_per_mode(x, weight))
         for axis, index in enumerate(kept, 2):
             padded = x.new_zeros(*x.shape[:axis], nodes[axis - 2], *x.shape[axis + 1 :])
             x = torch.fft.ifft(padded.index_copy_(axis, index, x), dim=axis, norm="forward")
@@ -89,7 +101,7 @@ def whole_fft(
     def convolve(u: Tensor, weight: Tensor) -> Tensor:
         spectrum = torch.fft.rfftn(u.float(), dim=dims, norm="forward")
         padded = spectrum.new_zeros(len(u), weight.shape[1], *spectrum.shape[2:])
-        padded[index] = _per_mode(spectrum[index], weight)
+        padded[index] = _hermitian(_per_mode(spectrum[index], weight))
         return torch.fft.irfftn(padded, nodes, dim=dims, norm="forward")
 
     return convolve

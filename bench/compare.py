@@ -21,6 +21,7 @@ from .timing import Machine, on_threads, peak_megabytes, seconds, summary
 _GPU_FLOOR_MS, _GPU_TARGET = 0.2, 0.95
 # Waiting for a GPU takes some ten microseconds, which is a thousandth of this.
 _GPU_LEAST_SECONDS = 0.01
+_RIVALS = {"matmul", "fft", "filter_bank", "reference"}  # to which a kernel can lose its trial
 
 
 @dataclasses.dataclass
@@ -52,11 +53,17 @@ class Comparison:
                 values = ours.work()
                 _difference(values, exact, self.precision, "ours in float32")
                 others = list(self._admitted(values))
-                del values, exact
                 with fh.record_paths() as taken:
                     self._warm_up(ours)
-                others = self._timed(ours, others, rounds)
-        rows = [self._row(ours, other, _distinct(taken)) for other in others]
+                native = self._native(ours, values, taken)
+                del values, exact
+                others = self._timed(ours, [*others, *native], rounds)
+        native_ms = None
+        if native and others and others[-1] is native[0]:
+            native_ms = 1e3 * statistics.median(others.pop().times)
+        elif not self.options.on_cpu and _RIVALS.isdisjoint(path for _, path in taken):
+            native_ms = 1e3 * statistics.median(ours.times)
+        rows = [self._row(ours, other, _distinct(taken), native_ms) for other in others]
         return rows + self._against_best(rows, others)
 
     def _in_float32(self) -> Values:
@@ -94,6 +101,17 @@ class Comparison:
                 self._warm_up(entrant)
                 yield entrant
 
+    def _native(self, ours: Entrant, values: Values, taken: list[tuple[str, str]]) -> list[Entrant]:
+        """Ours with every op on its kernel, if one has lost its trial and so would go untimed."""
+        if self.options.on_cpu or self.case.clock or _RIVALS.isdisjoint(path for _, path in taken):
+            return []
+        entrant = Entrant("our native kernels", fh.force_path("native")(ours.work), Source.FREDHOLM)
+        with self._guard(entrant.name):
+            _difference(values, entrant.work(), self.precision, entrant.name)
+            self._warm_up(entrant)
+            return [entrant]
+        return []
+
     def _warm_up(self, entrant: Entrant) -> None:
         """Measures its memory, and how many calls make a timing."""
         device = self.options.device
@@ -129,7 +147,9 @@ class Comparison:
         itself = dataclasses.replace(ours, name="itself", megabytes=None)
         return self._row(ours, itself, _distinct(taken))
 
-    def _row(self, ours: Entrant, other: Entrant, paths: list[str]) -> Row:
+    def _row(
+        self, ours: Entrant, other: Entrant, paths: list[str], native_ms: float | None = None
+    ) -> Row:
         own = statistics.median(ours.times)
         return Row(
             self.group,
@@ -146,6 +166,7 @@ class Comparison:
             precision=self.precision.name,
             difference=other.difference,
             paths=paths,
+            native_ms=native_ms,
         )
 
     def _against_best(self, rows: list[Row], others: list[Entrant]) -> list[Row]:

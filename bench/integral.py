@@ -87,7 +87,9 @@ def _gaussian(queries: int, sources: int, passes: str, options: Options) -> Case
         return torch.stack([(pairs * values).sum(1) for values in u[0] * weights])[None]
 
     others = [
-        Baseline("chunked torch", Loop(chunked, gaussian_rows)),
+        Baseline(
+            "chunked torch", Loop(chunked, gaussian_rows), compiled_target=options.target(gpu=2)
+        ),
         # Only a compiler can run this without several tensors of all pairs.
         Baseline("broadcast, compiled", broadcast, modes=Mode.COMPILED),
     ]
@@ -171,29 +173,58 @@ class _Network:
         return terms.new_zeros(len(own), 16).index_add(0, rows, terms).view_as(values).mT
 
 
+def _integral_transform(problem: _Network) -> Baseline:
+    """neuraloperator's layer on the list of all pairs. Its network does not read u at the query."""
+    from neuralop.layers.integral_transform import IntegralTransform
+
+    u, (count, dimension) = problem.u, problem.points.shape
+    layer = IntegralTransform(
+        channel_mlp_layers=[2 * dimension + 16, 64, 64, 16],
+        transform_type="nonlinear",
+        use_torch_scatter=bool(find_spec("torch_scatter")),
+    ).to(u.device)
+    sources = torch.arange(count, device=u.device).repeat(count)
+    splits = count * torch.arange(count + 1, device=u.device)
+    pairs = {"neighbors_index": sources, "neighbors_row_splits": splits}
+    return Baseline(
+        "IntegralTransform",
+        lambda: layer(problem.points, pairs, f_y=u.mT, weights=problem.weights[sources]),
+        source=Source.PEER,
+        modes=Mode.EAGER,
+        use=both_ways([u, *layer.parameters()], torch.randn_like(u.mT)),
+        compared=False,
+    )
+
+
+def mlp_sizes(options: Options) -> tuple[int, int]:
+    return options.sized(quick=(4, 6), cpu=(512, 5120), gpu=(1024, 4096))
+
+
+def mlp_case(count: int, options: Options) -> Case:
+    problem = _Network(4, count, 2, options.device)
+    precision = FLOAT32 if options.on_cpu else BFLOAT16
+    split = Baseline(
+        "split, chunked torch",
+        Loop(problem.chunked, problem.rows),
+        options.target(cpu=2),
+        compiled_target=options.target(gpu=3),
+        target_precision=precision,
+    )
+    dense = Baseline("dense torch", problem.dense, compiled_target=3, target_precision=precision)
+    # At the larger size the dense form needs 100 GB, and a CPU a minute for the chunks.
+    others = [] if options.on_cpu else [split]
+    if count == mlp_sizes(options)[0]:
+        others = [split, dense]
+        # Its backward is cubic in the points, which on a CPU takes half a minute.
+        if options.has_neuralop and (options.quick or not options.on_cpu):
+            others.append(_integral_transform(problem))
+    return Case(problem.ours, problem.use, others, problem.operations_per_pair * count**2)
+
+
 def mlp(options: Options) -> Cases:
     """MLP kernel 36-64-64-16 on all pairs, batch 4, forward and backward"""
-    small, large = options.sized(quick=(4, 6), cpu=(512, 5120), gpu=(1024, 4096))
-
-    def build(count: int) -> Case:
-        problem = _Network(4, count, 2, options.device)
-        precision = FLOAT32 if options.on_cpu else BFLOAT16
-        split = Baseline(
-            "split, chunked torch",
-            Loop(problem.chunked, problem.rows),
-            options.target(cpu=2),
-            compiled_target=options.target(gpu=3),
-            target_precision=precision,
-        )
-        dense = Baseline(
-            "dense torch", problem.dense, compiled_target=3, target_precision=precision
-        )
-        # At the larger size the dense form needs 100 GB, and a CPU a minute for the chunks.
-        others = [split, dense] if count == small else [] if options.on_cpu else [split]
-        return Case(problem.ours, problem.use, others, problem.operations_per_pair * count**2)
-
-    for count in (small, large):
-        yield f"{count} points", partial(build, count)
+    for count in mlp_sizes(options):
+        yield f"{count} points", partial(mlp_case, count, options)
 
 
 def _radius_for(count: int) -> float:

@@ -123,7 +123,7 @@ def distances(options: Options) -> Cases:
         yield f"L2, {name}, forward", partial(_euclidean, data, options.target(cpu=0.7))
 
 
-def _map_case(offset: float, options: Options) -> Case:
+def map_case(offset: float, options: Options) -> Case:
     _, count, _ = _sizes(options)
     u, centers, grid = _covered(offset, count, options)
     radius = u.new_tensor(_radius_for(8, u, centers, grid))
@@ -160,7 +160,7 @@ def _map_case(offset: float, options: Options) -> Case:
 def leray_schauder(options: Options) -> Cases:
     """leray_schauder at the same sizes, forward and backward, with the radius's gradient"""
     for name, offset in _FAMILIES.items():
-        yield name, partial(_map_case, offset, options)
+        yield name, partial(map_case, offset, options)
 
 
 def _mixture_case(offset: float, options: Options) -> Case:

@@ -8,7 +8,7 @@ from pathlib import Path
 BEST = "best plain torch"
 
 HEADER = (
-    f"{'case':<48}{'precision':<10}{'baseline':<34}{'ours ms':>9}{'its ms':>9}"
+    f"{'case':<48}{'precision':<10}{'baseline':<34}{'ours ms':>9}{'native':>9}{'its ms':>9}"
     f"{'ratio (quartiles)':>21}{'target':>13}{'ours MB':>9}{'its MB':>8}{'matmul':>8}{'copy':>6}"
 )
 
@@ -34,10 +34,11 @@ class Row:
     difference: float | None  # the largest relative one between the values, if they are compared
     paths: list[str] = field(default_factory=list)  # that our ops took, as "op: path"
     best: str | None = None  # in the row against the best plain torch, which baseline that is
+    native_ms: float | None = None  # on a card, ours if no kernel had lost its trial
 
 
-def _milliseconds(value: float) -> str:
-    return format(value, "9.3f" if value < 10 else "9.1f")
+def _milliseconds(value: float | None) -> str:
+    return " " * 9 if value is None else format(value, "9.3f" if value < 10 else "9.1f")
 
 
 def _line(row: Row) -> str:
@@ -52,7 +53,7 @@ def _line(row: Row) -> str:
     )
     return (
         f"{row.case:<48}{row.precision:<10}{row.baseline:<34}{_milliseconds(row.ours_ms)}"
-        f"{_milliseconds(row.baseline_ms)}{ratio:>21}{target:>13}"
+        f"{_milliseconds(row.native_ms)}{_milliseconds(row.baseline_ms)}{ratio:>21}{target:>13}"
         + cell(row.ours_mb, 9, ".0f")
         + cell(row.baseline_mb, 8, ".0f")
         + cell(row.matmul_share, 8, ".0%")

@@ -20,6 +20,7 @@ from . import (
     chart,
     darcy,
     equations,
+    families,
     formulas,
     host,
     integral,
@@ -35,11 +36,12 @@ from . import (
 )
 from .case import Case, Cases, Options
 from .compare import Comparison
-from .precision import BFLOAT16, FLOAT32, PRECISIONS, TF32, Precision
+from .precision import BFLOAT16, FLOAT32, PRECISIONS, Precision
 from .results import Results
 from .timing import Machine, measure_machine
 
 _MODULES = (
+    families,
     spectral,
     acceleration,
     transforms,
@@ -114,7 +116,7 @@ def _precisions(names: Sequence[str] | None, device: torch.device) -> list[Preci
         present, default = [FLOAT32, BFLOAT16], [FLOAT32]
     else:
         is_ampere = torch.cuda.get_device_capability(device) >= (8, 0)
-        present = default = [FLOAT32, TF32, BFLOAT16] if is_ampere else [FLOAT32]
+        present = default = list(PRECISIONS) if is_ampere else [FLOAT32]
     if names is None:
         return default
     if absent := set(names) - {precision.name for precision in present}:
@@ -164,7 +166,8 @@ def main(args: argparse.Namespace) -> int:
         groups["darcy"] = functools.update_wrapper(
             functools.partial(darcy.training, args.data), darcy.training
         )
-    names = [name for name in groups if name in (args.only or groups)]
+    # The cases of `families` are in the other groups too.
+    names = [name for name in groups if name in (args.only or groups.keys() - {"families"})]
 
     machine = measure_machine(options, list(dict.fromkeys([FLOAT32, *precisions])))
     results = Results(_setting(options, machine), args.json)

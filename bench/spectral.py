@@ -13,7 +13,7 @@ import fredholm as fh
 
 from . import baselines
 from .case import Baseline, Case, Cases, Mode, Options, Source, Use, both_ways, training_step
-from .precision import FLOAT32, TF32
+from .precision import DEFAULT, FLOAT32, TF32
 
 
 class Shape(NamedTuple):
@@ -33,7 +33,7 @@ _LARGE = Shape(32, 64, (256, 256), (32, 32))
 _WIDE = Shape(16, 256, (128, 128), (16, 16))
 
 # neuraloperator's FNO hands its FFTs whatever autocast gives, and torch has none in bfloat16.
-FNO_PRECISIONS = (FLOAT32, TF32)
+FNO_PRECISIONS = (FLOAT32, DEFAULT, TF32)
 
 
 class FiniteRankProblem:
@@ -171,6 +171,7 @@ def operator_case(
             lambda: fno(u),
             target,
             compiled_target,
+            FLOAT32 if options.on_cpu else DEFAULT,
             source=Source.PEER,
             precisions=FNO_PRECISIONS,
             use=use(fno),
@@ -180,23 +181,26 @@ def operator_case(
     return Case(partial(model, u), use(model), others)
 
 
-def _training(shape: Shape, options: Options) -> Case:
+def training_case(shape: Shape, options: Options) -> Case:
     u, truth = torch.randn(2, shape.batch, 1, *shape.grid, device=options.device)
     return operator_case(
         shape,
         u,
         partial(training_step, target=truth),
-        options.target(cpu=3, gpu=2),
+        options.target(cpu=3, gpu=3),
         options,
         compiled_target=options.target(cpu=3),
     )
 
 
+def training_shapes(options: Options) -> list[Shape]:
+    return options.sized(quick=[_QUICK], cpu=[_USUAL], gpu=[_LARGE, _USUAL])
+
+
 def training(options: Options) -> Cases:
     """NeuralOperator of four layers, one AdamW step"""
-    shapes = options.sized(quick=[_QUICK], cpu=[_USUAL], gpu=[_LARGE, _USUAL])
-    for shape in shapes:
-        yield str(shape), partial(_training, shape, options)
+    for shape in training_shapes(options):
+        yield str(shape), partial(training_case, shape, options)
 
 
 def _layer(shape: Shape, options: Options) -> Case:

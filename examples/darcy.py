@@ -5,11 +5,11 @@ The model trains on a coarse grid and is then tested on a finer one that it has 
 
 import argparse
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 from torch import Tensor
@@ -65,6 +65,8 @@ def relative_error(prediction: Tensor, truth: Tensor) -> Tensor:
 
 
 def draw(path: Path, results: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(11, 5), layout="constrained")
     for row, tensors in zip(figure.subplots(2, 4), results, strict=True):
         a, truth, prediction = (t[0, 0].cpu() for t in tensors)
@@ -89,6 +91,7 @@ def main() -> None:
     parser.add_argument("--picture", type=Path, default=Path("darcy.png"))
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
+    parser.add_argument("--native", action="store_true", help="no trials: always our kernels")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
@@ -110,7 +113,11 @@ def main() -> None:
         sets = [(d["x"][:, None].float(), d["y"][:, None].float()) for d in loaded]
     else:
         sets = generate(args.samples)
+    with fh.force_path("native" if args.native else None):
+        train(sets, args)
 
+
+def train(sets: list[Pairs], args: argparse.Namespace) -> None:
     (inputs, targets), *tests = [(a.to(args.device), u.to(args.device)) for a, u in sets]
     model = fh.nn.NeuralOperator(1, 1, 32, fh.bases.Fourier((12, 12))).to(args.device)
     deviation, mean = torch.std_mean(targets)
@@ -136,13 +143,21 @@ def main() -> None:
             flush=True,
         )
 
+    with fh.record_paths() as taken:
+        relative_error(predict(inputs[:32]), targets[:32]).backward()
+    print(
+        f"paths on {args.device}:", ", ".join(f"{op} {path}" for op, path in dict.fromkeys(taken))
+    )
     with torch.no_grad():
         results = [(a, u, predict(a)) for a, u in tests]
     for _, truth, prediction in results:
         n = truth.shape[-1]
         print(f"relative L2 test error at {n}x{n}: {relative_error(prediction, truth):.4f}")
-    draw(args.picture, results)
-    print(f"saved {args.picture}")
+    if find_spec("matplotlib"):
+        draw(args.picture, results)
+        print(f"saved {args.picture}")
+    else:
+        print("matplotlib is missing, so there is no picture")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ void run_on(const std::string& backend, [[maybe_unused]] const Args& args,
   }
 #endif
 #ifndef FH_EMULATE  // the emulator's module has no CPU kernels
-#ifdef __x86_64__
+#ifdef FH_WIDE_VECTORS
   if (backend == "avx512") return avx512::run(args, context);
   if (backend == "avx2") return avx2::run(args, context);
 #endif

@@ -14,7 +14,7 @@ inline std::vector<std::string> supported_isas() {
 #else
   std::vector<std::string> names{"baseline"};
 #endif
-#ifdef __x86_64__
+#ifdef FH_WIDE_VECTORS
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
   names.emplace_back("avx2");
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import fredholm as fh
-from fredholm.bench import run
-from fredholm.bench.case import Baseline, Case, Loop, Mode, Source, both_ways, forward_only
+from fredholm.bench import baselines, families, run
+from fredholm.bench.case import Baseline, Case, Loop, Mode, Options, Source, both_ways, forward_only
 from fredholm.bench.precision import FLOAT32
+from fredholm.ops.dispatch import trial
+from oracles import assert_close
 
 
 @pytest.fixture
@@ -147,7 +149,8 @@ def test_on_a_card_both_sides_run_at_each_precision(bench):
         def forward():
             time.sleep(0.001)  # above the time from which the target holds
             out = x @ x
-            seen[name].append((torch.backends.cuda.matmul.allow_tf32, out.dtype))
+            switches = (torch.backends.cuda.matmul, torch.backends.cudnn)
+            seen[name].append((*[switch.allow_tf32 for switch in switches], out.dtype))
             return out
 
         return forward
@@ -161,9 +164,45 @@ def test_on_a_card_both_sides_run_at_each_precision(bench):
     )
     assert status == 0
     for settings in seen.values():
-        expected = [(False, torch.float32), (True, torch.float32), (True, torch.bfloat16)]
+        exact = [(False, False), (False, True), (True, True)]
+        expected = [*[(*pair, torch.float32) for pair in exact], (True, True, torch.bfloat16)]
         assert list(dict.fromkeys(settings)) == expected
     best = [(row["precision"], row["target"]) for row in saved["rows"] if row["best"]]
-    assert best == [("float32", 0.95), ("tf32", 0.95), ("bfloat16", 0.95)]
+    assert best == [(name, 0.95) for name in ("float32", "default", "tf32", "bfloat16")]
     assert [row["precision"] for row in saved["rows"] if row["baseline"] == "exact"] == ["float32"]
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("winner", ["native", "matmul"])
+def test_on_a_card_each_family_shows_its_kernels_whoever_won(bench, monkeypatch, winner):
+    import neuralop  # noqa: F401
+
+    monkeypatch.setattr(trial, "outcomes", {})
+    monkeypatch.setattr(trial._Trial, "_seconds", lambda _, path, __: 1 + (path != winner))
+    options = Options(torch.device("cuda"), has_neuralop=True, compiled=False, quick=True)
+    status, saved = bench("--precisions=default", device="cuda", **dict(families.families(options)))
+    assert status == 0 and len([row for row in saved["rows"] if row["best"]]) == 3
+    assert {"FNO", "IntegralTransform"} <= {row["baseline"] for row in saved["rows"]}
+    for row in saved["rows"]:
+        assert row["native_ms"] > 0
+        assert (row["native_ms"] == row["ours_ms"]) == (winner == "native")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("nodes", [(128,), (10, 64), (6, 8, 64)])
+@pytest.mark.parametrize("transform", [baselines.whole_fft, baselines.full_fft])
+def test_the_fft_baselines_give_the_same_on_a_card(transform, nodes):
+    layer, u = (
+        fh.nn.FiniteRank(2, 3, fh.bases.Fourier((4,) * len(nodes))),
+        torch.randn(2, 2, *nodes),
+    )
+    weight = layer.weight.detach().cuda().requires_grad_()
+    out = transform(nodes, weight.shape[2:-1], torch.device("cuda"))(u.cuda(), weight)
+    expected = layer(u)
+    torch.testing.assert_close(out.cpu(), expected)
+    found, wanted = (
+        torch.autograd.grad(y.sin().sum(), w)[0]
+        for y, w in ((out, weight), (expected, layer.weight))
+    )
+    assert_close(found, wanted)
