@@ -47,6 +47,7 @@ nav:
       - equations.md
       - inversion.md
   - Running:
+      - checkpoints.md
       - gpu.md
       - scaling.md
       - deployment.md

@@ -2,7 +2,7 @@
 
 The names are looked up once. If a version of torch lacks any, there is one warning, and results
 stay right. The hooks that torch documents for subclasses of `nn.Module`, such as
-`_load_from_state_dict`, do not count as private.
+`_load_from_state_dict` and `_apply`, do not count as private.
 """
 
 import functools

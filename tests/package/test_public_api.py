@@ -1,4 +1,4 @@
-"""public_api.txt is the promise: a line may be added, or widened by an optional argument."""
+"""public_api.txt lists the public names and signatures, so that a change to them shows."""
 
 from pathlib import Path
 

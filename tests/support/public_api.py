@@ -28,7 +28,7 @@ def public() -> Iterator[tuple[str, Any]]:
                 if kind.__module__.startswith("fredholm")
             ]
             members = {member for kind in owners for member in vars(kind) if member[0] != "_"}
-            for member in sorted(members - {"extra_repr", "get_extra_state", "set_extra_state"}):
+            for member in sorted(members - {"extra_repr"}):
                 if callable(value := getattr(thing, member)) or isinstance(value, property):
                     yield f"{prefix}.{name}.{member}", value
 

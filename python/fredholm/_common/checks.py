@@ -119,6 +119,11 @@ def in_precision(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(torch.promote_types(dtype, torch.complex64) if tensor.is_complex() else dtype)
 
 
+def widened_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What to compare where half and single precision may meet, as they do under autocast."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def widened(tensor: Tensor) -> Tensor:
     is_wide = tensor.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
     return tensor if is_wide else tensor.float()

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._common.checks import check_counts
+from .._common.module import Module, kind_of
 from .._common.user_code import overrides
 from ..domains import Domain
 from ..domains.grid import unit_grid
@@ -18,7 +19,7 @@ FAMILIES: dict[str, type["ProductBasis"]] = {}
 _DEFINING = ("_values", "_on_grid", "_frequencies", "_gains")  # the methods that give the functions
 
 
-class Basis(nn.Module):
+class Basis(Module):
     """The base class of every basis. For a basis of your own, see `Custom`.
 
     Attributes:
@@ -37,6 +38,9 @@ class Basis(nn.Module):
     _multiplicities: tuple[int, ...] = ()
     # Of the grid with one node for each function, if that tells them apart.
     _square_rules: tuple[str, ...] = ()
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"basis": kind_of(self), "shape": self.shape}
 
     def _default_domain(self, u: Tensor) -> Domain:
         raise ValueError(
@@ -104,6 +108,10 @@ class ProductBasis(Basis):
 
     def extra_repr(self) -> str:
         return str(self.modes)
+
+    def _meaning(self) -> dict[str, Any]:
+        """A family's name is also that of a user's own."""
+        return {"basis": getattr(self, "_name", ""), "shape": self.shape}
 
     def _functions(self, modes: int) -> int:
         return modes

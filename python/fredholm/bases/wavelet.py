@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,6 +38,10 @@ class Wavelet(ProductBasis):
             )
         self.wavelet = wavelet
         super().__init__(modes)
+
+    def _meaning(self) -> dict[str, Any]:
+        wavelet = "db1" if self.wavelet == "haar" else self.wavelet
+        return super()._meaning() | {"wavelet": wavelet}
 
     def extra_repr(self) -> str:
         return f"{self.modes}, wavelet={self.wavelet!r}"

@@ -1,12 +1,13 @@
 """Domains, and functions on them, kept in a `state_dict`."""
 
-import json
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._common.constants import built
+from .._common.module import Module, State
+from .._common.saved import decoded, encoded, whole_numbers
 from .domain import Domain, interpolate
 from .fitting.meshes import is_readable
 from .fitting.stencils import plain_gather
@@ -15,33 +16,7 @@ from .grid import Grid
 from .points import Points
 
 
-def encoded(settings: Any) -> Tensor:
-    """Plain data for a `state_dict`: the character codes of its JSON text, as floats.
-
-    Users average checkpoints and cast them to half precision. Small whole floats survive both,
-    where integer tensors overflow or truncate, and other floats drift.
-    """
-    text = json.dumps(settings)
-    text += " " * (-len(text) % 64)  # so that the shape seldom depends on the settings
-    return torch.tensor(list(text.encode()), dtype=torch.float32, device="cpu")
-
-
-def decoded(name: str, codes: Tensor) -> Any:
-    return json.loads(bytes(whole_numbers(name, codes).tolist()))
-
-
-def whole_numbers(name: str, saved: Tensor) -> Tensor:
-    """Those of a checkpoint, as int64, without the rounding errors of an average."""
-    nearest = saved.double().round()
-    if not ((saved - nearest).abs() < 0.05).all():
-        raise ValueError(
-            f"the checkpoint's {name} is {saved}, but it must hold whole numbers. Average only "
-            "checkpoints of one model, with weights that sum to 1."
-        )
-    return nearest.long()
-
-
-class DomainKeeper(nn.Module):
+class DomainKeeper(Module):
     """A module whose `domain` comes with its checkpoint.
 
     The domain is saved as `domain.settings`, and for `Points` also as `domain.points`,
@@ -151,8 +126,8 @@ class StoredFunctions(DomainKeeper):
         values = self.values.expand(meshes, *self.values.shape)
         return interpolate(values, self.own_domain(), query, plain_gather)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        domain, values = take_domain(state_dict, prefix), state_dict.get(f"{prefix}values")
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        domain, values = take_domain(state, prefix), state.get(f"{prefix}values")
         if domain is not None and values is not None and len(values) == len(self.values):
             self.fill(self.values.new_empty(len(values), *domain.shape), domain)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._prepare_for(state, prefix)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._common.checks import check_count, check_counts
+from .._common.module import Module
 from .._common.nested import with_each
 from .._common.user_code import current
 from ..bases.basis import MAX_AXES
@@ -25,7 +26,7 @@ from .convolution import (
 )
 
 
-class _Weight(nn.ParameterDict):
+class _Weight(Module, nn.ParameterDict):
     """Holds the key `tensor`, and stands for it in torch's functions, as neuraloperator's does."""
 
     @property
@@ -53,7 +54,7 @@ def _refuse_newer(options: dict[str, Any]) -> None:
             )
 
 
-class SpectralConv(nn.Module):
+class SpectralConv(Module):
     """The layer of an FNO, for `neuralop.models.FNO(..., conv_module=fh.interop.SpectralConv)`.
 
         y[o](p) = bias[o] + Re sum_k mu(k) (sum_i weight[i, o, k] c[i, k]) exp(2 pi i k.p)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._common.checks import check_real, holds, holds_without_waiting
+from .._common.module import unless_tensor
 from .._common.user_code import call_on_copies, current
 from .attention import Attention
 from .description import Description
@@ -66,6 +67,9 @@ class Abel(Kernel):
         if isinstance(self.alpha, int | float):  # a CUDA graph cannot hold a copy from the host
             return like.new_full((), self.alpha, dtype=torch.float64)
         return alpha.to(like.device)
+
+    def _meaning(self) -> dict[str, Any]:
+        return super()._meaning() | {"alpha": unless_tensor(self.alpha)}
 
     def _checked_alpha(self, read: Callable[[Tensor], bool | None]) -> Tensor:
         """Raises on a bad alpha, or makes it NaN where `read` cannot tell."""

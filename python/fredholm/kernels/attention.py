@@ -1,5 +1,7 @@
 """The integral softmax."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from .._common.checks import check_count
@@ -52,6 +54,9 @@ class Attention(Kernel):
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}"
+
+    def _meaning(self) -> dict[str, Any]:
+        return super()._meaning() | {"heads": self.heads}
 
     def _describe(self) -> Description:
         # It has no value on a pair for a hook to see, so only a `forward` can change it.

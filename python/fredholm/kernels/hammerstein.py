@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._common.checks import in_precision
+from .._common.module import activation_name
 from .._common.user_code import call_on_copies
 from .description import Description
 from .kernel import Kernel, check_callable, check_kernel
@@ -45,6 +46,9 @@ class Hammerstein(Kernel):
         k = in_precision(k, values.dtype)
         k, values = (t.to(torch.result_type(k, values)) for t in (k, values))
         return (k @ values[..., None])[..., 0] if k.dim() > x.dim() else k * values
+
+    def _meaning(self) -> dict[str, Any]:
+        return super()._meaning() | {"g": activation_name(self.g)}
 
     def _describe(self) -> Description:
         inner = self.kernel._describe()

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from .._common.checks import check_parameter, in_precision
+from .._common.module import Module, kind_of
 from .._common.user_code import is_exactly
 from .description import Description
 
 INPUTS = ("x", "y", "u_x", "u_y")
 
 
-class Kernel(nn.Module):
+class Kernel(Module):
     """The base of `fh.kernels`. For your own formula, use `Linear`, `Urysohn` or `Nonlinear`."""
 
     _inputs: tuple[str, ...] = ("x", "y")  # what `forward` reads
@@ -25,6 +26,9 @@ class Kernel(nn.Module):
     @property
     def _is_linear(self) -> bool:
         return self._multiplies and "u_x" not in self._inputs and "u_y" not in self._inputs
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"kernel": kind_of(self)}
 
     def _describe(self) -> Description:
         """A class that knows more says so, unless a hook or a subclass has changed it."""

@@ -57,6 +57,9 @@ class Laplace(Kernel):
     def extra_repr(self) -> str:
         return f"layer={self.layer!r}"
 
+    def _meaning(self) -> dict[str, Any]:
+        return super()._meaning() | {"layer": self.layer}
+
     def _describe(self) -> Description:
         is_ours = self._is(Laplace)
         layer = self.layer if is_ours else None

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._common.module import activation_name
 from .._common.user_code import is_exactly
 from .description import Description, Network
 from .kernel import INPUTS, Kernel, concatenated
@@ -62,6 +63,11 @@ class MLP(Kernel):
 
     def extra_repr(self) -> str:
         return f"inputs={self.inputs}, output={self.output!r}"
+
+    def _meaning(self) -> dict[str, Any]:
+        parts = [m for m in self.net.modules() if type(m).__module__ == nn.ReLU.__module__]
+        own = {"inputs": self.inputs, "output": self.output}
+        return super()._meaning() | own | {"activations": [activation_name(m) for m in parts]}
 
     def _describe(self) -> Description:
         if not self._is(MLP):

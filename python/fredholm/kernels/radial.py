@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._common.checks import check_positive, check_real, holds, holds_without_waiting
+from .._common.module import unless_tensor
 from .description import Description, Profile
 from .kernel import Kernel
 from .profiles import profile
@@ -44,6 +45,9 @@ class Radial(Kernel):
     def extra_repr(self) -> str:
         value = self.lengthscale
         return f"lengthscale={value.tolist() if isinstance(value, Tensor) else value}"
+
+    def _meaning(self) -> dict[str, Any]:
+        return super()._meaning() | {"lengthscale": unless_tensor(self.lengthscale)}
 
     def _value(self, s: Tensor) -> Tensor:
         """The profile, as a function of s = r²."""
@@ -142,6 +146,9 @@ class Matern(Radial):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, nu={self.nu}"
+
+    def _meaning(self) -> dict[str, Any]:
+        return super()._meaning() | {"nu": self.nu}
 
 
 class Cauchy(Radial):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._common.checks import check_positive, check_real
+from .._common.module import unless_tensor
 from .._common.user_code import call_on_copies
 from .description import Description, Ridges
 from .kernel import Kernel, with_features
@@ -56,6 +57,10 @@ class Ridge(Kernel):
         self.argument = argument
         self.omega = check_positive("omega", omega)
         self._inputs = ("x", "y", argument)
+
+    def _meaning(self) -> dict[str, Any]:
+        names = ("c", "a", "b", "activation", "argument", "omega")
+        return super()._meaning() | {name: unless_tensor(getattr(self, name)) for name in names}
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
         t = (u_x if self.argument == "u_x" else u_y)[..., None]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._common.checks import check_count, widened
+from .._common.module import Module
 from ..bases import Basis
 from ..domains import Domain
 from ..domains.domain import check_query
@@ -21,7 +22,7 @@ _COUPLINGS = ("dense", "low_rank", "diagonal", "convolution")
 _MAX_PARAMETERS = 1 << 31
 
 
-class FiniteRank(nn.Module):
+class FiniteRank(Module):
     """K u = synthesize(C analyze(u)), a linear integral operator of finite rank.
 
     With N functions in the basis, `coupling` chooses C:
@@ -113,6 +114,9 @@ class FiniteRank(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, coupling={self.coupling!r}"
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"coupling": self.coupling}
 
     def _checked_domain(self, u: Tensor, domain: Domain | None) -> Domain:
         check_input(u, self.in_channels, self.left if self.coupling == "low_rank" else self.weight)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._common.checks import check_count, real_part
+from .._common.module import Module
 from ..domains import Domain
 from ..kernels.kernel import Kernel
 from ..solvers import Solution, solve
@@ -12,7 +13,7 @@ from ..solvers.options import Options
 from .inputs import check_input, required_domain
 
 
-class IntegralEquation(nn.Module):
+class IntegralEquation(Module):
     """Maps f to the u with u = f + K(u). It raises `fh.ConvergenceError` if it finds none.
 
     Args:
@@ -70,3 +71,6 @@ class IntegralEquation(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in vars(self._options).items())
+
+    def _meaning(self) -> dict[str, Any]:
+        return {name: getattr(self._options, name) for name in ("causal", "radius", "skip_self")}

@@ -1,8 +1,11 @@
 """A kernel integral as a layer."""
 
-from torch import Tensor, nn
+from typing import Any
+
+from torch import Tensor
 
 from .._common.checks import check_count, check_flag, check_positive, real_part
+from .._common.module import Module
 from ..domains import Domain
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral import Neighbors, kernel_integral
@@ -11,7 +14,7 @@ from ..ops.resampling import resample
 from .inputs import check_input, required_domain
 
 
-class KernelIntegral(nn.Module):
+class KernelIntegral(Module):
     """`fh.kernel_integral` with its kernel and options, for use inside `OperatorLayer`.
 
     Args:
@@ -26,10 +29,6 @@ class KernelIntegral(nn.Module):
     >>> fh.nn.OperatorLayer(integral)(torch.randn(2, 3, 40), fh.Grid(40, rule="gauss")).shape
     torch.Size([2, 3, 40])
     """
-
-    # For a layer that was pickled without them
-    skip_self = False
-    tol: float | None = None
 
     def __init__(
         self,
@@ -97,6 +96,9 @@ class KernelIntegral(nn.Module):
                 f"out_channels={self.out_channels}. Build it with out_channels={out.shape[1]}."
             )
         return out
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"radius": self.radius, "causal": self.causal, "skip_self": self.skip_self}
 
     def extra_repr(self) -> str:
         pairs = f"radius={self.radius}, causal={self.causal!r}{', skip_self=True' * self.skip_self}"

@@ -1,14 +1,21 @@
 """The pointwise ends of a model: its input with the coordinates, and the networks that follow."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from .._common.checks import check_parameter, widened, working_dtype
+from .._common.checks import check_count, check_flag, check_parameter, holds, widened, working_dtype
+from .._common.module import Module, State
 from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..ops.dispatch.precision import requested_precision
 from ..ops.spectral.mlp import mlp
 from .inputs import first_parameter
+
+_SCALING = "coordinate_scaling"  # its key in a checkpoint
+_SWAMPING = 1000  # times the input, or 1
 
 
 class PointwiseNetwork(nn.Module):
@@ -40,26 +47,105 @@ class PointwiseNetwork(nn.Module):
         return self.second(hidden).movedim(-1, 1).to(u.dtype).contiguous()
 
 
-def with_coordinates(u: Tensor, domain: Domain, dimension: int, *, is_scaled: bool) -> Tensor:
-    """As further channels, and with 0 at the absent points."""
-    if domain._dimension != dimension:
+class LiftedModel(Module):
+    """A model whose `lifting` reads u and its coordinates.
+
+    Left to itself, it scales the coordinates where the domain has bounds. The first training step
+    in which that matters fixes the choice, so that a trained model is one function.
+    """
+
+    lifting: PointwiseNetwork
+    _reads_directions = False  # which have no unit or origin to take out
+
+    def __init__(self, in_channels: int, dimension: int, scale_coordinates: bool | None) -> None:
+        super().__init__()
+        self.in_channels = check_count("in_channels", in_channels)
+        self.dimension = check_count("dimension", dimension)
+        self.scale_coordinates = scale_coordinates
+
+    @property
+    def scale_coordinates(self) -> bool | None:
+        """As given, or as training or a checkpoint has decided. None while that is open."""
+        return self._scales
+
+    @scale_coordinates.setter
+    def scale_coordinates(self, value: bool | None) -> None:
+        if value is not None:
+            check_flag("scale_coordinates", value)
+        self._scales, self._is_given = value, value is not None
+
+    def _lifted(self, u: Tensor, domain: Domain) -> Tensor:
+        if domain._dimension != self.dimension:
+            raise ValueError(
+                f"domain has {domain._dimension} dimensions but the model was built for "
+                f"{self.dimension}. Build it with dimension={domain._dimension}."
+            )
+        scales = self._scales
+        if scales is None:
+            scales = domain.bounds is not None and not self._reads_directions
+        points = _in_unit_box(domain, u) if scales else domain._coordinates(u)
+        if self._scales is None:
+            points = points if scales else _unless_swamping(points, domain._masked(u))
+            is_training = self.training and torch.is_grad_enabled()
+            is_unit_box = domain.bounds == ((0.0, 1.0),) * self.dimension
+            if is_training and not is_unit_box and not torch.compiler.is_exporting():
+                self._scales = scales
+        coordinates = points.mT.unflatten(2, domain.shape)
+        v = torch.cat([widened(u), coordinates.expand(u.shape[0], *coordinates.shape[1:])], 1)
+        return self.lifting(domain._masked(v))
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"in_channels": self.in_channels, "dimension": self.dimension}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """The choice is a sign, since a running mean of checkpoints begins while it is open."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        sign = {None: 0.0, True: 1.0, False: -1.0}[self._scales]
+        destination[prefix + _SCALING] = torch.tensor([sign], dtype=torch.float32, device="cpu")
+
+    def _conflicts(self, state: State, prefix: str) -> Iterator[tuple[str, Any, Any]]:
+        yield from super()._conflicts(state, prefix)
+        if self._is_given and (saved := _saved_choice(state, prefix)) not in (None, self._scales):
+            yield "scale_coordinates", saved, self._scales
+
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        if not self._is_given and prefix + _SCALING in state:
+            self._scales = _saved_choice(state, prefix)
+        elif not self._is_given and any(key.startswith(f"{prefix}lifting.") for key in state):
+            self._scales = False  # the default of formats 0.1 and 0.2, which do not record it
+        state.pop(prefix + _SCALING, None)
+        super()._prepare_for(state, prefix)
+
+
+def _saved_choice(state: State, prefix: str) -> bool | None:
+    sign = float(state.get(prefix + _SCALING, 0))
+    return None if sign == 0 else sign > 0
+
+
+def _unless_swamping(points: Tensor, u: Tensor) -> Tensor:
+    """Where values cannot be read, such points become NaN."""
+    if 0 in (points.numel(), u.numel()):
+        return points
+    largest = points.detach().abs().amax()
+    is_harmless = ~(largest > _SWAMPING * widened(u.detach()).abs().amax().clamp(min=1))
+    if (verdict := holds(is_harmless)) is False:
         raise ValueError(
-            f"domain has {domain._dimension} dimensions but the model was built for "
-            f"{dimension}. Build it with dimension={domain._dimension}."
+            f"domain has coordinates up to {largest:.3g}, which would swamp the input, and nothing "
+            "tells the model how to scale them. Give the domain bounds=(low, high), or move the "
+            "points near the origin. On a sphere, use unit vectors."
         )
-    points = _in_unit_box(domain, u) if is_scaled else domain._coordinates(u)
-    coordinates = points.mT.unflatten(2, domain.shape)
-    v = torch.cat([widened(u), coordinates.expand(u.shape[0], *coordinates.shape[1:])], 1)
-    return domain._masked(v)
+    return points if verdict else points.where(is_harmless, torch.nan)
 
 
 def _in_unit_box(domain: Domain, like: Tensor) -> Tensor:
     """(1 or batch, n, d). They are rounded only after the shift, so a far box keeps its digits."""
     if domain.bounds is None:
         raise ValueError(
-            "domain has bounds=None, but scale_coordinates=True needs a box. Use "
-            "fh.Points(points, weights, bounds=(low, high))."
+            "domain has bounds=None, but scale_coordinates is True, as given or from training on a "
+            "box. Use fh.Points(points, weights, bounds=(low, high))."
         )
+    if all(pair == (0, 1) for pair in domain.bounds):
+        return domain._coordinates(like)
     points = domain._coordinates(like if like.is_mps else like.new_empty(0, dtype=torch.float64))
     axes = zip(points.unbind(2), domain.bounds, strict=True)
     scaled = torch.stack([(x - low) / (high - low) for x, (low, high) in axes], 2)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._common.checks import check_count, check_flag, check_parameter, widened
+from .._common.checks import check_count, check_parameter, widened
 from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
@@ -16,7 +16,7 @@ from ..ops.recomputation import recomputing, transient
 from ..ops.resampling import resample
 from ..ops.spectral.layer import layer
 from .inputs import check_input, required_domain
-from .lifting import PointwiseNetwork, with_coordinates
+from .lifting import LiftedModel, PointwiseNetwork
 from .slice_attention import SliceAttention
 
 
@@ -88,7 +88,7 @@ class SliceBlock(nn.Module):
         )
 
 
-class MeshTransformer(nn.Module):
+class MeshTransformer(LiftedModel):
     """Transolver with quadrature weights, on any domain.
 
     The coordinates are appended to u, and a pointwise network lifts it. Each of `n_layers` blocks
@@ -116,19 +116,15 @@ class MeshTransformer(nn.Module):
         n_layers: int = 8,
         slices: int = 32,
         heads: int = 8,
-        scale_coordinates: bool = False,
+        scale_coordinates: bool | None = None,
     ) -> None:
-        super().__init__()
-        self.in_channels = check_count("in_channels", in_channels)
+        super().__init__(in_channels, dimension, scale_coordinates)
         self.out_channels = check_count("out_channels", out_channels)
         width = check_count("hidden_channels", hidden_channels)
         if width % check_count("heads", heads) != 0:
             raise ValueError(
                 f"hidden_channels is {width}, which heads={heads} does not divide. Change either."
             )
-        self.dimension = check_count("dimension", dimension)
-        check_flag("scale_coordinates", scale_coordinates)
-        self.scale_coordinates = scale_coordinates
         blocks = [
             SliceBlock(width, slices=slices, heads=heads)
             for _ in range(check_count("n_layers", n_layers))
@@ -147,9 +143,7 @@ class MeshTransformer(nn.Module):
             query = None
         if query is not None:
             check_query(u, domain, query)
-        v = self.lifting(
-            with_coordinates(u, domain, self.dimension, is_scaled=self.scale_coordinates)
-        )
+        v = self._lifted(u, domain)
         for index, block in enumerate(self.layers, 1):
             own = query if index == len(self.layers) else None
             if torch.compiler.is_dynamo_compiling() and _may_run_twice(block, v, domain, own):

@@ -2,17 +2,17 @@
 
 from torch import Tensor, nn
 
-from .._common.checks import check_count, check_flag
-from ..bases import Basis
+from .._common.checks import check_count
+from ..bases import Basis, Harmonics
 from ..domains import Domain
 from ..ops.spectral.analysis import check_basis, checked_domain
 from .finite_rank import FiniteRank
 from .inputs import check_input
-from .lifting import PointwiseNetwork, with_coordinates
+from .lifting import LiftedModel, PointwiseNetwork
 from .operator_layer import OperatorLayer
 
 
-class NeuralOperator(nn.Module):
+class NeuralOperator(LiftedModel):
     """A neural operator of finite-rank layers; with a `Fourier` basis, an FNO.
 
     The coordinates are appended to u. A two-layer pointwise network of twice the hidden width lifts
@@ -23,15 +23,14 @@ class NeuralOperator(nn.Module):
         coupling, rank: as in `FiniteRank`.
         dimension: the number of coordinates, needed only for a `Custom` basis without samples.
         scale_coordinates: whether the lifting sees the coordinates mapped from the domain's bounds
-            to the unit box, so that their unit and origin do not matter. A `state_dict` does not
-            record it.
+            to the unit box, so that their unit and origin do not matter. By default it does
+            where the domain has bounds, except with `Harmonics`. Training fixes that choice, and a
+            `state_dict` restores it.
 
     >>> model = fh.nn.NeuralOperator(1, 2, 16, fh.bases.Fourier((12, 12)))
     >>> model(torch.randn(4, 1, 32, 32)).shape
     torch.Size([4, 2, 32, 32])
     """
-
-    scale_coordinates = False  # for models that were pickled without it
 
     def __init__(
         self,
@@ -44,16 +43,13 @@ class NeuralOperator(nn.Module):
         coupling: str | None = None,
         rank: int | None = None,
         dimension: int | None = None,
-        scale_coordinates: bool = False,
+        scale_coordinates: bool | None = None,
     ) -> None:
-        super().__init__()
-        self.in_channels = check_count("in_channels", in_channels)
+        super().__init__(in_channels, _dimension(basis, dimension), scale_coordinates)
         self.out_channels = check_count("out_channels", out_channels)
         width = check_count("hidden_channels", hidden_channels)
         depth = check_count("n_layers", n_layers)
-        self.dimension = _dimension(basis, dimension)
-        check_flag("scale_coordinates", scale_coordinates)
-        self.scale_coordinates = scale_coordinates
+        self._reads_directions = isinstance(basis, Harmonics)
         self._first_basis = (basis,)  # in a tuple, since the layers own it
         self.lifting = PointwiseNetwork(in_channels + self.dimension, 2 * width, width)
         for linear in (self.lifting.first, self.lifting.second):
@@ -79,13 +75,12 @@ class NeuralOperator(nn.Module):
     ) -> Tensor:
         check_input(u, self.in_channels, u)
         domain = checked_domain(u, self.basis, domain)
-        v = self.lifting(
-            with_coordinates(u, domain, self.dimension, is_scaled=self.scale_coordinates)
-        )
+        v = self._lifted(u, domain)
         *earlier, last = self.layers
         for layer in earlier:
             v = layer(v, domain, None)
-        return self.projection(last(v, domain, query)).to(u.dtype)
+        out = self.projection(last(v, domain, query))
+        return (domain if query is None else query)._masked(out).to(u.dtype)
 
 
 def _dimension(basis: Basis, given: int | None) -> int:

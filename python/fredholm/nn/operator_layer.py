@@ -1,11 +1,13 @@
 """One layer of a neural operator."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._common.checks import check_parameter, check_real, widened
+from .._common.module import Module, activation_name
 from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
@@ -21,7 +23,7 @@ from .inputs import channels_of, check_input
 from .kernel_integral import KernelIntegral
 
 
-class OperatorLayer(nn.Module):
+class OperatorLayer(Module):
     """activation(W u + K u + b), with the sums, the product and the activation in one pass.
 
     Args:
@@ -119,7 +121,7 @@ class OperatorLayer(nn.Module):
                 tensors = (x, widened(fused.weight), widened(weight), self._constant(bias, x))
                 pointwise = (self._fused_activation, self.negative_slope)
                 out = operator_layer(*tensors, *pointwise, *specs, requested_precision(x))[0]
-                return self._finished(out, u)
+                return self._finished(out, u, domain)
             spec = fused._expansion(domain, target)
             if spec:
                 term = fused._mixed(x, domain)
@@ -135,10 +137,18 @@ class OperatorLayer(nn.Module):
                     f"the integral returned shape {tuple(term.shape)}, but the layer has "
                     f"out_channels={self.out_channels} on points of shape {tuple(skip.shape[2:])}."
                 )
-        return self._finished(self._combine(skip, term, spec, target), u)
+        return self._finished(self._combine(skip, term, spec, target), u, target)
 
     def extra_repr(self) -> str:
         return "" if isinstance(self.activation, nn.Module) else f"activation={self.activation!r}"
+
+    def _meaning(self) -> dict[str, Any]:
+        is_leaky = self.activation == "leaky_relu"
+        activation = nn.LeakyReLU(self.negative_slope) if is_leaky else self.activation
+        name, _, slope = activation_name(activation).partition("leakyrelu ")
+        if slope:
+            return {"activation": "leaky_relu", "negative_slope": float(slope)}
+        return {"activation": name}
 
     def _checked_domain(self, u: Tensor, domain: Domain | None, needed: bool) -> Domain | None:
         check_input(u, self.in_channels, u)
@@ -156,8 +166,9 @@ class OperatorLayer(nn.Module):
     def _fused_activation(self) -> str:
         return self.activation if isinstance(self.activation, str) else "identity"
 
-    def _finished(self, out: Tensor, u: Tensor) -> Tensor:
+    def _finished(self, out: Tensor, u: Tensor, where: Domain | None) -> Tensor:
         out = self.activation(out) if callable(self.activation) else out
+        out = out if where is None else where._masked(out)
         return out if out.dtype == u.dtype else out.to(u.dtype)
 
     def _constant(self, bias: Tensor | nn.Module | None, like: Tensor) -> Tensor:

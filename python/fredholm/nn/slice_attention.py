@@ -1,11 +1,13 @@
 """Attention among the parts of a learned partition of unity."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._common.checks import check_count, widened
+from .._common.module import Module
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
 from ..ops.channels import mapped
@@ -19,7 +21,7 @@ from .inputs import check_input, required_domain
 _MOST_PARAMETERS = 1 << 31
 
 
-class SliceAttention(nn.Module):
+class SliceAttention(Module):
     """Each point shares itself among a few slices, and attention runs among the slices.
 
     For each head, a key k and a value v are linear in u. With the quadrature weights w,
@@ -90,6 +92,9 @@ class SliceAttention(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, slices={self.slices}, heads={self.heads}"
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"slices": self.slices, "heads": self.heads}
 
     def _heads(self, u: Tensor, domain: Domain, at_query: Tensor | None) -> Tensor:
         """All but the last linear map, on finite (batch, channels, points)."""

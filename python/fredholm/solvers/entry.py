@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._common.checks import real_part, widened
+from .._common.checks import real_part, widened, widened_dtype
 from ..domains import Domain
 from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
@@ -157,7 +157,8 @@ def _checked_start(initial: Tensor, f: Tensor, domain: Domain) -> Tensor:
     if isinstance(initial, Tensor) and initial.shape == (1, *f.shape[1:]):
         initial = initial.expand(f.shape)
     check_function(initial, domain, "initial")
-    if (initial.shape, initial.dtype, initial.device) != (f.shape, f.dtype, f.device):
+    own, other = [(t.shape, widened_dtype(t.dtype), t.device) for t in (initial, f)]
+    if own != other:
         raise ValueError(
             f"initial is {tuple(initial.shape)} of {initial.dtype} on {initial.device}, but f is "
             f"{tuple(f.shape)} of {f.dtype} on {f.device}. Make them alike."

@@ -21,7 +21,7 @@ class Options:
     max_steps: int | None
     radius: float | None
     damping: float
-    skip_self: bool = False
+    skip_self: bool
 
     @classmethod
     def checked(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._common.checks import real_part, widened
+from .._common.checks import real_part, widened, widened_dtype
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
 from ..kernels.kernel import Kernel
@@ -80,7 +80,8 @@ class Solution:
         else:
             check_function(real_part(f), query, "f")
             f = f.to(value.dtype) if problem.is_complex and f.dtype == like.dtype else f
-            if (f.shape[:2], f.dtype, f.device) != (value.shape[:2], value.dtype, value.device):
+            own, other = [(t.shape[:2], widened_dtype(t.dtype), t.device) for t in (f, value)]
+            if own != other:
                 raise ValueError(
                     f"f is {tuple(f.shape)} of {f.dtype} on {f.device}, but the solution is "
                     f"{tuple(value.shape)} of {value.dtype} on {value.device}. They may differ "

@@ -31,6 +31,17 @@ class Cells(NamedTuple):
     dimension: int
     blocks: tuple[np.ndarray, ...]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By default `torch.load` takes tensors, but no arrays."""
+        return cells_of_tensors, (
+            self.dimension,
+            [torch.tensor(b, device="cpu") for b in self.blocks],
+        )
+
+
+def cells_of_tensors(dimension: int, blocks: list[Tensor]) -> Cells:
+    return Cells(dimension, tuple(block.cpu().numpy() for block in blocks))
+
 
 class Block(NamedTuple):
     """Cells of one type. It is a name in `ELEMENTS`, or "simplex" beyond three dimensions."""

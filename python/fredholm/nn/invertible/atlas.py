@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._common.checks import check_count, widened
+from ..._common.module import State
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.domain import check_function, check_one_mesh
@@ -97,10 +98,10 @@ class InverseAtlas(Invertible, Resizable, DomainKeeper):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_charts": None}
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        self._keep_domain(take_domain(state_dict, prefix) or self.domain)
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        self._keep_domain(take_domain(state, prefix) or self.domain)
         self._charts = None
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._prepare_for(state, prefix)
 
     def _parts(self) -> tuple[nn.Module, Activation]:
         """A leaky ReLU is inverted exactly, which spares the iteration its kinks."""

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._common.checks import check_parameter, check_real, checked_finite, holds, widened
+from ..._common.module import Module
 from ..._common.user_code import is_exactly, overrides
 from ...bases import Basis
 from ...domains import Domain
@@ -17,7 +18,7 @@ from ..certificates import Certificate, certify
 Pushed = tuple[Tensor, Tensor | None]
 
 
-class Invertible(nn.Module):
+class Invertible(Module):
     """A layer with an inverse. Its results are 0 at absent points.
 
     The methods that a layer defines get checked, finite functions in float32 or float64. They know

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._common.checks import check_positive, check_real
+from ..._common.module import State
+from ..._common.saved import whole_numbers
 from ...bases import Basis
 from ...domains import Domain
-from ...domains.stored import whole_numbers
 from ...ops.modules import widened_module
 from ...ops.spectral.analysis import check_basis
 from ...ops.spectral.modes import Modes
@@ -77,13 +78,16 @@ class Coupling(Invertible):
         self._takes_domain = takes_domain(operator)
         self._memo = Memo()
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if f"{prefix}kept" in state_dict:  # format 0.1 lists the indices of both parts
-            kept, changed = (state_dict.pop(prefix + name) for name in ("kept", "changed"))
+    def _meaning(self) -> dict[str, Any]:
+        return {"max_log_scale": self.max_log_scale}
+
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        if f"{prefix}kept" in state:  # format 0.1 lists the indices of both parts
+            kept, changed = (state.pop(prefix + name) for name in ("kept", "changed"))
             places = torch.arange(len(kept) + len(changed), device=kept.device)
             mask = torch.isin(places, whole_numbers(f"{prefix}kept", kept))
-            state_dict[f"{prefix}keep"] = mask.float()
-        saved = state_dict.get(f"{prefix}keep")
+            state[f"{prefix}keep"] = mask.float()
+        saved = state.get(f"{prefix}keep")
         if saved is not None and saved.shape == self.keep.shape and not saved.is_meta:
             count = int(whole_numbers(f"{prefix}keep", saved).sum())
             if self._kept_count not in (None, count):
@@ -92,7 +96,7 @@ class Coupling(Invertible):
                     f"has {self._kept_count}. Build it with the keep of the saved one."
                 )
             self._kept_count = count
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._prepare_for(state, prefix)
 
     def _indices(self) -> tuple[Tensor, Tensor]:
         """Those of the kept part and of the changed one."""

@@ -1,6 +1,7 @@
 """The bijective finite-rank layer."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +64,7 @@ class BijectiveFiniteRank(Invertible):
         channels = self.in_channels = self.out_channels = check_count("channels", channels)
         sigma = Activation.checked(activation, negative_slope)
         spread = spread_for(max_condition, sigma.condition, 1 if weight is False else 2)
+        self._max_condition = float(max_condition)
         self.mixing = Mixing(channels, basis, coupling, rank, spread)
         self.pointwise = Pointwise(channels, spread, sigma, weight, bias)
 
@@ -82,6 +84,9 @@ class BijectiveFiniteRank(Invertible):
         like = weight.new_empty(0, dtype=working_dtype(weight.dtype))
         with full_precision(like.device):
             return self._singular_values(domain, like)
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"max_condition": self._max_condition}
 
     def _singular_values(self, domain: Domain, like: Tensor) -> Tensor:
         modes, nodes = Modes(self.basis, domain, like), Nodes(domain, self.mixing.channels, like)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._common.checks import check_count, check_parameter, checked_finite, widened
+from ..._common.module import Module
 from ...bases import Basis, Cosine
 from ...domains import Domain, Grid
 from ...domains.domain import check_domain
@@ -21,7 +22,7 @@ from .coupling import Coupling
 from .gaussian import GaussianReference
 
 
-class Flow(nn.Module):
+class Flow(Module):
     """A measure on functions: a Gaussian whose coefficients in `basis` pass through `layers`.
 
     The layers never see your grid. They get the whitened coefficients as a function on `flow.grid`,

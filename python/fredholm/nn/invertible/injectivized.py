@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..._common.checks import check_positive
 from ..._common.constants import cached_constants
+from ..._common.module import State
 from ..._common.user_code import call_on_copies
 from ...bases import Basis
 from ...domains import Domain
@@ -83,9 +84,12 @@ class Injectivized(Invertible):
                 f"takes {needed}. Give it more modes."
             )
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        state_dict.pop(f"{prefix}spare", None)  # format 0.1 stores what the shapes determine
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def _meaning(self) -> dict[str, Any]:
+        return {"delta": self.delta, "method": self.method}
+
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        state.pop(f"{prefix}spare", None)  # format 0.1 stores what the shapes determine
+        super()._prepare_for(state, prefix)
 
     def _spare(self, like: Tensor) -> Tensor:
         return _highest(self._shapes[1], math.prod(self._shapes[0]), like.device)

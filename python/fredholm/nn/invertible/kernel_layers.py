@@ -2,11 +2,13 @@
 
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..._common.checks import check_count, check_positive, check_real, widened
+from ..._common.module import kind_of
 from ..._common.user_code import current
 from ...domains import Domain
 from ...kernels.kernel import Kernel, check_kernel
@@ -42,12 +44,18 @@ class _KernelLayer(Invertible):
         self.gain = nn.Parameter(torch.ones(1))
         sigma = Activation.checked(activation, negative_slope)
         self.pointwise: Pointwise | None = None
+        self._max_condition = (
+            None if channels is None else check_positive("max_condition", max_condition)
+        )
         if channels is not None:
             channels = self.in_channels = self.out_channels = check_count("channels", channels)
             spread = spread_for(max_condition, sigma.condition, 1)
             self.pointwise = Pointwise(channels, spread, sigma, weight=True, bias=True)
         elif activation != "identity":
             raise ValueError(f"activation is {activation!r}, which needs channels. Pass them.")
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"layer": kind_of(self), "radius": self.radius, "max_condition": self._max_condition}
 
     def _gain(self, domain: Domain, like: Tensor) -> Tensor:
         return widened(current(self, "gain"))
@@ -140,6 +148,9 @@ class Contractive(_KernelLayer):
         super().__init__(kernel, channels, radius, activation, negative_slope, max_condition)
         self.contraction = float(contraction)
         self.lipschitz = None if lipschitz is None else check_positive("lipschitz", lipschitz)
+
+    def _meaning(self) -> dict[str, Any]:
+        return super()._meaning() | {"contraction": self.contraction, "lipschitz": self.lipschitz}
 
     def _bound(self, domain: Domain, like: Tensor) -> Tensor:
         if self.lipschitz is not None:

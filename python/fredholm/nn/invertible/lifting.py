@@ -1,5 +1,7 @@
 """The injective map to more channels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -31,9 +33,13 @@ class Lifting(Invertible):
         self.in_channels = check_count("in_channels", in_channels)
         size = self.out_channels = check_count("out_channels", out_channels, self.in_channels + 1)
         self.spread = spread_for(max_condition, 1, 1)
+        self._max_condition = float(max_condition)
         raw = torch.randn(size, size) / size**0.5
         self.weight = nn.Parameter(raw - raw.T)  # a rotation, which spreads u over all channels
         self.bias = nn.Parameter(torch.zeros(size))
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"in_channels": self.in_channels, "max_condition": self._max_condition}
 
     def _matrix(self) -> Tensor:
         return bounded(widened(current(self, "weight")), self.spread)[:, : self.in_channels]

@@ -1,11 +1,13 @@
 """Invertible maps of a basis's coordinates, in each coupling of `FiniteRank`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..._common.checks import widened
+from ..._common.module import Module
 from ..._common.user_code import current
 from ...bases import Basis
 from ...ops.pointwise import linear
@@ -14,7 +16,7 @@ from ..finite_rank import check_parameter_count, checked_coupling, checked_rank
 from .bounded import Memo, bounded, identity_like, inverted, log_det
 
 
-class Mixing(nn.Module):
+class Mixing(Module):
     """B on (batch, channels, *basis.shape), with singular values in [1 / spread, spread].
 
     It is one bounded matrix per group of functions, one for all, or one on a trained subspace.
@@ -89,6 +91,9 @@ class Mixing(nn.Module):
 
     def extra_repr(self) -> str:
         return f"coupling={self.coupling!r}"
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"coupling": self.coupling}
 
     def _matrices(self) -> Tensor:
         raw = widened(current(self, "weight"))

@@ -1,9 +1,12 @@
 """The pointwise part of an invertible layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..._common.checks import widened
+from ..._common.module import Module
 from ..._common.user_code import current
 from ...domains import Domain
 from ...ops.pointwise import linear
@@ -14,7 +17,7 @@ from .base import Pushed
 from .bounded import Memo, bounded, inverted, log_det
 
 
-class Pointwise(nn.Module):
+class Pointwise(Module):
     """activation(W (u + term) + b), with W from `bounded`.
 
     `weight` and `bias` are True to train one, False for none, or a module of the coordinates.
@@ -102,6 +105,9 @@ class Pointwise(nn.Module):
     def bounds(self, domain: Domain, like: Tensor) -> tuple[float, float]:
         (low, high), slopes = self.matrix_bounds(domain, like), self.activation.bounds
         return low * slopes[0], high * slopes[1]
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"activation": self.activation.name, "negative_slope": self.activation.slope}
 
     def extra_repr(self) -> str:
         return f"{self.channels}, activation={self.activation.name!r}"

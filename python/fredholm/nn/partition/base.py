@@ -1,8 +1,10 @@
 """What all models with centres have in common."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
+from ..._common.module import State, saved_settings
 from ...domains import Domain
 from .cover import Cover
 from .resizable import Resizable
@@ -34,15 +36,19 @@ class PartitionModel(Resizable):
 class ExpandingModel(PartitionModel):
     """A model that expands its output in stored functions, which may have a domain of their own."""
 
+    _restored = ("outputs_apart",)
+
     def __init__(self) -> None:
         super().__init__()
         self.outputs_apart = False
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.outputs_apart, dtype=torch.float32, device="cpu")
+    def _meaning(self) -> dict[str, Any]:
+        return {"outputs_apart": self.outputs_apart}
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self.outputs_apart = bool(state)
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        older = state.pop(f"{prefix}_extra_state", self.outputs_apart)  # in formats 0.1 and 0.2
+        self.outputs_apart = saved_settings(state, prefix).get("outputs_apart", bool(older))
+        super()._prepare_for(state, prefix)
 
     def _target(self, domain: Domain | None, query: Domain | None) -> Domain | None:
         """Where the output lies. None stands for the stored functions' own domain."""

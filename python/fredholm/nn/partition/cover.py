@@ -1,12 +1,15 @@
 """The balls of a model, and the pairs of a sample and a ball that holds it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._common.checks import check_parameter, check_real, widened
+from ..._common.module import State, saved_settings
+from ..._common.saved import decoded
 from ..._common.user_code import current
 from ...domains import Domain
-from ...domains.stored import decoded, encoded
 from ...ops.norms import Holder, Norm, Sobolev, order_and_exponent
 from ...ops.partition import distances
 from ...ops.partition.metric import check_vectors
@@ -22,6 +25,7 @@ class Cover(Resizable):
 
     first_radii: Tensor
     growth: Tensor  # the logarithm of each radius over its first value
+    _restored = ("norm",)
 
     def __init__(
         self, kind: str, norm: Norm, outside: str, count: int = 0, channels: int = 0
@@ -87,17 +91,21 @@ class Cover(Resizable):
         domain = self.centers.own_domain
         return working_weights(u, centers, domain, self.radii(), self.norm, self.outside)
 
-    def get_extra_state(self) -> Tensor:
-        """The norm, without which the radii mean nothing: its order, p, and alpha or else 0."""
+    def _meaning(self) -> dict[str, Any]:
+        """The norm is its order, p, and alpha or else 0."""
         order, p = order_and_exponent(self.norm)
         alpha = self.norm.alpha if isinstance(self.norm, Holder) else 0
-        return encoded([int(order), float(p), float(alpha)])
+        return {"center_kind": self.centers.kind, "norm": [int(order), float(p), float(alpha)]}
 
-    def set_extra_state(self, state: Tensor) -> None:
-        is_first_format = len(state) == 3  # format 0.1 holds the numbers themselves
-        k, p, alpha = state.tolist() if is_first_format else decoded("norm", state)
-        k = round(k)
-        self.norm = Holder(k, alpha) if alpha else Sobolev(k, p) if k else p
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        norm: Any = saved_settings(state, prefix).get("norm")
+        # Format 0.1 holds the three numbers themselves, and 0.2 their text.
+        if (older := state.pop(f"{prefix}_extra_state", None)) is not None:
+            norm = older.tolist() if len(older) == 3 else decoded("norm", older)
+        if norm is not None:
+            k, (p, alpha) = round(norm[0]), norm[1:]
+            self.norm = Holder(k, alpha) if alpha else Sobolev(k, p) if k else p
+        super()._prepare_for(state, prefix)
 
     def extra_repr(self) -> str:
         return f"norm={self.norm}, outside={self.outside!r}"

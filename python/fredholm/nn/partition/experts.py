@@ -1,6 +1,7 @@
 """Modules that each run on the samples that have a weight for them."""
 
 import copy
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -59,12 +60,27 @@ class Experts(nn.ModuleList):
 
     def resize(self, count: int, factory: "Factory") -> None:
         """Makes room for a checkpoint's experts."""
+        if count > len(self) and _is_in_an_optimiser(self):
+            raise RuntimeError(
+                f"The checkpoint has {count} experts, but an optimiser holds this model's "
+                f"{len(self)}, and would never train the others. Build the model with "
+                f"count={count}, or load it before you make the optimiser."
+            )
         del self[count:]
         like = next((p for p in self.parameters() if p.is_floating_point()), None)
         with torch.inference_mode(False):
             while len(self) < count:
                 expert = copy.deepcopy(self[0]) if factory.make is None else factory.make()
                 self.append((expert if like is None else expert.to(like)).train(self.training))
+
+
+def _is_in_an_optimiser(module: nn.Module) -> bool:
+    """Nothing leads from a parameter to its optimiser, so this looks at all that exist."""
+    gc.collect()
+    own = {id(parameter) for parameter in module.parameters()}
+    optimisers = [o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer)]
+    groups = [group for o in optimisers for group in getattr(o, "param_groups", ())]
+    return any(id(parameter) in own for group in groups for parameter in group["params"])
 
 
 class Factory:

@@ -1,12 +1,12 @@
 """A set of functions that a model owns: fixed, trainable, or given by a coordinate network."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._common.checks import widened
+from ..._common.module import State
 from ..._common.user_code import current
 from ...domains import Domain
 from ...domains.domain import check_query
@@ -96,11 +96,11 @@ class Functions(Resizable, DomainKeeper):
     def extra_repr(self) -> str:
         return f"{len(self)}, {self.kind!r}, domain={self.domain}"
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        domain = take_domain(state_dict, prefix)
-        if f"{prefix}values" in state_dict:
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        domain = take_domain(state, prefix)
+        if f"{prefix}values" in state:
             self._keep_domain(domain)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._prepare_for(state, prefix)
 
     def _sines(self, domain: Domain, dtype: torch.dtype) -> Tensor:
         """(meshes, n, width)"""

@@ -76,6 +76,9 @@ class GavurinOperator(ExpandingModel):
         rule = Grid(check_count("nodes", nodes), rule="gauss")
         self._rule = Points(rule.points, rule.weights * (1 - rule.points[:, 0]))
 
+    def _meaning(self) -> dict[str, Any]:
+        return super()._meaning() | {"nodes": self._rule.shape[0]}
+
     @classmethod
     def from_data(
         cls,

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._common.checks import check_count, working_dtype
+from ..._common.module import State
 from ...domains import Domain
 from ...ops.norms import Norm
 from ...ops.partition.unity import Radius
@@ -53,11 +54,11 @@ class ExpertModel(PartitionModel):
     ) -> Tensor:
         return self.experts(self.cover, u, domain, query)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        radii = state_dict.get(f"{prefix}cover.first_radii")
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        radii = state.get(f"{prefix}cover.first_radii")
         if self._factory and radii is not None and len(radii) > 0:
             self.experts.resize(len(radii), self._factory)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._prepare_for(state, prefix)
 
 
 class Mixture(ExpertModel):
@@ -70,8 +71,8 @@ class Mixture(ExpertModel):
 
     Args:
         experts: one module per centre, or a function that makes one.
-        count: how many that function makes. Loading a checkpoint changes the number, so load
-            before you make the optimiser.
+        count: how many that function makes. Loading a checkpoint changes the number, but
+            refuses to add experts that an optimiser would miss.
         center_kind: fixed; trainable; or network, for a trainable function of the coordinates. The
             last two also train the radii.
         norm, outside: as in `fh.partition_of_unity`.

@@ -1,11 +1,13 @@
 """Networks between vectors of coordinates."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..._common.checks import check_count
+from ..._common.module import Module
 
 _GROUP = 4  # coordinates per token
 
@@ -47,7 +49,7 @@ class Perceptron(nn.Module):
         return self.last(torch.cat([z, self.hidden(z)], 1))
 
 
-class Transformer(nn.Module):
+class Transformer(Module):
     """A transformer on tokens of a few coordinates each. They are ordered, so each token has its
     own embedding and position.
     """
@@ -66,6 +68,10 @@ class Transformer(nn.Module):
             ]
         )
         self.last = silent(tokens * width, out_size)
+        self._heads = heads
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"heads": self._heads}
 
     def forward(self, z: Tensor) -> Tensor:
         groups = nn.functional.pad(z, (0, -z.shape[1] % _GROUP)).unflatten(1, (-1, _GROUP))

@@ -1,12 +1,12 @@
 """Parameters and buffers whose sizes depend on data."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
+from ..._common.module import Module, State
 
-class Resizable(nn.Module):
+
+class Resizable(Module):
     """Its declared tensors start empty, and take their sizes from `_put` or from a checkpoint."""
 
     def __init__(self) -> None:
@@ -32,11 +32,11 @@ class Resizable(nn.Module):
         tensor.data = data
         tensor.grad = None
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _prepare_for(self, state: State, prefix: str) -> None:
         for name, sizes in self._declared.items():
-            saved = state_dict.get(prefix + name)
+            saved = state.get(prefix + name)
             if saved is None or saved.shape == getattr(self, name).shape:
                 continue
             if all(size in (0, found) for size, found in zip(sizes, saved.shape, strict=False)):
                 self._put(name, saved)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._prepare_for(state, prefix)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._common.checks import check_flag, check_positive, real_part, widened
+from ..._common.checks import check_flag, check_positive, real_part, widened, widened_dtype
 from ...domains import Domain, Sharded
 from ...domains.domain import check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
@@ -111,7 +111,8 @@ def _check_u_query(
             )
         return
     check_function(real_part(u_query), query, "u_query", sharded=True)
-    if u_query.shape[:2] != u.shape[:2] or (u_query.dtype, u_query.device) != (u.dtype, u.device):
+    own, other = [(t.shape[:2], widened_dtype(t.dtype), t.device) for t in (u, u_query)]
+    if own != other:
         raise ValueError(
             f"u_query is {tuple(u_query.shape)} of {u_query.dtype} on {u_query.device}, but u is "
             f"{tuple(u.shape)} of {u.dtype} on {u.device}. They may differ only in their points."
