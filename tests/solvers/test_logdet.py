@@ -94,10 +94,10 @@ def test_the_standard_error_is_honest_and_the_gradient_unbiased():
     assert torch.equal(first, second)
 
 
-def test_a_large_determinant_is_estimated_on_the_fused_ops_and_says_so():
+def test_a_large_determinant_is_estimated_on_the_fused_ops():
     u, expected = torch.zeros(1, 1, 5000), fh.logdet(Gaussian(0.1), fh.Grid(80, rule="gauss"))
-    with pytest.warns(RuntimeWarning, match="is an estimate"), fh.record_paths() as taken:
-        found = fh.logdet(Gaussian(0.1), fh.Grid(5000, rule="midpoint"), u)
+    with fh.record_paths() as taken:
+        found = fh.logdet(Gaussian(0.1), fh.Grid(5000, rule="midpoint"), u, method="stochastic")
     assert set(taken) == {("radial", "native")}
     assert found.item() == pytest.approx(expected.item(), abs=1e-4)
 

@@ -2,10 +2,9 @@
 
 A fast path replaces only a module that it knows exactly, and calls any other as written. A user's
 function gets its own copy of each tensor, since it may work in place. And it gets coordinates in
-float64 where float32 would lose their spacing, if it can take them.
+float64 where float32 would lose their spacing.
 """
 
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard, TypeVar
@@ -15,8 +14,10 @@ from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
 
 from .._torch_private import WATCHERS, forward_hooks, global_hooks, has_own_hooks, own_parameters
+from .nested import tensors_in, with_each
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -81,7 +82,30 @@ def call_on_copies(function: Callable[..., Any], *args: Any, **named: Tensor) ->
     return function(*copies, **{name: t.clone() for name, t in named.items()})
 
 
-_refusing_float64: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+def is_in_place(func: Any, kwargs: dict[str, Any]) -> bool:
+    """By the name and the keywords of one of torch's functions."""
+    name = getattr(func, "__name__", "")
+    if kwargs.get("inplace") or kwargs.get("out") is not None or name == "__setitem__":
+        return True
+    return name.endswith("_") and not name.endswith("__")
+
+
+class _Promoting(TorchFunctionMode):
+    """Where single precision meets double, it becomes double, also in products of matrices."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def promoted(t: Tensor) -> Tensor:
+            is_single = t.dtype in (torch.float32, torch.complex64)
+            return t.to(torch.promote_types(t.dtype, torch.float64)) if is_single else t
+
+        given = (args, kwargs or {})
+        is_double = any(t.dtype in (torch.float64, torch.complex128) for t in tensors_in(given))
+        if is_double and not is_in_place(func, given[1]):
+            given = with_each(Tensor, promoted, given)
+        return func(*given[0], **given[1])
+
+
+_needing_promotion: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def call_at_coordinates(
@@ -91,41 +115,39 @@ def call_at_coordinates(
     others: Sequence[Any],
     dtype: torch.dtype,
 ) -> Any:
-    """function(*coordinates, *others), with the coordinates rounded to `dtype` only if it must.
+    """function(*coordinates, *others), for a function that may be written for `dtype` alone.
 
     `function` belongs to the module `owner`, and must leave its arguments unchanged.
     """
-    if all(x.dtype == dtype for x in coordinates):
+    if all(x.dtype == dtype for x in coordinates) and not getattr(owner, "_was_single", False):
         return function(*coordinates, *others)
     # The compiler cannot catch the error of a function that refuses.
-    attempt = torch.compiler.disable(_attempt) if torch.compiler.is_compiling() else _attempt
-    return attempt(owner, function, coordinates, others, dtype)
+    attempt = torch.compiler.disable(_in_float64) if torch.compiler.is_compiling() else _in_float64
+    return attempt(owner, function, [x.double() for x in coordinates], others)
 
 
-def _attempt(
+def _in_float64(
     owner: nn.Module,
     function: Callable[..., Any],
     coordinates: Sequence[Tensor],
     others: Sequence[Any],
-    dtype: torch.dtype,
 ) -> Any:
     owner = vars(owner).get("_copied_from", owner)
-    rounded = [x.to(dtype) for x in coordinates]
-    if owner in _refusing_float64:
-        return function(*rounded, *others)
+    if owner not in _needing_promotion:
+        try:
+            return function(*coordinates, *others)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):
+            _needing_promotion.add(owner)
     try:
-        return function(*[x.double() for x in coordinates], *others)
+        with _Promoting():
+            return function(*coordinates, *others)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError) as error:
-        reason = str(error).partition("\n")[0]
-    out = function(*rounded, *others)
-    _refusing_float64.add(owner)
-    warnings.warn(
-        f"float32 loses the spacing of the domain's points, but this {type(owner).__name__} cannot "
-        f"take them in float64 ({reason}), so they are rounded. Move the points near the origin, "
-        "or convert the coordinates inside the function after taking their difference.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return out
+        raise RuntimeError(
+            f"this {type(owner).__name__} got float64 coordinates, since float32 would lose their "
+            f"spacing or the solution, and failed: {error}. Let its function take float64, or "
+            "move the points near the origin."
+        ) from error

@@ -44,6 +44,19 @@ def widened_module(module: Module) -> Module:
     return snapshot(module, lambda t: t.float() if t.dtype in halves else t)
 
 
+def doubled(module: Module) -> Module:
+    """A copy in double precision, whose functions of the coordinates may be written for single."""
+
+    def converted(t: Tensor) -> Tensor:
+        is_inexact = t.is_floating_point() or t.is_complex()
+        return t.to(torch.promote_types(t.dtype, torch.float64)) if is_inexact else t
+
+    copy = snapshot(module, converted)
+    for part in copy.modules():
+        vars(part)["_was_single"] = "_copied_from" in vars(part)
+    return copy
+
+
 def pinned(module: nn.Module) -> Callable[..., Any]:
     """The module with the tensors that it has now, at float32 or above. It gets copies of its
     arguments.

@@ -12,6 +12,7 @@ from .failure import ConvergenceError, Status
 from .gmres import gmres
 from .operator import Map, Operator
 from .progress import Flags, Progress, are_finite, per_sample, select
+from .refinement import is_spoiled
 from .setting import default_tolerance, iterating
 
 
@@ -53,7 +54,7 @@ def solve_transposed(
 
 
 def with_gradient(
-    progress: Progress, u: Tensor, image: Tensor, inverse: Map | None, throw: bool
+    progress: Progress, u: Tensor, image: Tensor, inverse: Map | None, throw: bool, tol: float
 ) -> Tensor:
     """u as a function of whatever `image`, which is f + K(u) at a constant u, depends on.
 
@@ -63,7 +64,7 @@ def with_gradient(
         return u
     with iterating(u):
         transposed = progress.operator.transposed(u)
-    solved, present, tol = progress.solved, progress.roots != 0, progress.tol
+    solved, present = progress.solved, progress.roots != 0
 
     def pull(grad: Tensor) -> Tensor:
         grad = grad.where(present, 0)
@@ -80,6 +81,7 @@ def with_gradient(
         adjoint = solve_transposed(transposed, grad, present, start, tol, usable)
         if inverse is None:
             adjoint.reject_unbounded()
+            adjoint.status[is_spoiled(adjoint)] = Status.ILL_CONDITIONED
         failed = usable & ~adjoint.solved
         if failed.any():
             message = _explained(adjoint, failed)

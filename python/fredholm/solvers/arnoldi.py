@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .failure import why_singular
 from .operator import Map
 from .progress import Counts, Flags, Numbers, norms, per_sample
 
@@ -19,6 +20,13 @@ class Krylov(NamedTuple):
     sizes: Numbers  # of the first vector, before it was normalised
     reached: Flags
     singular: Flags
+    norm: Numbers  # of the map, as far as the space shows it
+    least: Numbers  # of the pivots, which is at least the map's least singular value
+
+    @property
+    def diagnosis(self) -> Counts:
+        """The status of the samples that are `singular`."""
+        return why_singular(self.norm, 1 / (8 * torch.finfo(self.basis.dtype).eps * self.norm))
 
     def solution(self) -> Tensor:
         """The vector of the space that leaves the least residual, (batch, size)."""
@@ -42,7 +50,7 @@ def arnoldi(apply: Map, first: Tensor, wanted: Numbers, most: Counts) -> Krylov:
     active = (sizes > 0) & np.isfinite(sizes) & (most > 0)
     lengths, singular, reached = np.zeros(batch, np.int64), np.zeros(batch, bool), sizes == 0
     # The last row of the rotations that make H triangular. Its first entry is the residual.
-    last_row, scale = np.ones((batch, 1)), np.ones(batch)
+    last_row, scale, least = np.ones((batch, 1)), np.ones(batch), np.ones(batch)
     basis, vector = first.new_empty(batch, 0, first.shape[1]), first
     columns: list[Numbers] = []
     while active.any():
@@ -64,6 +72,7 @@ def arnoldi(apply: Map, first: Tensor, wanted: Numbers, most: Counts) -> Krylov:
         singular |= active & (pivot <= 8 * eps * scale)
         active &= ~singular & np.isfinite(pivot)
         lengths += active
+        least = np.minimum(least, np.where(active, pivot, 1))
         columns.append(np.where(active[:, None], np.column_stack([column, below]), 0))
         last_row = np.column_stack([last_row * -below[:, None], diagonal]) / pivot[:, None]
         reached |= active & (np.abs(last_row[:, 0]) <= np.maximum(wanted / sizes, 2 * eps))
@@ -71,4 +80,6 @@ def arnoldi(apply: Map, first: Tensor, wanted: Numbers, most: Counts) -> Krylov:
     hessenberg = np.zeros((batch, len(columns) + 1, len(columns)))
     for k, column in enumerate(columns):
         hessenberg[:, : k + 2, k] = column
-    return Krylov(basis[:, : len(columns)], hessenberg, lengths, sizes, reached, singular)
+    return Krylov(
+        basis[:, : len(columns)], hessenberg, lengths, sizes, reached, singular, scale, least
+    )

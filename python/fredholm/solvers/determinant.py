@@ -1,11 +1,11 @@
 """The Fredholm determinant."""
 
 import math
-import warnings
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .._common.checks import (
     check_count,
@@ -31,8 +31,6 @@ from .marching import BLOCK
 from .operator import MOST_DENSE, IntegralOperator
 from .setting import eager, iterating
 from .trace import check_finite_derivative, estimate
-
-_MOST_EXACT = 4096
 
 
 @overload
@@ -87,9 +85,9 @@ def logdet(
         u: where K is linearised. A linear kernel needs none: then it has one channel unless it
             gives more, and the precision of its parameters, or else of the domain.
         causal, radius, skip_self: as in `fh.kernel_integral`.
-        method: exact, stochastic, or auto for exact up to 4,096 unknowns. Beyond that, auto
-            estimates, and warns of it unless you ask for the error. A causal kernel that does not
-            read u(x) is exact at any size.
+        method: exact, stochastic, or auto. That is exact, unless a sample's matrix would have over
+            2**28 numbers and you ask for the error. A causal kernel that does not read u(x) needs
+            no whole matrix.
         probes: how many directions the estimate takes exactly, and how many at random. Its
             gradient is an unbiased estimate too.
         return_error: also give the standard error, which is 0 for an exact value.
@@ -101,8 +99,7 @@ def logdet(
     check_causal(causal)
     check_flag("skip_self", skip_self)
     check_domain("domain", domain)
-    if method not in ("auto", "exact", "stochastic"):
-        raise ValueError(f"method is {method!r}, but it must be auto, exact or stochastic.")
+    check_method("method", method)
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(f"generator is {generator!r}, but it must be a torch.Generator or None.")
     probes = check_count("probes", probes, least=2)
@@ -127,24 +124,50 @@ def logdet(
             shape = operator.dense_shape
             if operator.is_linear and shape[0] == 1:
                 point = point[:1]
-            is_small = shape[3] <= _MOST_EXACT and math.prod(shape) <= MOST_DENSE
-            if causal and not plan.description.reads_queries and method != "stochastic":
-                value = _by_blocks(plan, point)
-            elif method == "exact" or (method == "auto" and is_small):
-                operator.check_dense("exact", "stochastic")
-                value = _exact(plan, point)
-            else:
+            fits = math.prod(shape[1:]) <= MOST_DENSE
+            with iterating(u):
+                is_triangular = bool(causal) and not (
+                    plan.description.reads_queries or plan.reads_by_index(point)
+                )
+            if method != "stochastic" and is_triangular:
+                value = _by_blocks(plan, point, shape)
+            elif method == "stochastic" or (method == "auto" and return_error and not fits):
                 roots = domain._measure(point).detach().flatten(2).sqrt()
                 value, error = estimate(plan, point, roots, probes, generator)
-                if method == "auto" and not return_error:
-                    warnings.warn(
-                        f"logdet of {shape[3]} unknowns is an estimate, with a standard error up "
-                        f"to {float(error.max()):.2g}. Pass return_error=True or a method.",
-                        RuntimeWarning,
-                        stacklevel=4,
-                    )
+            else:
+                value = _by_samples(plan, point, shape)
     value, error = (t.expand(len(u)).to(u.dtype).contiguous() for t in (value, error))
     return (value, error) if return_error else value
+
+
+def check_method(name: str, method: str) -> None:
+    if method not in ("auto", "exact", "stochastic"):
+        raise ValueError(f"{name} is {method!r}, but it must be auto, exact or stochastic.")
+
+
+def _by_samples(plan: Plan, u: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """As many at a time as fit. `shape` is that of all the matrices."""
+    if (count := MOST_DENSE // math.prod(shape[1:])) == 0:
+        raise ValueError(
+            f"an exact determinant of {shape[3]} unknowns needs matrices of shape {shape[1:]}, "
+            "more than 2**28 numbers. For a random estimate, pass method='stochastic' to logdet, "
+            "or logdet_method='stochastic' to Contractive."
+        )
+    if count >= shape[0]:
+        return _exact(plan, u)
+
+    def some(rows: slice) -> Tensor:
+        with full_precision(u.device):
+            logs = _exact(plan.on(plan.geometry.of_samples(rows)), u[rows])
+        if len(logs) > len(u[rows]):
+            raise ValueError(
+                f"the batch of {len(u)} needs matrices of more than 2**28 numbers, and the kernel "
+                "closes over a tensor for all its samples. Use a smaller batch."
+            )
+        return logs.expand(len(u[rows]))
+
+    pieces = [slice(first, first + count) for first in range(0, len(u), count)]
+    return torch.cat([checkpoint(some, rows, use_reentrant=False) for rows in pieces])
 
 
 def _exact(plan: Plan, u: Tensor) -> Tensor:
@@ -161,14 +184,16 @@ def _exact(plan: Plan, u: Tensor) -> Tensor:
     return logs.sum(1) * (u[0].numel() // (groups * size))
 
 
-def _by_blocks(plan: Plan, u: Tensor) -> Tensor:
+def _by_blocks(plan: Plan, u: Tensor, shape: tuple[int, ...]) -> Tensor:
     """In causal order the matrix is block triangular, so only its diagonal blocks count."""
     order = CausalOrder(plan.geometry.keys, plan.geometry.sources)
     plan, u = plan.restricted(order.indices, order.indices), order.sort(u)
     total, first = u.new_zeros(1), 0
     while first < u.shape[2]:
         rows = order.block(first, max(1, BLOCK // u.shape[1]))
-        total, first = total + _exact(plan.restricted(rows, rows), u[..., rows]), rows.stop
+        size = shape[3] // u.shape[2] * (rows.stop - first)
+        block = _by_samples(plan.restricted(rows, rows), u[..., rows], (*shape[:2], size, size))
+        total, first = total + block, rows.stop
     return total
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..ops.integral.dense import jacobian
-from .failure import Status
+from .failure import Status, why_singular
 from .operator import IntegralOperator, Map
-from .progress import Flags, Progress
+from .progress import Numbers, Progress
 
 
 def by_matrix(
@@ -39,25 +39,33 @@ class Factors:
         out = torch.linalg.lu_solve(self._lu, self._pivots, columns.flatten(3), adjoint=transposed)
         return out.reshape(columns.shape).permute(0, 3, 1, 4, 2).reshape(right.shape)
 
-    def singular(self) -> Flags:
-        """Whether inverse iteration finds an eigenvalue within rounding of 0, per matrix."""
+    def norms(self) -> tuple[Numbers, Numbers]:
+        """Of each sample's worst matrix, and of its inverse, as inverse iteration finds that."""
         lu = self._lu
         vector = torch.arange(1, lu.shape[2] + 1).double().square().sin().to(lu)[:, None]
         for _ in range(3):
             vector = vector / torch.linalg.vector_norm(vector, dim=-2, keepdim=True)
             vector = torch.linalg.lu_solve(lu, self._pivots, vector.expand(*lu.shape[:3], 1))
-        condition = torch.linalg.vector_norm(vector, dim=(2, 3)) * self._norm
-        return ~(8 * torch.finfo(lu.dtype).eps * condition < 1).all(1).cpu().numpy()
+        inverse = torch.linalg.vector_norm(vector, dim=(2, 3)).nan_to_num(torch.inf, torch.inf)
+        both = torch.stack([self._norm.detach(), inverse]).double()
+        worst = both.prod(0, keepdim=True).argmax(2, keepdim=True)
+        norm, inverse_norm = both.take_along_dim(worst, 2)[..., 0].cpu().numpy()
+        return norm, inverse_norm
 
 
 def direct(progress: Progress, operator: IntegralOperator) -> Map:
     """Steps after the first refine the solution. Gives the solver of the transposed equation."""
     u, residual = progress.begin(steps=5, patience=2)
     factors = Factors(jacobian(operator.plan, u))
-    singular = np.broadcast_to(factors.singular(), len(u))
-    progress.status[singular & (progress.active | progress.solved)] = Status.SINGULAR
+    norm, progress.inverse_norm = (np.broadcast_to(t, len(u)) for t in factors.norms())
+    is_regular = 8 * progress.eps * norm * progress.inverse_norm < 1
+    singular = ~is_regular & (progress.active | progress.solved)
+    progress.status[singular] = why_singular(norm, progress.inverse_norm)[singular]
     while progress.active.any():
         u = progress.held(u + factors.solve(residual))
         residual = progress.residual_of(u)
         progress.record(u, residual)
+    progress.status[(progress.status == Status.STALLED) & ~progress.at_rounding] = (
+        Status.ILL_CONDITIONED
+    )
     return lambda right: factors.solve(right, transposed=True)

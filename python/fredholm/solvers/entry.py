@@ -1,6 +1,6 @@
 """`solve`: from its arguments to a `Solution` with gradients."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from ..ops.dispatch.precision import full_precision
 from ..ops.integral.geometry import Tolerance
 from ..ops.integral.plans.base import Plan
 from ..ops.integral.select import prepare, select_fast
-from ..ops.modules import snapshot
+from ..ops.modules import doubled, snapshot
 from .adjoint import with_gradient
-from .failure import ConvergenceError
-from .methods import iterate, summation_error
-from .operator import ComplexKernel
+from .failure import ConvergenceError, Status
+from .methods import iterate, settled, summation_error
+from .operator import ComplexKernel, Map
 from .options import Options
 from .progress import Flags, Progress, checked_samples, per_sample, select
+from .refinement import conclude, is_spoiled, refinement
 from .setting import default_tolerance, eager, iterating
 from .solution import Problem, Solution
 
@@ -54,7 +55,7 @@ def solve(
             marching for causal ones.
         initial: the start, in place of f, or a batch of one. It selects among several solutions.
         tol: bounds the weighted L2 residual over the larger of |f| and |u|. The default is 1e-12 in
-            float64, and else 1e-5.
+            float64, and else 1e-5. An ill-conditioned equation is solved more finely.
         max_steps: per sample; by default, each method has its own limit.
         throw: raise `fh.ConvergenceError` if a sample fails. Otherwise see `Solution.converged`;
             such a sample adds nothing to the gradients.
@@ -106,51 +107,88 @@ def _solve(
         start is None or checked_samples("initial", start, throw)
     )
     known = known if usable.all() else known.where(per_sample(usable, known), 0)
-    tol = options.tol or default_tolerance(known.dtype)
-    kernel = snapshot(kernel)
-
-    def result(u: Tensor, residual: Any, solved: Flags, steps: Any, failure: Any) -> Solution:
-        functions = (known.clone().view(f.shape), u.view(f.shape))
-        problem = Problem(kernel, domain, options.reach, tol, throw, *functions, is_complex)
-        value = u.clone()
-        if failure is not None:  # u holds stand-ins
-            missing = per_sample(np.where(np.isnan(residual), np.nan, 0), u)
-            value = progress.value + missing + (u - u.detach())
-        value = value.to(f.dtype).reshape(f.shape)
-        return Solution(
-            joined_parts(value) if is_complex else value,
-            torch.tensor(residual, dtype=u.dtype, device=f.device),
-            torch.tensor(solved, device=f.device),
-            torch.tensor(steps, device=f.device),
-            failure,
-            problem,
-        )
+    kernel, tol = snapshot(kernel), default_tolerance(known.dtype)
 
     if f.numel() == 0:
-        return result(known, np.zeros(len(f)), usable, np.zeros(len(f), np.int64), None)
-    with iterating(f):
-        fixed = known.detach().clone(memory_format=torch.contiguous_format)
-        start = fixed if start is None else select(usable, start, fixed).contiguous().clone()
-        plan = prepare(snapshot(kernel, Tensor.detach), domain, domain, fixed, options.reach)
-        plan = plan.on(plan.geometry.detached())
-        roots = domain._measure(fixed).flatten(2).sqrt()
-        progress, inverse = iterate(
-            plan, fixed, roots, start, tol, usable, options, initial is not None
-        )
-        u = _with_stand_ins(progress, plan)
+        u, failure = known, None
+        residual, solved, steps = np.zeros(len(f)), usable, np.zeros(len(f), np.int64)
+    else:
+        with iterating(f):
+            plan, progress, inverse, tol = _refined(kernel, known, domain, start, usable, options)
+            u = _with_stand_ins(progress, plan)
+        if u.dtype != known.dtype:
+            kernel, known = doubled(kernel), known.to(u.dtype)
+        if torch.is_grad_enabled():
+            with full_precision(f.device):
+                if known.requires_grad or _may_have_graph(kernel, domain, plan, u):
+                    reach = options.reach._replace(neighbors=plan.geometry.neighbors)
+                    tracked = prepare(kernel, domain, domain, u, reach)
+                    tracked = select_fast(tracked, u, Tolerance(summation_error(tol)))
+                    u = with_gradient(progress, u, known + tracked(u), inverse, throw, tol)
+        failure = progress.failure("solve")
+        residual, solved, steps = progress.residual, progress.solved, progress.steps
 
-    if torch.is_grad_enabled():
-        with full_precision(f.device):
-            if known.requires_grad or _may_have_graph(kernel, domain, plan, u):
-                reach = options.reach._replace(neighbors=plan.geometry.neighbors)
-                tracked = prepare(kernel, domain, domain, u, reach)
-                tracked = select_fast(tracked, u, Tolerance(summation_error(tol)))
-                u = with_gradient(progress, u, known + tracked(u), inverse, throw)
-    failure = progress.failure("solve")
-    solution = result(u, progress.residual, progress.solved, progress.steps, failure)
+    problem = Problem.kept(kernel, domain, options.reach, tol, known.view(f.shape), u.view(f.shape))
+    value = u.clone()
+    if failure is not None:  # u holds stand-ins
+        missing = per_sample(np.where(np.isnan(residual), np.nan, 0), u)
+        value = progress.value + missing + (u - u.detach())
+    value = value.to(f.dtype).reshape(f.shape)
+    solution = Solution(
+        joined_parts(value) if is_complex else value,
+        torch.tensor(residual, dtype=widened_dtype(f.dtype), device=f.device),
+        torch.tensor(solved, device=f.device),
+        torch.tensor(steps, device=f.device),
+        failure,
+        problem._replace(throw=throw, is_complex=is_complex),
+    )
     if failure is not None and throw:
         raise ConvergenceError(f"{failure} With throw=False, the other samples are kept.", solution)
     return solution
+
+
+class _Found(NamedTuple):
+    plan: Plan
+    progress: Progress
+    inverse: Map | None
+    tol: float  # at which the last solve aimed
+
+
+def _refined(
+    kernel: Kernel,
+    f: Tensor,
+    domain: Domain,
+    initial: Tensor | None,
+    usable: Flags,
+    options: Options,
+) -> _Found:
+    """Solves, and again more finely if a small residual has not made the error small."""
+    f = f.detach().clone(memory_format=torch.contiguous_format)
+    start = f if initial is None else select(usable, initial, f).contiguous().clone()
+    kernel, tol = snapshot(kernel, Tensor.detach), options.tol or default_tolerance(f.dtype)
+
+    def prepared(kernel: Kernel, like: Tensor) -> tuple[Plan, Tensor, Tensor]:
+        plan = prepare(kernel, domain, domain, like, options.reach)
+        return plan.on(plan.geometry.detached()), like, domain._measure(like).flatten(2).sqrt()
+
+    plan, _, roots = prepared(kernel, f)
+    options = settled(options, plan, f)
+    first, inverse = iterate(plan, f, roots, start, tol, usable, options, initial is not None)
+    if options.method == "marching" or (finer := refinement(first)) is None:
+        return _Found(plan, first, inverse, tol)
+
+    start = select(first.solved, first.value, start).to(finer.dtype)
+    try:
+        if finer.dtype != f.dtype:
+            plan, f, roots = prepared(doubled(kernel), f.to(finer.dtype))
+        is_near = initial is not None or bool(first.solved.any())
+        progress, own = iterate(plan, f, roots, start, finer.tol, usable, options, is_near)
+    except RuntimeError:  # the kernel takes no float64, or that does not fit
+        first.status[is_spoiled(first)] = Status.ILL_CONDITIONED
+        return _Found(prepared(kernel, first.f)[0], first, inverse, tol)
+    progress.steps += first.steps
+    conclude(progress, tol, first.eps)
+    return _Found(plan, progress, own, finer.tol)
 
 
 def _checked_start(initial: Tensor, f: Tensor, domain: Domain) -> Tensor:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 
 class ConvergenceError(RuntimeError):
     """An iteration did not reach its tolerance. `solution` holds what it did reach, or None."""
@@ -26,6 +28,12 @@ class Status:
     STALLED = 6
     OUT_OF_STEPS = 7
     BLOCKED = 8
+    ILL_CONDITIONED = 9
+
+
+def why_singular(norm: Any, inverse_norm: Any) -> Any:
+    """For a matrix I - K' whose condition is beyond the precision: which end is to blame."""
+    return np.where(norm > inverse_norm, Status.ILL_CONDITIONED, Status.SINGULAR)
 
 
 ROUNDING = "It stalled near the rounding error of its precision. Raise tol, or work in float64."
@@ -40,6 +48,10 @@ ADVICE = {
     Status.SINGULAR: (
         "I - K'(u) is singular at this precision: K' has an eigenvalue at 1, so there is no "
         "solution, or no isolated one. Rescale the kernel, or use float64 if it is only near 1."
+    ),
+    Status.ILL_CONDITIONED: (
+        "I - K'(u) is so ill-conditioned that rounding destroys the solution. Weaken the kernel, "
+        "or work in float64 if you do not yet."
     ),
     Status.DIVERGED: (
         "The iterates diverged, so K is no contraction there. Use method='newton' or a smaller "

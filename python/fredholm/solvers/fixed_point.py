@@ -49,5 +49,7 @@ def fixed_point(
         raise ConvergenceError(failure)
     u = progress.value
     if torch.is_grad_enabled():
-        u = with_gradient(progress, u, f + function(module, u), inverse=None, throw=True)
+        u = with_gradient(
+            progress, u, f + function(module, u), inverse=None, throw=True, tol=progress.tol
+        )
     return u

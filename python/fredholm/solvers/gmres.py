@@ -4,7 +4,6 @@ import numpy as np
 from torch import Tensor
 
 from .arnoldi import Krylov, arnoldi, most_vectors
-from .failure import Status
 from .operator import Map
 from .progress import Counts, Numbers, Progress
 
@@ -32,4 +31,6 @@ def gmres(progress: Progress, steps: int = 1000, *, most: int | None = None) -> 
         u = progress.held(u + move)
         residual = progress.residual_of(u)
         progress.record(u, residual, space.lengths)
-        progress.status[space.singular & ~progress.solved] = Status.SINGULAR
+        progress.inverse_norm = np.maximum(progress.inverse_norm, 1 / space.least)
+        if (singular := space.singular & ~progress.solved).any():
+            progress.status[singular] = space.diagnosis[singular]

@@ -1,11 +1,14 @@
 """From a method's name to its iteration, on approximate sums where those are accurate enough."""
 
+import dataclasses
+
 import numpy as np
 from torch import Tensor
 
 from ..ops.integral.plans.base import Plan
 from .anderson import anderson
 from .direct import direct
+from .failure import Status
 from .gmres import gmres
 from .marching import marching
 from .newton import newton
@@ -38,32 +41,53 @@ def iterate(
     def begun(start: Tensor, error: float) -> tuple[Progress, IntegralOperator]:
         operator = IntegralOperator(plan, start, error=error)
         if options.method == "direct":
-            operator.check_dense("direct", "gmres")
+            operator.check_dense()
         return Progress(operator, f, roots, start, tol, options.max_steps, usable), operator
 
     progress, operator = begun(start, 0 if options.method == "direct" else summation_error(tol))
     inverse = _run(progress, operator, options, is_near)
-    if not operator.plan.is_approximate or _is_trusted(progress, operator.plan, usable):
+    spent = (
+        usable & ~progress.solved & (~progress.has_steps | (progress.status == Status.OUT_OF_STEPS))
+    )
+    if not operator.is_approximate or _is_trusted(progress, operator.plan, usable & ~spent):
         return progress, inverse
     # Only the kernel itself may fail a sample: its sums keep their signs and their tiny tails.
-    solved, steps = progress.solved, progress.steps
-    progress, operator = begun(select(solved, progress.value, start), error=0)
-    progress.steps += steps * solved
-    return progress, _run(progress, operator, options, is_near)
+    first, kept = progress, progress.solved | spent
+    progress, operator = begun(select(kept, first.value, start), error=0)
+    progress.steps += first.steps * kept
+    progress.stop(spent, Status.BAD_INPUT)  # which no method takes up
+    inverse = _run(progress, operator, options, is_near)
+    progress.status = np.where(spent & ~progress.solved, first.status, progress.status)
+    return progress, inverse
 
 
-def _is_trusted(progress: Progress, plan: Plan, usable: Flags) -> bool:
-    """Whether all are solved with the kernel itself too."""
+def settled(options: Options, plan: Plan, like: Tensor) -> Options:
+    """With the method `marching` where `auto` would take it."""
+    if not options.causal or options.method not in ("auto", "marching"):
+        return options
+    if not plan.reads_by_index(like):
+        return dataclasses.replace(options, method="marching")
+    if options.method == "marching":
+        raise ValueError(
+            "method is 'marching', but the kernel reads a tensor with a value for each point, so "
+            "it cannot be called on a part of them. Use method='auto'."
+        )
+    return options
+
+
+def _is_trusted(progress: Progress, plan: Plan, wanted: Flags) -> bool:
+    """Whether those samples are solved with the kernel itself too."""
+    if not wanted.any() or not progress.solved[wanted].all():
+        return not wanted.any()
     change = (plan.deviation(progress.value) / progress.peak.flatten()).cpu().numpy()
-    is_small = change <= _MOST_CHANGE * progress.tol * progress.scale
-    return bool(np.all((progress.solved & is_small) | ~usable))
+    return bool(np.all((change <= _MOST_CHANGE * progress.tol * progress.scale)[wanted]))
 
 
 def _run(
     progress: Progress, operator: IntegralOperator, options: Options, is_near: bool
 ) -> Map | None:
     method, damping, inverse = options.method, options.damping, None
-    if method == "marching" or (method == "auto" and options.causal):
+    if method == "marching":
         return marching(progress, operator.plan, damping, is_near)
     if method == "auto" and operator.is_linear:
         return solve_linear(progress, operator)

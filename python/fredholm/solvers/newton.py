@@ -36,7 +36,8 @@ def newton(progress: Progress) -> None:
         if may_improve and (active & ~moved).any():  # the differences may be at fault
             at_any_cost = True
         else:
-            progress.stop(~moved & space.singular, Status.SINGULAR)
+            for status in (Status.SINGULAR, Status.ILL_CONDITIONED):
+                progress.stop(~moved & space.singular & (space.diagnosis == status), status)
             progress.stop(~moved, Status.STALLED)
         progress.record(u, residual)
         u = progress.held(u)

@@ -26,6 +26,10 @@ class Operator:
         return self._apply(u)
 
     @property
+    def is_approximate(self) -> bool:
+        return self._plan is not None and self._plan.is_approximate
+
+    @property
     def forward_mode(self) -> ForwardMode:
         if self._plan is None or self._plan.description.is_linear_after_g:
             return ForwardMode.UNKNOWN  # which linear kernels do not need
@@ -153,11 +157,11 @@ class IntegralOperator(Operator):
 
         return products
 
-    def check_dense(self, method: str, remedy: str) -> None:
+    def check_dense(self) -> None:
         if math.prod(self.dense_shape) > MOST_DENSE:
             raise ValueError(
-                f"method is {method!r}, which would store matrices of shape {self.dense_shape}, "
-                f"more than 2**28 numbers. Use method={remedy!r}, or a smaller batch."
+                f"method is 'direct', which would store matrices of shape {self.dense_shape}, "
+                "more than 2**28 numbers. Use method='gmres', or a smaller batch."
             )
 
 

@@ -81,9 +81,9 @@ class Progress:
         peak = peak.abs_().amax((1, 2), keepdim=True)
         self.peak = peak.where(peak > 0, 1).clamp(min=torch.finfo(f.dtype).tiny ** 0.8)
         self.roots = roots / self.peak
-        self.size_of_f = self._size_of_start = self._size = norms(f * self.roots)
+        self.size_of_f = self._size_of_start = self.size = norms(f * self.roots)
         if start is not f:
-            self._size_of_start = self._size = norms(start * self.roots)
+            self._size_of_start = self.size = norms(start * self.roots)
         homogeneous = (self.size_of_f == 0) & (self._size_of_start > 0)
         self._homogeneous = homogeneous if homogeneous.any() else None
 
@@ -92,6 +92,7 @@ class Progress:
         self.residual = np.full(len(f), np.nan)  # the same, relative
         self.steps: Counts = np.zeros(len(f), np.int64)
         self.status = np.where(usable, Status.ACTIVE, Status.BAD_INPUT)
+        self.inverse_norm: Numbers = np.ones(len(f))  # of I - K', if a method has measured it
         self.places: dict[int, list[float]] = {}  # where marching ended
         self.advice: str | None = None  # in place of that for `solve`
         self._zero_solves: Flags | None = None
@@ -111,11 +112,16 @@ class Progress:
     @property
     def scale(self) -> Numbers:
         """What the residual of `value` is relative to."""
-        return np.maximum(self.size_of_f, self._size)
+        return np.maximum(self.size_of_f, self.size)
 
     @property
     def at_rounding(self) -> Flags:
         return self.residual < 1e3 * self.eps
+
+    @property
+    def has_steps(self) -> Flags:
+        """Whether another method may still try."""
+        return self.steps < (self.max_steps or np.inf)
 
     @property
     def steps_left(self) -> Counts:
@@ -166,7 +172,7 @@ class Progress:
         better = done | (sound & (error < self.error))
         self.value = select(better, u, self.value)
         self.error = np.where(better, error, self.error)
-        self._size = np.where(better, size, self._size)
+        self.size = np.where(better, size, self.size)
         self.residual = np.where(better, relative, self.residual)
 
         gained = error < 0.99 * self._mark
@@ -196,7 +202,7 @@ class Progress:
         """Without a solution, an iterate can grow until f is lost in the relative residual. Then
         its multiples pass just as well, which tells it from a large solution.
         """
-        size, noise = self._size, np.maximum(4 * self.residual, 30 * self.eps)
+        size, noise = self.size, np.maximum(4 * self.residual, 30 * self.eps)
         suspect = self.solved & (size > 0) & (2 * noise * size >= self.size_of_f)
         if suspect.any():
             larger = select(suspect, 1.618 * self.value, self.value)

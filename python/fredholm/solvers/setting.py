@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from .._torch_private import has_imported_compiler
+from .._torch_private import has_imported_compiler, version
 from ..ops.dispatch.precision import full_precision
 from ..ops.dispatch.torch_state import is_transformed
 
@@ -51,7 +51,22 @@ def iterating(like: Tensor) -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         full_precision(like.device),
-        saved_tensors_hooks(Tensor.detach, lambda t: t),
+        saved_tensors_hooks(_packed, _unpacked),
         np.errstate(all="ignore"),
     ):
         yield
+
+
+def _packed(t: Tensor) -> tuple[Tensor, int]:
+    return t.detach(), version(t)
+
+
+def _unpacked(packed: tuple[Tensor, int]) -> Tensor:
+    """torch leaves this check to whoever has a hook."""
+    t, known = packed
+    if version(t) != known:
+        raise RuntimeError(
+            f"a tensor of shape {tuple(t.shape)} that the kernel reads has been modified by an "
+            "inplace operation since the equation was solved. Call backward before you change it."
+        )
+    return t

@@ -1,16 +1,18 @@
 """The result of `solve`, and its values at new points."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._common.checks import real_part, widened, widened_dtype
+from .._common.checks import real_part, widened_dtype
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
 from ..kernels.kernel import Kernel
 from ..kernels.on_parts import joined_parts, split_parts
+from ..ops.dispatch import paths
 from ..ops.dispatch.precision import full_precision
 from ..ops.integral import Neighbors
 from ..ops.integral.geometry import Reach, Tolerance
@@ -19,25 +21,60 @@ from ..ops.modules import snapshot
 from ..ops.resampling import resample
 from .adjoint import with_gradient
 from .failure import ConvergenceError
+from .frozen import frozen, frozen_domain
 from .methods import summation_error
 from .operator import Operator
-from .progress import Progress, checked_samples, per_sample
+from .progress import Progress, checked_samples, norms, per_sample
 from .setting import eager, iterating
 from .strategy import solve_nonlinear
 
+_CHECKED_ROWS = 256
 
-@dataclass(frozen=True)
-class Problem:
-    """What `Solution.at` needs. u and f are finite, in the working precision."""
+
+class Problem(NamedTuple):
+    """What `Solution.at` needs. u and f are finite, in the precision of the solve."""
 
     kernel: Kernel
-    domain: Domain
+    given: Domain  # which may have moved since
+    copy: Domain
     reach: Reach
     tol: float
-    throw: bool
     f: Tensor
     u: Tensor
-    is_complex: bool  # if so, f and u are split into their parts
+    throw: bool = True
+    is_complex: bool = False  # if so, f and u are split into their parts
+
+    @classmethod
+    def kept(
+        cls, kernel: Kernel, domain: Domain, reach: Reach, tol: float, f: Tensor, u: Tensor
+    ) -> "Problem":
+        return cls(frozen(kernel), domain, frozen_domain(domain), reach, tol, f.clone(), u)
+
+    @property
+    def domain(self) -> Domain:
+        """The given one has its stencils already."""
+        is_same = all(map(torch.equal, self.given._leaves(), self.copy._leaves()))
+        return self.given if is_same else self.copy
+
+    def check_unchanged(self, solved: Tensor) -> None:
+        """A function may read what no copy holds, such as an attribute of an object."""
+        description, domain = self.kernel._describe(), self.domain
+        f, u = self.f.detach().flatten(2), self.u.detach().flatten(2)
+        if f.numel() == 0 or (description.is_number_of_gap and description.g is None):
+            return
+        with iterating(u), paths.unrecorded():
+            rows = slice(None, None, max(1, u.shape[2] // _CHECKED_ROWS) | 1)
+            plan = prepare(self.kernel, domain, domain, u, self.reach)
+            image = plan.restricted(rows, slice(None))(u, u[..., rows])
+            roots = domain._measure(u).flatten(2).sqrt().double()
+            miss = norms(((f - u)[..., rows] + image) * roots[..., rows])
+            scale = np.maximum(norms(f * roots), norms(u * roots))
+        limit = 4 * self.tol + 1e3 * torch.finfo(u.dtype).eps
+        if ((miss > limit * scale) & solved.cpu().numpy()).any():
+            raise RuntimeError(
+                "the kernel gives other values than it did in solve, so something that it reads "
+                "has changed. Call Solution.at before the change, or solve again."
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +100,7 @@ class Solution:
         """u on other points, by Nyström's formula f(x) + K(u)(x). It is differentiable.
 
         If the kernel reads u(x), that is an equation at each x, which is solved to the same
-        tolerance. A failed sample gives NaN. The kernel must not have changed since `solve`.
+        tolerance. A failed sample gives NaN. The kernel and the points are those of the solve.
 
         Args:
             f: its values on the query. Without them f is resampled, which adds that error.
@@ -74,9 +111,11 @@ class Solution:
         """
         problem, value = self._problem, self.value
         like = real_part(value)
-        check_query(like, problem.domain, query)
+        domain = problem.domain
+        check_query(like, domain, query)
+        problem.check_unchanged(self.converged)
         if f is None:
-            f = resample(problem.f, problem.domain, query)
+            f = resample(problem.f, domain, query)
         else:
             check_function(real_part(f), query, "f")
             f = f.to(value.dtype) if problem.is_complex and f.dtype == like.dtype else f
@@ -88,12 +127,12 @@ class Solution:
                     "only in their points."
                 )
             f = split_parts(f) if problem.is_complex else f
-        known, u = widened(query._masked(f)).flatten(2), problem.u.flatten(2)
+        known, u = query._masked(f).to(problem.u.dtype).flatten(2), problem.u.flatten(2)
         valid = per_sample(checked_samples("f", known, problem.throw), u) & self.converged.view(
             -1, 1, 1
         )
         with full_precision(u.device):
-            plan = prepare(problem.kernel, problem.domain, query, u, problem.reach)
+            plan = prepare(problem.kernel, domain, query, u, problem.reach)
             plan = select_fast(plan, u, Tolerance(summation_error(problem.tol)))
             if not plan.description.reads_queries or known.numel() == 0:
                 out = known + plan(u, known)
@@ -101,7 +140,7 @@ class Solution:
                 progress = self._solve_at(query, known, plan.geometry.neighbors)
                 image = known + plan(u, progress.value)
                 out = with_gradient(
-                    progress, progress.value, image, inverse=None, throw=problem.throw
+                    progress, progress.value, image, None, problem.throw, problem.tol
                 )
                 valid = per_sample(progress.solved, out)
         out = out.where(valid, torch.nan).to(like.dtype).contiguous().view(f.shape)

@@ -73,4 +73,4 @@ def solve_nonlinear(progress: Progress, damping: float, is_near: bool, thorough:
 
 
 def _has_failures(progress: Progress) -> bool:
-    return bool((progress.status >= Status.SINGULAR).any())
+    return bool(((progress.status >= Status.SINGULAR) & progress.has_steps).any())

@@ -81,7 +81,8 @@ def test_a_chain_too_deep_to_invert_still_gets_its_gradients():
     for reversible in (False, True):
         chain = fh.nn.Chain(*layers, reversible=reversible)
         grads.append(torch.autograd.grad(chain(u).square().sum(), u)[0])
-    assert (chain.inverse(chain(u)) - u).abs().max() > 0.01
+    with pytest.raises(ValueError, match="does not determine u"):
+        chain.inverse(chain(u))
     assert (grads[1] - grads[0]).norm() < 1e-3 * grads[0].norm()
 
 
@@ -90,8 +91,8 @@ def test_a_reversible_chain_reports_what_would_spoil_its_gradients():
     hooked = fh.nn.Coupling(nn.Tanh(), [True, False])
     hooked.register_forward_hook(lambda module, args, out: 2 * out)
     for layer, message in (
-        (fh.nn.Coupling(nn.Dropout(), [True, False]), "Turn dropout"),
-        (fh.nn.Coupling(nn.BatchNorm1d(1), [True, False]), "updates a buffer"),
+        (fh.nn.Coupling(nn.Dropout(), [True, False]), "Remove dropout"),
+        (fh.nn.Coupling(nn.BatchNorm1d(1), [True, False]), "batch statistics"),
         (hooked, "has forward hooks"),
         (fh.nn.Volterra(fh.kernels.Linear(lambda x, y: outside * x)), "does not own"),
     ):
@@ -107,3 +108,43 @@ def test_bounds_compose_and_a_scope_counts_only_in_front():
     marked = fh.nn.Injectivized(operator(2, 2), fh.bases.Cosine(2), fh.bases.Cosine(9)).double()
     assert "span" in fh.nn.Chain(marked, layers[0]).certify(grid).scope
     assert fh.nn.Chain(layers[0], marked).certify(grid).verdict == "unknown"
+
+
+@pytest.mark.parametrize("depth", [4, 16, 24, 32])
+def test_an_inverse_is_right_or_refused(depth):
+    grid, u = fh.Grid(32, rule="left"), torch.randn(4, 4, 32)
+    chain = fh.nn.Chain(*[fh.nn.BijectiveFiniteRank(4, fh.bases.Fourier(8)) for _ in range(depth)])
+    try:
+        assert (chain.inverse(chain(u, grid), grid) - u).norm() < 1e-2 * u.norm()
+    except ValueError as error:
+        assert depth > 16 and "float64" in str(error)
+    for given in (u.double(), 0 * u.double()):
+        assert (chain.double().inverse(chain(given, grid), grid) - given).abs().max() < 1e-6
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, u):
+        return self.function(u)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        nn.Dropout(0.3),
+        nn.RReLU(),
+        nn.BatchNorm1d(1),
+        Function(lambda u: nn.functional.dropout(u, 0.3)),
+        Function(lambda u: u - u.mean(0)),
+    ],
+)
+def test_a_coupling_refuses_a_part_that_its_inverse_cannot_repeat(part):
+    grid, u = fh.Grid(32, rule="midpoint"), torch.randn(4, 2, 32)
+    layer = fh.nn.Coupling(nn.Sequential(nn.Conv1d(1, 1, 1), part), [True, False])
+    with pytest.raises(ValueError, match="random or use batch statistics"):
+        layer(u, grid)
+    if not isinstance(part, Function):
+        torch.testing.assert_close(layer.eval().inverse(layer(u, grid), grid), u)

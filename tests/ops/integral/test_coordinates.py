@@ -1,7 +1,6 @@
 """Float64 coordinates keep their spacing under float32 values, at any place and scale."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -71,15 +70,22 @@ def test_elsewhere_callables_get_float32(domain):
     assert seen == {torch.float32}
 
 
-def test_a_callable_that_cannot_take_float64_warns_once():
+def test_a_callable_with_float32_weights_keeps_the_spacing():
     layer, u = nn.Linear(1, 1), torch.randn(1, 1, 64, requires_grad=True)
-    kernel, far = fh.kernels.Linear(lambda x, y: layer(x - y).tanh() / 9), mesh(LINE + 1e6)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fh.solve(kernel, u, far).value.sum().backward()
-        out = fh.kernel_integral(kernel, u, far)
-    assert ["cannot take them in float64" in str(one.message) for one in caught] == [True]
-    assert_close(out, fh.kernel_integral(kernel, u, far.to(torch.float32)))
+    kernel, found = fh.kernels.Linear(lambda x, y: layer(x - y).tanh() / 9), []
+    for domain in (mesh(LINE + 1e6), mesh(LINE)):
+        out = fh.solve(kernel, u, domain).value + fh.kernel_integral(kernel, u, domain)
+        found.append((out, *torch.autograd.grad(out.square().sum(), (u, layer.weight))))
+    for far, near in zip(*found, strict=True):
+        assert_close(far, near)
+
+
+def test_a_callable_that_cannot_take_float64_is_refused():
+    kernel = fh.kernels.Linear(
+        lambda x, y: torch.matmul(x - y, torch.ones(1, 1), out=torch.empty(0))
+    )
+    with pytest.raises(RuntimeError, match="float32 would lose their spacing"):
+        fh.kernel_integral(kernel, torch.ones(1, 1, 64), mesh(LINE + 1e6))
 
 
 class Wave(nn.Module):

@@ -123,6 +123,10 @@ class InverseAtlas(Invertible, Resizable, DomainKeeper):
         log = domain._masked(activation.log_slopes(z)).flatten(1).sum(1)
         return activation(z), log + log_det(jacobians(inner, u, domain)) if len(u) else log
 
+    @property
+    def _condition(self) -> float:
+        return 1  # it checks its own result, and a moved v may find another preimage
+
     @eager
     def _pull(self, v: Tensor, domain: Domain) -> Tensor:
         check_one_mesh("an atlas's inputs", domain)

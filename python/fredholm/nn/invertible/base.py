@@ -1,5 +1,6 @@
 """What all invertible layers have in common."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,7 @@ from ...bases import Basis
 from ...domains import Domain
 from ...domains.domain import check_function
 from ...ops import norm
+from ...ops.dispatch import paths
 from ...ops.dispatch.precision import full_precision
 from ..certificates import Certificate, certify
 
@@ -40,7 +42,8 @@ class Invertible(Module):
         """The u with `forward(u)` = v. It is differentiable.
 
         A v outside an injective layer's range is an error. With `project`, each layer instead takes
-        the part of its output that it can explain.
+        the part of its output that it can explain. It is also an error if v is too coarsely rounded
+        to determine u.
         """
         y, domain = self._checked("v", v, domain, self.out_channels)
         with full_precision(v.device):
@@ -49,6 +52,7 @@ class Invertible(Module):
                 u = self._confirmed_inverse(u, domain)
             if not self._is_square and not project:
                 u = self._in_range("v", u, y, domain, v.dtype, self._push)
+            u = self._unless_destroyed(u, y, domain, v.dtype)
         return u.to(v.dtype)
 
     def log_jacobian(self, u: Tensor, domain: Domain | None = None) -> Tensor:
@@ -93,6 +97,11 @@ class Invertible(Module):
 
     def _range_tolerance(self, eps: float) -> float:
         return eps**0.5
+
+    @property
+    def _condition(self) -> float:
+        """A bound on how the inverse magnifies relative errors, if one is known without work."""
+        return math.inf
 
     @property
     def _is_changed(self) -> bool:
@@ -174,6 +183,32 @@ class Invertible(Module):
                 f"{self._when_to_project}, pass project=True."
             )
         return u if verdict else _nan_unless(inside, u)
+
+    def _unless_destroyed(self, u: Tensor, v: Tensor, domain: Domain, given: torch.dtype) -> Tensor:
+        """u, if another rounding of v gives about the same. Where values cannot be read, the
+        others get NaN.
+        """
+        eps = torch.finfo(given).eps
+        most = max(1e-2, 2 * eps**0.5)
+        if self._condition * eps <= most / 10 or v.numel() == 0:
+            return u
+        with torch.no_grad(), paths.unrecorded():
+            turns = torch.arange(math.prod(v.shape[1:]), device=v.device).view(v.shape[1:]) % 4099
+            signs = (turns * turns % 4099 % 2 * 2 - 1).to(v.dtype)
+            other = self._pull(v.detach() * (1 + eps * signs), domain)
+            change, size = norm(other - u.detach(), domain), norm(u.detach(), domain)
+            if not holds(~(change > most * size)):  # a u near 0 is judged by the layer's offset
+                offset = self._push(torch.zeros_like(other), domain, with_log=False)[0]
+                size = size.maximum(eps ** (1 / 3) * norm(offset, domain))
+        is_sound = ~(change > most * size)
+        if (verdict := holds(is_sound)) is False:
+            sample = int(is_sound.int().argmin())
+            raise ValueError(
+                f"v[{sample}] does not determine u in {given}: this {type(self).__name__} is so "
+                f"ill-conditioned that rounding v moves u by {change[sample] / size[sample]:.2g} "
+                "of its size. Compute v in float64, use fewer layers, or lower max_condition."
+            )
+        return u if verdict else _nan_unless(is_sound, u)
 
     def _checked(
         self, name: str, u: Tensor, domain: Domain | None, channels: int | None

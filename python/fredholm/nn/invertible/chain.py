@@ -1,6 +1,7 @@
 """Invertible layers in sequence."""
 
 import itertools
+import math
 from typing import cast
 
 import torch
@@ -61,6 +62,10 @@ class Chain(Invertible):
     @property
     def _takes_shards(self) -> bool:  # type: ignore[override]
         return all(layer._takes_shards for layer in self._steps)
+
+    @property
+    def _condition(self) -> float:
+        return math.prod([layer._condition for layer in self._steps])
 
     @property
     def _steps(self) -> list[Invertible]:

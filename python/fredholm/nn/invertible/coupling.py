@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._common.checks import check_positive, check_real
+from ..._common.checks import check_positive, check_real, holds
 from ..._common.module import State
 from ..._common.saved import whole_numbers
 from ...bases import Basis
 from ...domains import Domain
-from ...ops.modules import widened_module
+from ...ops.dispatch import paths
+from ...ops.dispatch.torch_state import is_eager
+from ...ops.modules import snapshot, widened_module
 from ...ops.spectral.analysis import check_basis
 from ...ops.spectral.modes import Modes
 from ..certificates.certificate import Certificate, proved
@@ -77,6 +79,7 @@ class Coupling(Invertible):
         self.register_buffer("keep", torch.as_tensor(mask.flatten(), dtype=torch.float32))
         self._takes_domain = takes_domain(operator)
         self._memo = Memo()
+        self._tried: set[tuple[bool, bool]] = set()
 
     def _meaning(self) -> dict[str, Any]:
         return {"max_log_scale": self.max_log_scale}
@@ -149,8 +152,8 @@ class Coupling(Invertible):
         return v, log if with_log else None
 
     def _run(self, given: Tensor, domain: Domain, like: Tensor) -> Tensor:
-        operator = widened_module(self.operator)
-        out = operator(given, domain) if self._takes_domain else operator(given)
+        _check_layers(self.operator)
+        out = self._call(widened_module(self.operator), given, domain)
         check_real("the output of operator", out)
         count = like.shape[1] * (1 if self.max_log_scale is None else 2)
         if out.shape != (len(like), count, *like.shape[2:]):
@@ -158,7 +161,32 @@ class Coupling(Invertible):
                 f"operator gave shape {tuple(out.shape)} for {tuple(given.shape)}, but this "
                 f"Coupling needs {(len(like), count, *like.shape[2:])}."
             )
+        if is_eager() and (state := (self.operator.training, len(given) > 1)) not in self._tried:
+            self._try(state, given.detach(), domain)
         return out.to(like.dtype)
+
+    def _call(self, operator: nn.Module, given: Tensor, domain: Domain) -> Tensor:
+        return operator(given, domain) if self._takes_domain else operator(given)
+
+    def _try(self, state: tuple[bool, bool], given: Tensor, domain: Domain) -> None:
+        """Whether the first sample gets the same output again, beside other samples."""
+        if given.numel() == 0 or holds(given[0].isfinite()) is not True:
+            return
+        with torch.no_grad(), paths.unrecorded():
+            own, other = (
+                self._call(snapshot(widened_module(self.operator), Tensor.clone), v, domain)[:1]
+                for v in (given.clone(), given[:1].expand_as(given).clone())
+            )
+        if own.shape[2:] == domain.shape:
+            own, other = (
+                domain._masked(t.expand(len(given), *t.shape[1:]))[0] for t in (own, other)
+            )
+        # Dynamic quantisation rounds by the range of the whole batch.
+        is_quantised = any("torch.ao." in type(m).__module__ for m in self.operator.modules())
+        if (own - other).abs().max() > (0.2 if is_quantised else 1e-3) * own.abs().max():
+            raise _not_invertible(f"this {type(self.operator).__name__} is or does")
+        if own.any() or other.any():  # a layer that starts at 0 hides all before it
+            self._tried.add(state)
 
     def _certify(self, domain: Domain, like: Tensor) -> Certificate:
         if self.basis is not None:
@@ -171,3 +199,24 @@ class Coupling(Invertible):
                 slope = float(network_bound(self.operator, like))
         upper = (slope + math.hypot(slope, 2)) / 2  # the norm of [[1, 0], [slope, 1]]
         return proved("bijective", 1 / upper, upper, "a triangular Jacobian", like)
+
+
+def _check_layers(operator: nn.Module) -> None:
+    for name, part in operator.named_modules():
+        kind = type(part).__name__
+        is_random = part.training and (
+            ("Dropout" in kind and getattr(part, "p", 0) > 0)
+            or isinstance(part, nn.RReLU)
+            or (isinstance(part, nn.MultiheadAttention) and part.dropout > 0)
+        )
+        if is_random or (
+            "BatchNorm" in kind and (part.training or getattr(part, "running_mean", 0) is None)
+        ):
+            raise _not_invertible(f"its {kind} {name!r} is or does in this mode")
+
+
+def _not_invertible(culprit: str) -> ValueError:
+    return ValueError(
+        f"operator must not be random or use batch statistics, but {culprit}. The inverse would "
+        "then differ from the layer. Remove dropout, use GroupNorm, or call eval() on that part."
+    )

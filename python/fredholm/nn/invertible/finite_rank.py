@@ -85,6 +85,10 @@ class BijectiveFiniteRank(Invertible):
         with full_precision(like.device):
             return self._singular_values(domain, like)
 
+    @property
+    def _condition(self) -> float:
+        return self._max_condition
+
     def _meaning(self) -> dict[str, Any]:
         return {"max_condition": self._max_condition}
 

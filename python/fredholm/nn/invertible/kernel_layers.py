@@ -1,7 +1,6 @@
 """Bijective layers u + K(u) with a kernel integral, inverted by `fh.solve`."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from ...kernels.kernel import Kernel, check_kernel
 from ...kernels.scaled import Scaled
 from ...ops import kernel_integral
 from ...solvers import ConvergenceError, logdet, solve
+from ...solvers.determinant import check_method
 from ..certificates.certificate import Certificate, proved, times
 from ..certificates.lipschitz import check_bounded, kernel_bound, steepest, volterra_bounds
 from ..certificates.networks import Unbounded
@@ -28,6 +28,7 @@ class _KernelLayer(Invertible):
     """activation(W (u + gain K(u)) + b). Without `channels` there is no W, b or activation."""
 
     _causal: bool | str
+    logdet_method = "auto"
 
     def __init__(
         self,
@@ -75,15 +76,7 @@ class _KernelLayer(Invertible):
             v, log = self.pointwise.push(v, domain, with_log)
         if log is not None and not causal:
             kernel = Scaled(self.kernel, -gain)
-            value, error = logdet(kernel, domain, u, radius=radius, return_error=True)
-            if error.any():
-                warnings.warn(
-                    "domain gives more than 4096 unknowns, so the log-determinant is a random "
-                    f"estimate, with a standard error of up to {error.max():.2g}.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-            log = log + value
+            log = log + logdet(kernel, domain, u, radius=radius, method=self.logdet_method)
         return v, log
 
     def _pull(self, v: Tensor, domain: Domain) -> Tensor:
@@ -108,7 +101,7 @@ class Contractive(_KernelLayer):
     """activation(W (u + g K(u)) + b), where a proved bound keeps Lip(g K) <= `contraction`.
 
     g is a trained gain. It starts at 1 if the kernel's bound on the given domain allows that, and
-    else as large as it may be. Beyond 4,096 unknowns, `log_jacobian` estimates and warns.
+    else as large as it may be.
 
     Args:
         kernel: radial; `Linear`; an `MLP` of Linear layers and the usual activations that is linear
@@ -118,6 +111,7 @@ class Contractive(_KernelLayer):
             The guarantees then rest on it.
         radius: as in `fh.kernel_integral`.
         activation, negative_slope, max_condition: as in `BijectiveFiniteRank`, for all but u + g K.
+        logdet_method: the `method` of `fh.logdet`, for `log_jacobian`.
 
     >>> layer = fh.nn.Contractive(fh.kernels.Linear(lambda x, y: 0.5))
     >>> layer.inverse(torch.full((1, 1, 2), 3.0), fh.Grid(2, rule="gauss")).detach()
@@ -137,8 +131,10 @@ class Contractive(_KernelLayer):
         activation: str = "identity",
         negative_slope: float = 0.5,
         max_condition: float = 10.0,
+        logdet_method: str = "auto",
     ) -> None:
         check_kernel(kernel)
+        check_method("logdet_method", logdet_method)
         if check_positive("contraction", contraction) >= 1:
             raise ValueError(f"contraction is {contraction}, but it must be below 1.")
         try:
@@ -146,11 +142,15 @@ class Contractive(_KernelLayer):
         except Unbounded as reason:
             raise _no_bound(kernel, reason) from None
         super().__init__(kernel, channels, radius, activation, negative_slope, max_condition)
-        self.contraction = float(contraction)
+        self.contraction, self.logdet_method = float(contraction), logdet_method
         self.lipschitz = None if lipschitz is None else check_positive("lipschitz", lipschitz)
 
     def _meaning(self) -> dict[str, Any]:
         return super()._meaning() | {"contraction": self.contraction, "lipschitz": self.lipschitz}
+
+    @property
+    def _condition(self) -> float:
+        return (self._max_condition or 1) * (1 + self.contraction) / (1 - self.contraction)
 
     def _bound(self, domain: Domain, like: Tensor) -> Tensor:
         if self.lipschitz is not None:

@@ -38,6 +38,10 @@ class Lifting(Invertible):
         self.weight = nn.Parameter(raw - raw.T)  # a rotation, which spreads u over all channels
         self.bias = nn.Parameter(torch.zeros(size))
 
+    @property
+    def _condition(self) -> float:
+        return self._max_condition
+
     def _meaning(self) -> dict[str, Any]:
         return {"in_channels": self.in_channels, "max_condition": self._max_condition}
 

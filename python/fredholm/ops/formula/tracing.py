@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._common import user_code
 from ..._common.nested import tensors_in
 from ..._torch_private import (
     is_forward_mode_enabled,
@@ -215,7 +216,7 @@ class Trace:
         return side
 
     def _on_one_side(self, func: Any, args: Any, kwargs: dict[str, Any], side: str) -> Any:
-        is_in_place = _is_in_place(func, kwargs)
+        is_in_place = func in IN_PLACE or user_code.is_in_place(func, kwargs)
         if is_in_place and side in self._viewed:
             raise Untraceable(f"it uses {_name(func)} in place after a view for all pairs")
         out = func(*map(_real, args), **{name: _real(t) for name, t in kwargs.items()})
@@ -334,13 +335,6 @@ def _kept(value: Any) -> Any:
             "Call the function yourself to see its values on pairs of points."
         )
     return value.value
-
-
-def _is_in_place(func: Any, kwargs: dict[str, Any]) -> bool:
-    if func in IN_PLACE or kwargs.get("inplace") or kwargs.get("out") is not None:
-        return True
-    name = getattr(func, "__name__", "")
-    return name.endswith("_") and not name.endswith("__")
 
 
 def _name(func: Any) -> str:

@@ -73,14 +73,13 @@ class Geometry(NamedTuple):
         return torch.cat(torch.broadcast_tensors(y, self.normals.to(y.dtype)), 2)
 
     def detached(self) -> "Geometry":
-        """A view that is made under `no_grad` still asks for gradients. Each transposed product of
-        an iteration would then compute those of the points.
-        """
-        sources = Side(
-            self.sources.points.detach(), self.sources.weights.detach(), *self.sources[2:]
+        """A copy without gradients, which stays as it is if the points move before backward."""
+        points, weights = self.sources[:2]
+        sources = self.sources._replace(
+            points=points.detach().clone(), weights=weights.detach().clone()
         )
         is_shared = self.queries.points is self.sources.points
-        points = sources.points if is_shared else self.queries.points.detach()
+        points = sources.points if is_shared else self.queries.points.detach().clone()
         return self._replace(queries=Side(points, *self.queries[1:]), sources=sources)
 
     def part(self, rows: slice | Tensor, columns: slice | Tensor) -> "Geometry":
@@ -92,6 +91,18 @@ class Geometry(NamedTuple):
         return self._replace(
             queries=queries, sources=sources, keys=keys, neighbors=found, normals=normals
         )
+
+    def of_samples(self, rows: slice) -> "Geometry":
+        def own(t: Any) -> Any:
+            return t if t is None or len(t) == 1 else t[rows]
+
+        chosen = self._replace(
+            queries=Side._make(map(own, self.queries)),
+            sources=Side._make(map(own, self.sources)),
+            keys=Pairs(*map(own, self.keys[:2])),
+            normals=own(self.normals),
+        )
+        return chosen.part(slice(None), slice(None))
 
 
 def _taken(t: Tensor | None, index: slice | Tensor) -> Any:

@@ -51,6 +51,19 @@ class Plan:
     def on(self, geometry: Geometry) -> "Plan":
         return type(self)(self.description, geometry, self.precision)
 
+    def reads_by_index(self, u: Tensor) -> bool:
+        """Whether the kernel closes over a value for each source, so that it needs them all, in
+        their order.
+        """
+        description = self.description
+        if description.profile or description.layer or description.softmax or u.shape[2] == 1:
+            return False
+        x, y = (t[:, -1:, None] for t in self.geometry.coordinates(u.dtype))
+        values = self.pointwise(u)[..., -1:].mT[:, None]
+        values = values[..., : values.shape[3] // (1 + description.is_on_parts)]
+        k = self.on_pairs(u.dtype)(x, y, u[..., -1:].mT[:, None], values)
+        return k.dim() >= 4 and k.shape[2] != 1
+
     def deviation(self, u: Tensor) -> Tensor:
         """About the weighted norm of each sample's error, where the queries are the sources."""
         rows = slice(None, None, max(1, u.shape[2] // _CHECKED_ROWS) | 1)
