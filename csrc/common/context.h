@@ -23,6 +23,8 @@ struct Interrupt {
 
   // Loops over pairs ask once per task, and then leave their results unfinished.
   bool operator()() const { return poll != nullptr && poll(state); }
+  // Within a task that may be long, they ask after each step with a running count.
+  [[nodiscard]] bool after(Index steps) const { return steps % 64 == 63 && (*this)(); }
 };
 
 // What a float call may round the factors of its matrix products to, in order to use tensor cores.

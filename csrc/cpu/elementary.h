@@ -37,6 +37,22 @@ struct Elementary {
     return nearest > x ? nearest - T(1) : nearest;
   }
 
+  // Exact, as in the C library, which serves where a fused multiply-add would not be.
+  static FH_INLINE V fmod(V a, V b) {
+#if defined(__FMA__) || defined(__aarch64__)
+    const V size = Quick::abs(a);
+    const V unit = Quick::abs(b);
+    const V times = floor(size / unit);  // or one too many
+    if (!any(~((times < T(Bits<T>{1} << kMantissa)) & (unit < Limits::infinity())))) {
+      V rest;
+      for (int l = 0; l < kLanes<T>; ++l) rest[l] = fused(-times[l], unit[l], size[l]);
+      return Quick::times_sign(rest < 0 ? rest + unit : rest, a);
+    }
+#endif
+    for (int l = 0; l < kLanes<T>; ++l) a[l] = static_cast<T>(::fmod(double{a[l]}, double{b[l]}));
+    return a;
+  }
+
   static FH_INLINE V exp(V x) {
     const Split s = split(x);
     return scaled(s.rest + T(1), s.whole);
@@ -67,7 +83,8 @@ struct Elementary {
   static FH_INLINE V pow(V a, V b) {
     const V size = Quick::abs(a) == 1 ? all(1) : exp(b * log(Quick::abs(a)));
     const V of_negative = round(b * T(0.5)) * T(2) == b ? size : -size;
-    const V whole_or_not = round(b) == b ? of_negative : all(Limits::quiet_NaN());
+    const V whole_or_not =
+        round(b) == b ? of_negative : (a < Limits::lowest() ? size : all(Limits::quiet_NaN()));
     return b == 0 ? all(1) : (a < 0 ? whole_or_not : size);
   }
 
@@ -124,6 +141,11 @@ struct Elementary {
  private:
   // Adding this rounds a small number to a whole one, which is left in the lowest bits.
   static constexpr T kRound = T(1.5) * T(Bits<T>{1} << kMantissa);
+
+  static FH_INLINE T fused(T a, T b, T c) {
+    if constexpr (kIsFloat) return __builtin_fmaf(a, b, c);
+    if constexpr (!kIsFloat) return __builtin_fma(a, b, c);
+  }
 
   static constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
 

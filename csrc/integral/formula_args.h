@@ -29,6 +29,7 @@ enum class Opcode : std::uint8_t {
   kAbs,
   kMax,
   kMin,
+  kFmod,
   kFloor,
   kRound,
   kSqrt,

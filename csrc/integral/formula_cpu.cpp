@@ -169,6 +169,7 @@ void over_tiles(const Formula& args, Context& context) {
           tile.count = smaller(args.code.rows, sources.end - j);
           interpret<T>(args, tile, args.code.prologue, args.code.count, tile.count);
           sums.tile_done(worker, ++added);
+          if (context.interrupted.after(added)) return;
         }
       }
       sums.tile_done(worker, 0);
@@ -286,6 +287,7 @@ void over_edges(const Formula& args, Context& context) {
           owners[worker][e] = i;
         }
         interpret<T>(args, edges, args.code.prologue, args.code.count, ceil_div(edges.count, kRow));
+        if (context.interrupted.after(edge / most)) return;
       }
       T* out = args.out.data.as<T>() + row * args.out.width;
       for (Index k = 0; k < count * args.out.width; ++k) out[k] = static_cast<T>(sums[worker][k]);

@@ -62,6 +62,7 @@ struct Registers {
       case Opcode::kEq: return map<2>(step, rows, [=](V a, V b) { return a == b ? one : V{}; });
       case Opcode::kNe: return map<2>(step, rows, [=](V a, V b) { return a != b ? one : V{}; });
       case Opcode::kPow: return map<2, 1>(step, rows, [](V a, V b) { return E::pow(a, b); });
+      case Opcode::kFmod: return map<2, 1>(step, rows, [](V a, V b) { return E::fmod(a, b); });
       case Opcode::kAtan2: return map<2, 1>(step, rows, [](V a, V b) { return E::atan2(a, b); });
       case Opcode::kNeg: return map<1>(step, rows, [](V a) { return -a; });
       case Opcode::kAbs: return map<1>(step, rows, [](V a) { return Math<T>::abs(a); });

@@ -191,14 +191,18 @@ struct Backward {
           PairTile<T> tile;
           tile.sample = sample;
           Index added = 0;
+          bool is_over = false;
           const auto full = [&] {
+            if (is_over) return;
             add(s, tile);
             weights.tile_done(worker, ++added);
+            is_over = context.interrupted.after(added);
           };
           for (Index first = start + worker * turn; first < smaller(start + round, m);
                first += workers * turn) {
             if (context.interrupted()) break;
-            for (Index i = first; i < smaller(first + turn, m); ++i) tile.add_query(pairs, i, full);
+            for (Index i = first; i < smaller(first + turn, m) && !is_over; ++i)
+              tile.add_query(pairs, i, full);
           }
           tile.finish(full);
           s.query.flush();

@@ -74,12 +74,18 @@ void forward(const Network& net, Context& context) {
                      {sums[worker], net.groups, net.features()}};
     const Pairs pairs = net.pairs;
     PairTile<T> tile;
-    const auto add = [&] { state.add(tile); };
+    Index added = 0;
+    bool is_over = false;
+    const auto add = [&] {
+      is_over = is_over || context.interrupted.after(++added);
+      if (!is_over) state.add(tile);
+    };
     for (Index task = worker; task < tasks && !context.interrupted(); task += workers) {
       if (task / per_sample != tile.sample) tile.finish(add);
       tile.sample = task / per_sample;
       const Index first = task % per_sample * turn;
-      for (Index i = first; i < smaller(first + turn, m); ++i) tile.add_query(pairs, i, add);
+      for (Index i = first; i < smaller(first + turn, m) && !is_over; ++i)
+        tile.add_query(pairs, i, add);
     }
     tile.finish(add);
     state.sum.flush();

@@ -170,6 +170,7 @@ void radial(const Radial& args, Context& context) {
         args.grad ? pair.add_moments(recent, tiles[worker])
                   : pair.add_products(recent, tiles[worker]);
         sums.tile_done(worker, ++added);
+        if (context.interrupted.after(added)) return;
       }
       sums.tile_done(worker, 0);
       for (Index r = 0; r < results; ++r) {

@@ -365,7 +365,8 @@ void block(const SliceBlock& args, Context& context) {
       tile.sample = from / per_sample;
       to = smaller(end, (tile.sample + 1) * per_sample);
       by_head.start(worker);
-      for (tile.index = from; tile.index < to; ++tile.index) {
+      for (tile.index = from; tile.index < to && !context.interrupted.after(tile.index);
+           ++tile.index) {
         tile.first = tile.index % per_sample * kPlane<T>;
         tile.count = smaller(kPlane<T>, args.points - tile.first);
         tile.run();

@@ -125,7 +125,8 @@ void slices(const Slices& args, Context& context) {
       Tile<T> tile{args, memory[worker], job / parts};
       T* recent = sums.start(worker);
       const Index last = tiles * (job % parts + 1) / parts;
-      for (Index index = tiles * (job % parts) / parts; index < last; ++index) {
+      for (Index index = tiles * (job % parts) / parts;
+           index < last && !context.interrupted.after(index); ++index) {
         tile.first = index * kPoints;
         tile.count = smaller(kPoints, args.points - tile.first);
         tile.run(recent, recent + of_tokens.size());

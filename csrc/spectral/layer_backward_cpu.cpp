@@ -88,7 +88,7 @@ struct Backward {
       // A row that the previous worker began is summed apart and added at the end.
       const Index shared_end = round_up(begin, tiles.pieces);
       shared_offsets[worker] = begin < shared_end ? tiles.term_offset(tiles[begin], 0) : -1;
-      for (Index index = begin; index < end; ++index) {
+      for (Index index = begin; index < end && !context.interrupted.after(index); ++index) {
         const LayerTile tile = tiles[index];
         const LayerTile next = tiles[smaller(index + 1, end - 1)];
         tiles.pack(u, layer.u.as<T>(), tile, layer.in_channels);

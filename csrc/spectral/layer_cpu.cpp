@@ -23,7 +23,7 @@ void forward_with(const Layer& layer, const Tail& tail, Context& context) {
     T* u = inputs[worker];
     T* z = sums[worker];
     T* out = layer.out.as<T>();
-    for (Index index = begin; index < end; ++index) {
+    for (Index index = begin; index < end && !context.interrupted.after(index); ++index) {
       const LayerTile tile = tiles[index];
       tiles.pack(u, layer.u.as<T>(), tile, layer.in_channels);
       tiles.preactivate(z, u, tile, tiles[smaller(index + 1, end - 1)]);

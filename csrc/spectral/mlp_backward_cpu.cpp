@@ -51,7 +51,7 @@ void backward(const MlpBackward& args, Context& context) {
     T* totals = sums.start(worker);
     for (Index j = 0; j < kPoints; ++j) u[m.in_channels * kPoints + j] = 1;
     const Index stride = m.points;
-    for (Index tile = begin; tile < end; ++tile) {
+    for (Index tile = begin; tile < end && !context.interrupted.after(tile); ++tile) {
       const Index start = tile % per_sample * kPoints;
       const Index count = smaller(kPoints, stride - start);
       const Index in_at = tile / per_sample * m.in_channels * stride + start;

@@ -29,7 +29,7 @@ void forward(const Mlp& m, Context& context) {
     const T* bias1 = m.bias1.as<T>();
     const T* bias2 = m.bias2.as<T>();
     const Index stride = m.points;
-    for (Index tile = begin; tile < end; ++tile) {
+    for (Index tile = begin; tile < end && !context.interrupted.after(tile); ++tile) {
       const Index first = tile % per_sample * kPoints;
       const Index count = smaller(kPoints, stride - first);
       const T* in = m.u.as<T>() + tile / per_sample * m.in_channels * stride + first;

@@ -192,7 +192,7 @@ void transform(const Transform& t, Context& context) {
   };
   if (by_planes) {
     parallel_for(context, workers, t.planes, [&](int worker, Index begin, Index end) {
-      for (Index first = begin; first < end; first += group) {
+      for (Index first = begin; first < end && !context.interrupted(); first += group) {
         const Index planes = smaller(group, end - first);
         through_axes(first, buffers[worker], [&](const Step& step, bool cold, const T* in, T* out) {
           run_tiles(step, t.expand, planes, in, out, 0, count_tiles(step, planes), cold,

@@ -180,6 +180,7 @@ void block_sum(const BlockSum& args, Context& context) {
           tile.add_to_sums();
           tile.sources = 0;
           sums.tile_done(worker, ++added);
+          if (context.interrupted.after(added)) return;
         }
       }
       sums.tile_done(worker, 0);

@@ -6,8 +6,10 @@ stay right. The hooks that torch documents for subclasses of `nn.Module`, such a
 """
 
 import functools
+import itertools
 import pkgutil
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -119,6 +121,13 @@ def is_in_dual_level() -> bool:
 keeps_graph = _find("torch._C._autograd._get_current_graph_task_keep_graph") or (lambda: True)
 
 _HAS_VERSIONS = _has_all("Tensor()", ["_version"])
+
+
+def is_called_by_inductor() -> bool:
+    """Whether one of the nearest callers is code that it has generated."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 12)
+    names = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+    return any(name.startswith("torch._inductor.runtime") for name in names)
 
 
 def version(t: Tensor) -> int:

@@ -327,3 +327,18 @@ def test_compiled(fullgraph):
     domains = [random_points(n, 2, dtype=torch.float32) for n in (40, 9)]
     compiled = torch.compile(loss, fullgraph=fullgraph, backend="aot_eager")
     assert_close(*[torch.autograd.grad(f(u, *domains), u)[0] for f in (compiled, loss)])
+
+
+@pytest.mark.parametrize("rule", ["clenshaw_curtis", "gauss"])
+@pytest.mark.parametrize("count", [600, 3001])
+def test_derivatives_on_a_long_polynomial_axis(rule, count):
+    grid = fh.Grid(count, rule=rule, bounds=(1, 3))
+    x = grid.points.T[None]
+    found = fh.gradient((30 * x).sin() + x, grid)[:, :, 0]
+    assert (found - 30 * (30 * x).cos() - 1).abs().max() < 1e-6
+
+
+def test_a_fit_in_too_many_dimensions_is_refused():
+    mesh = fh.Points(torch.rand(200, 40, dtype=torch.float64), torch.ones(200))
+    with pytest.raises(ValueError, match="2048 for a point"):
+        fh.laplacian(torch.ones(1, 1, 200), mesh)

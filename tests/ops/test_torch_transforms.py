@@ -425,3 +425,11 @@ def test_tables_first_built_in_inference_mode_still_train():
     size = fh.norm(model(u, grid), grid)
     size.backward()
     assert torch.equal(size, expected) and u.grad.abs().sum() > 0
+
+
+@pytest.mark.slow
+def test_a_dual_tensor_that_enters_compiled_code_is_refused():
+    layer = fh.nn.OperatorLayer(fh.nn.FiniteRank(2, 2, fh.bases.Fourier(4))).requires_grad_(False)
+    u, dual = torch.randn(1, 2, 16), torch.autograd.forward_ad
+    with dual.dual_level(), pytest.raises(RuntimeError, match="dual tensor was passed into"):
+        torch.compile(lambda v: 2 * layer(v) + v)(dual.make_dual(u, u))

@@ -84,11 +84,17 @@ grid = fh.Grid(8, rule="left")
 def integral(kernel, n):
     return fh.kernel_integral(kernel, torch.ones(1, 1, n), fh.Grid(n, rule="left"))
 x, before = torch.randn(10_000, 5000), integral(fh.kernels.Cauchy(1.0), 8)
+def cloud(*shape):
+    return fh.Points(torch.rand(shape), torch.ones(shape[0]))
+waves = fh.kernels.Linear(lambda x, y: sum(torch.sin(i * (x - y)) for i in range(200)))
 for call in (  # each would take many seconds
     lambda: integral(fh.kernels.Cauchy(1.0), 1_000_000),
     lambda: integral(fh.kernels.MLP(net, ("x", "y")), 20_000),
     lambda: fh.distances(x, x, None, norm=1),
     lambda: fh.distances(x, x, None, norm=3),
+    lambda: fh.find_neighbors(cloud(200_000, 8), 0.35),
+    lambda: fh.kernel_integral(waves, x.view(1, 1, -1)[..., :10**7], cloud(10**7, 1), query=grid),
+    lambda: fh.laplacian(torch.ones(1, 1, 300_000), cloud(300_000, 3)),
 ):
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()
@@ -103,7 +109,7 @@ assert integral(fh.kernels.Cauchy(1.0), 8).equal(before)
 def test_ctrl_c_ends_a_long_call():
     result = python("import signal; signal.signal(2, signal.default_int_handler)" + INTERRUPT)
     seconds = [float(line) for line in result.stdout.split()]
-    assert result.returncode == 0 and len(seconds) == 4 and max(seconds) < 5, result
+    assert result.returncode == 0 and len(seconds) == 7 and max(seconds) < 5, result
 
 
 LEAK = """

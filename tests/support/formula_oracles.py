@@ -1,8 +1,36 @@
 """A user's function through `kernel_integral`, against the same on every pair in memory."""
 
+import inspect
+
+import pytest
 import torch
+from torch.nn import functional
 
 import fredholm as fh
+from fredholm.ops.formula import scalars
+
+OWN_TESTS = ("where", "masked_fill", "full_like", "heaviside", "floor_divide")
+
+
+def listed(*tables):
+    """Each name, with torch's function and its number of tensors."""
+    for names, rule in (item for table in tables for item in table.items()):
+        for name in names.split():
+            owners = (torch, functional, torch.special)
+            function = next((getattr(o, name) for o in owners if hasattr(o, name)), None)
+            if function is None or name in OWN_TESTS or "bessel" in name or name.startswith("_"):
+                continue
+            given = inspect.signature(rule).parameters.values()
+            count = sum(p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in given)
+            count = count or (
+                2
+                if "mum" in name
+                or name == "fmod"
+                or name[-1] == "2"
+                or rule in scalars.TESTS.values()
+                else 1
+            )
+            yield pytest.param(name, function, 3 if name in ("clamp", "clip") else count, id=name)
 
 
 def dense_sum(function, x, y, weights, u, *parameters, kept=None):

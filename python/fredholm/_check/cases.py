@@ -64,7 +64,7 @@ def small() -> Iterator[Case]:
     for kernel, (radius, causal) in itertools.product(
         _kernels(), ((None, False), (None, True), (0.3, False))
     ):
-        form = f" to a {kernel.output}" if isinstance(kernel, kernels.MLP) else ""
+        form = f" to a {kernel.output}" if hasattr(kernel, "output") else ""
         name = f"{type(kernel).__name__}{form} with radius={radius}, causal={causal}"
         yield Case(name, nn.KernelIntegral(kernel, radius=radius, causal=causal), few)
     for copies, radius in itertools.product((1, 7), (None, 0.4)):

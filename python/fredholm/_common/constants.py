@@ -6,8 +6,10 @@ that was used during the capture of a CUDA graph stays for good, because the gra
 On a card, a table is complete before it is kept, so that any stream may read it.
 """
 
+import ctypes
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -71,12 +73,21 @@ def isolated(function: Callable[..., Result], *args: Any, device: torch.device =
     """
     stream = torch.cuda.current_stream(device) if _can_wait(device) else None
 
+    names: list[int] = []
+
     def work() -> Result:
+        names.append(threading.get_ident())
         with nullcontext() if stream is None else torch.cuda.stream(stream):
             return function(*args)
 
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+        task = thread.submit(work)
+        try:
+            return task.result()
+        finally:
+            if names and not task.done():  # Ctrl-C reaches only the main thread
+                stop = ctypes.py_object(KeyboardInterrupt)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(names[0]), stop)
 
 
 def built(build: Callable[..., Result], *args: Any, device: torch.device) -> Result:

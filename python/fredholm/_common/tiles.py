@@ -1,5 +1,6 @@
 """Work on many points in pieces, so that memory stays linear in the points."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .._torch_private import is_in_dual_level, is_in_torch_func
 from .checks import is_exporting_to_onnx
 
 Result = TypeVar("Result")
@@ -35,6 +37,28 @@ def map_tiles(
             yield checkpoint(function, piece, use_reentrant=False)
         else:
             yield function(piece)
+
+
+def cat_tiles(
+    function: Callable[[slice], Tensor], count: int, entries_each: int, dim: int, least: int = 1
+) -> Tensor:
+    """Joins the results of `map_tiles`. Kept one by one, they would pin the freed temporaries
+    between them, and the process would grow with the square of the points.
+    """
+    parts = map_tiles(function, count, entries_each, least)
+    first = next(parts)
+    is_plain = not (torch.compiler.is_compiling() or torch.jit.is_tracing() or first.requires_grad)
+    if (
+        not is_plain
+        or (size := first.shape[dim]) == count
+        or is_in_torch_func()
+        or is_in_dual_level()
+    ):
+        return torch.cat([first, *parts], dim)
+    out = first.new_empty(*first.shape[:dim], count, *first.shape[dim:][1:])
+    for target, part in zip(out.split(size, dim), itertools.chain([first], parts), strict=True):
+        target.copy_(part)
+    return out
 
 
 def exact_distances(a: Tensor, b: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from .axes.node_count import quadrature_nodes
 from .batches import collate
 from .domain import Domain, integrate
 from .grid import Grid
-from .meshes.cells import cells_of_tensors
+from .meshes.cells import cells_of_bytes
 from .points import Points
 from .rounding import Rounding
 from .sharded import Sharded
@@ -15,7 +15,7 @@ from .stored import StoredFunctions
 
 # So that `torch.load` takes them by default. They hold tensors and plain data alone.
 torch.serialization.add_safe_globals(
-    [Grid, Points, Sphere, Rounding, StoredFunctions, cells_of_tensors]
+    [Grid, Points, Sphere, Rounding, StoredFunctions, cells_of_bytes]
 )
 
 __all__ = [

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._common.checks import Bounds, check_real, widened
-from .rounding import Rounding
+from .rounding import Rounding, nan_if_merged
 
 ORDINARY_VOLUME = 1e12  # between it and its inverse, float32 has room for the weights
 
@@ -97,7 +97,10 @@ class Domain:
 
     def _coordinates_for_users(self, like: Tensor) -> Tensor:
         """`_coordinates`, but in float64 if rounding would lose their spacing."""
-        is_kept = like.is_mps or not self._rounding().loses_in_place
+        rounding = self._rounding()
+        if rounding.is_guess and like.dtype != torch.float64:
+            return nan_if_merged(self._own_points(like.device)).float()
+        is_kept = like.is_mps or not rounding.loses_in_place
         return self._coordinates(like if is_kept else like.new_empty(0, dtype=torch.float64))
 
     def _measure(self, like: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from .._common.checks import (
     widened,
     working_dtype,
 )
-from .._torch_private import register_pytree
+from .._torch_private import may_break_graph, register_pytree
 from .domain import Domain, Gather, Sums, box_from_key, box_key
 from .fitting.first_format import linear_fit
 from .fitting.stencils import differentiated, interpolated
@@ -97,7 +97,8 @@ class Points(Domain):
             normals = real_tensor("normals", normals, beside=points)
             self.normals = checked_normals(normals, widened(points), weights)
         self._fill(widened(points), weights, box)
-        self._rounding()  # now, since a compiled function cannot read the points
+        if not torch.compiler.is_compiling():
+            self._rounding()  # now, since a compiled function cannot read the points
 
     @classmethod
     def from_samples(
@@ -290,11 +291,15 @@ class Points(Domain):
     def _rounding(self) -> Rounding:
         if self._decided is not None:
             return self._decided
-        if self.points.dtype != torch.float64 or torch.compiler.is_compiling():
+        if self.points.dtype != torch.float64:
             return Rounding()
+        if torch.compiler.is_dynamo_compiling() and may_break_graph():
+            return torch.compiler.disable(self._rounding)()
+        if torch.compiler.is_compiling():
+            return Rounding(is_guess=True)
         decided = points_rounding(self._finite_points().detach())
         object.__setattr__(self, "_decided", decided)
-        return decided or Rounding()
+        return decided or Rounding(is_guess=True)
 
     def _measure(self, like: Tensor) -> Tensor:
         return torch.atleast_2d(self.weights)[:, None].to(working_dtype(like.dtype))

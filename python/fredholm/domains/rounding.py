@@ -24,6 +24,7 @@ class Rounding(NamedTuple):
 
     loses_in_place: bool = False
     loses_when_centred: bool = False
+    is_guess: bool = False  # where the points cannot be read
 
 
 def grid_rounding(shape: Sequence[int], bounds: Bounds) -> Rounding:
@@ -53,6 +54,16 @@ def points_rounding(points: Tensor) -> Rounding | None:
     if (are_both_kept := holds(is_kept)) is None:
         return None
     return Rounding() if are_both_kept else Rounding(*(~is_kept).tolist())
+
+
+def nan_if_merged(points: Tensor) -> Tensor:
+    """For (meshes, n, d) that a guess will round: NaN if they lie far off for their spread."""
+    if points.shape[1] == 0:
+        return points
+    low, high = points.detach().amin(1, keepdim=True), points.detach().amax(1, keepdim=True)
+    spread, size = (high - low).amax(2, keepdim=True), high.abs().amax(2, keepdim=True)
+    is_merged = (spread > 0) & (_EPSILON * size > _MOST_ERROR * spread)
+    return points + torch.where(is_merged, torch.nan, 0)
 
 
 def middle(points: Tensor) -> Tensor:

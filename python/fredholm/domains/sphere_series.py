@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._common.tiles import map_tiles
+from .._common.tiles import cat_tiles, map_tiles
 from .axes.stencils import periodic_weights
 from .domain import Sums
 from .fitting.meshes import is_fixed
@@ -64,7 +64,7 @@ class Series(NamedTuple):
             return (circles * down[:, None].to(u.dtype)).sum(2)
 
         entries = len(u) * (rows.shape[1] + u.shape[3])
-        return torch.cat(list(map_tiles(some, points.shape[1], entries)), 2).to(given)
+        return cat_tiles(some, points.shape[1], entries, 2).to(given)
 
     def derivatives(self, u: Tensor, sums: Sums, colatitudes: Tensor, longitudes: Tensor) -> Tensor:
         """Of a tangent tensor's components, as (batch, channels, sums, latitudes, longitudes).

@@ -76,6 +76,11 @@ class Description(NamedTuple):
         return "u_x" in self.kernel._inputs
 
     @property
+    def is_users(self) -> bool:
+        """Whether its function may be any code."""
+        return self.profile is None and self.layer is None and self.softmax is None
+
+    @property
     def is_singular(self) -> bool:
         return self.exponent is not None
 

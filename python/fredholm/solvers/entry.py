@@ -129,11 +129,11 @@ def _solve(
         residual, solved, steps = progress.residual, progress.solved, progress.steps
 
     problem = Problem.kept(kernel, domain, options.reach, tol, known.view(f.shape), u.view(f.shape))
-    value = u.clone()
+    value = u
     if failure is not None:  # u holds stand-ins
         missing = per_sample(np.where(np.isnan(residual), np.nan, 0), u)
         value = progress.value + missing + (u - u.detach())
-    value = value.to(f.dtype).reshape(f.shape)
+    value = value.reshape(f.shape).to(f.dtype, copy=True)  # no view, which FSDP2 could lose
     solution = Solution(
         joined_parts(value) if is_complex else value,
         torch.tensor(residual, dtype=widened_dtype(f.dtype), device=f.device),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..ops.dispatch.torch_state import pushed_forward
 from ..ops.integral.dense import pointwise_slopes, row_shape
+from ..ops.integral.inspection import findings
 from ..ops.integral.plans.base import ForwardMode, Plan
 from ..ops.integral.select import select_repeated
 
@@ -112,6 +113,11 @@ class IntegralOperator(Operator):
         if not description.is_number_of_gap:
             row = plan.restricted(slice(-1, None), slice(None))
             _check_channels(row(like, like[..., -1:]), like)
+        if findings(description.kernel).is_random:
+            raise ValueError(
+                f"kernel is this {type(description.kernel).__name__}, which is random, so it "
+                "defines no one equation. Turn dropout off, with eval() on that part."
+            )
         self._shape = row_shape(plan, like) if description.is_linear_after_g else None
         self.plan = select_repeated(plan, like, row=self._shape if stores else None, error=error)
         super().__init__(self.plan, is_linear=description.is_linear, plan=self.plan)

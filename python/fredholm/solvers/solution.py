@@ -143,7 +143,7 @@ class Solution:
                     progress, progress.value, image, None, problem.throw, problem.tol
                 )
                 valid = per_sample(progress.solved, out)
-        out = out.where(valid, torch.nan).to(like.dtype).contiguous().view(f.shape)
+        out = out.where(valid, torch.nan).contiguous().view(f.shape).to(like.dtype, copy=True)
         return joined_parts(out) if problem.is_complex else out
 
     def _solve_at(self, query: Domain, known: Tensor, neighbors: Neighbors | None) -> Progress:

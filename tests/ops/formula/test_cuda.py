@@ -29,6 +29,7 @@ from fredholm.ops.dispatch import trial
 from fredholm.ops.formula import cuda, cuda_source
 from fredholm.ops.formula.cuda_layout import length_class
 from fredholm.ops.formula.graph import ONE, OPERATIONS, ZERO, apply, exactly, select, total
+from fredholm.ops.formula.lowering import COMPOSITE
 from fredholm.ops.formula.op import formula
 from fredholm.ops.formula.program import parsed, source_gradient, tangent
 from fredholm.ops.formula.rounding import exact_nodes
@@ -89,7 +90,7 @@ def kernel_of(text, length, dtype=torch.float32):
 
 
 def test_every_operation_has_an_expression():
-    assert cuda_source.EXPRESSIONS.keys() == OPERATIONS.keys()
+    assert cuda_source.EXPRESSIONS.keys() == OPERATIONS.keys() - COMPOSITE.keys()
 
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 6.0, 3.0, 1e-40, 1e-20, -100.0, 3e38]

@@ -1,6 +1,5 @@
 """Each traced function has torch's values and derivatives, alone and in random formulas."""
 
-import inspect
 import math
 import random
 
@@ -9,30 +8,13 @@ import torch
 from torch.nn import functional
 
 import fredholm as fh
-from formula_oracles import assert_fused, fused_sum, inputs
+from formula_oracles import assert_fused, fused_sum, inputs, listed
 from fredholm.ops.formula import scalars
 
 MATRIX = (3, 3)
 TABLES = (scalars.ARITHMETIC, scalars.PIECEWISE, scalars.ELEMENTARY, scalars.TESTS)
 POSITIVE = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "acosh", "arccosh", "pow", "polar")
 WITHIN_ONE = ("asin", "arcsin", "acos", "arccos", "atanh", "arctanh")
-OWN_TESTS = ("where", "masked_fill", "full_like", "heaviside", "floor_divide")
-
-
-def listed(*tables):
-    """Each name, with torch's function and its number of tensors."""
-    for names, rule in (item for table in tables for item in table.items()):
-        for name in names.split():
-            owners = (torch, functional, torch.special)
-            function = next((getattr(o, name) for o in owners if hasattr(o, name)), None)
-            if function is None or name in OWN_TESTS or name.startswith("_"):
-                continue
-            given = inspect.signature(rule).parameters.values()
-            count = sum(p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in given)
-            count = count or (
-                2 if "mum" in name or name[-1] == "2" or rule in scalars.TESTS.values() else 1
-            )
-            yield pytest.param(name, function, 3 if name in ("clamp", "clip") else count, id=name)
 
 
 @pytest.mark.parametrize(("name", "function", "count"), [*listed(*TABLES)])

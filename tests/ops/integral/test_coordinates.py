@@ -193,3 +193,14 @@ def test_a_tiny_lengthscale_leaves_each_point_alone(name, length, device):
 def test_tiny_cells_keep_their_weights():
     line = fh.Points.from_mesh(torch.tensor([[0.0, 0.0], [3e-30, 4e-30]]), torch.tensor([[0, 1]]))
     assert math.isclose(line.weights.sum(), 5e-30, rel_tol=1e-6)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_far_points_that_are_built_in_compiled_code_are_never_rounded(fullgraph):
+    kernel, u = fh.kernels.Linear(bump), torch.randn(1, 1, 64)
+    compiled = torch.compile(
+        lambda x: fh.kernel_integral(kernel, u, mesh(x)), backend="eager", fullgraph=fullgraph
+    )
+    far, near = compiled(LINE + 1.7e9), compiled(LINE)
+    assert_close(near, fh.kernel_integral(kernel, u, mesh(LINE)))
+    assert far.isnan().all() if fullgraph else torch.allclose(far, near, atol=1e-5)

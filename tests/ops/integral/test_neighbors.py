@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fredholm as fh
+from fredholm.ops.integral.search.cell_list import CellList
 from oracles import assert_close
 
 
@@ -79,3 +80,16 @@ def test_a_point_that_is_not_finite_is_refused(side, value, path, where):
     sides[side].points[4, 1] = value
     with pytest.raises(ValueError, match=f"the {side} has a point that"), fh.force_path(path):
         fh.find_neighbors(radius=0.3, **sides)
+
+
+def test_a_search_just_past_the_limit_counts_only_a_sample(where, monkeypatch):
+    asked, counts = [], CellList.counts
+
+    def counted(self, radius):
+        asked.append(int((found := counts(self, radius)).sum()))
+        return found
+
+    monkeypatch.setattr(CellList, "counts", counted)
+    with pytest.raises(ValueError, match=r"about 4\.9e\+09 pairs"):
+        fh.find_neighbors(fh.Points(torch.rand(70_000, 2), torch.ones(70_000)).to(where), 2.0)
+    assert asked[-1] == 0

@@ -1,5 +1,6 @@
 """The parts of a fast sum, each against its twin or its definition."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -7,9 +8,13 @@ from hypothesis import strategies as st
 
 import fredholm as fh
 from fredholm.kernels.profiles import PROFILES
+from fredholm.ops.formula.cuda_source import OPERAND_COUNTS
+from fredholm.ops.formula.graph import ONE, OPERATIONS, exactly, in_order
+from fredholm.ops.formula.lowering import COMPOSITE
 from fredholm.ops.integral.blocks import MOST_QUERIES, Blocks
 from fredholm.ops.summation import direct, passes, polynomials
-from fredholm.ops.summation.gap_kernel import kernel_of, reflected, values_at
+from fredholm.ops.summation.gap_kernel import gap, kernel_of, reflected, values_at
+from fredholm.ops.summation.roughness import _Cells
 from fredholm.ops.summation.tree import DEEPEST, cube_around, tree_of
 from oracles import assert_close
 from summation_cases import F64, KERNELS, SETS, exact, fast, mesh_of, points_of, relative
@@ -147,3 +152,17 @@ def test_reflection(recipe):
 def test_a_damaged_recipe_is_refused(recipe):
     with pytest.raises(ValueError, match="kernel"):
         kernel_of(recipe, 2, 1, F64)
+
+
+@pytest.mark.parametrize("op", sorted(OPERATIONS))
+def test_the_range_of_each_operation_holds_its_values(op):
+    a, b = gap(0) * 3 + gap(1), gap(1) * gap(0) - 0.3
+    count = (OPERAND_COUNTS | COMPOSITE)[op]
+    node = exactly(op, [a, ONE] if "bessel" in op else [a, b, -a][:count])
+    corners, side = 4 * torch.rand(200, 2, dtype=torch.float64) - 2, 0.2
+    with np.errstate(all="ignore"):
+        found = _Cells(in_order([node]), (), corners.numpy(), side)._ranges()[node]
+    gaps = corners + side * torch.rand(30, 200, 2)
+    values = values_at([node], gaps.unbind(2), ())[0].numpy()
+    slack = 1e-9 * (1 + np.abs(values))
+    assert not ((values < found.low - slack) | (values > found.high + slack)).any()

@@ -81,7 +81,7 @@ def test_large_sums_choose_their_plan(kernel, plan):
 
 
 def untraced(x, y):
-    return torch.special.bessel_j0((x - y).norm(dim=-1))
+    return torch.special.i0((x - y).norm(dim=-1))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def untraced(x, y):
         (Linear(lambda x, y: (x * y).sum(-1)), {}, "no function of x - y"),
         (Linear(lambda x, y: x[..., 0] * (x - y).norm(dim=-1)), {}, "no function of x - y"),
         (Linear(lambda x, y: 1), {}, "no function of x - y"),
-        (Linear(untraced), {}, "bessel_j0"),
+        (Linear(untraced), {}, "i0"),
         (Linear(lambda x, y: 1 / (x - y).norm(dim=-1)), {}, "not finite"),
         (Linear(lambda x, y: (2 * x - y).norm(dim=-1)), {"skip_self": True}, "as they are"),
     ],
@@ -142,14 +142,21 @@ def test_a_kernel_that_polynomials_miss_is_still_right(k):
     assert relative(fast(Linear(k), u, mesh, 1e-3)[0], exact(Linear(k), u, mesh)) <= 1e-3
 
 
-def test_a_cancelling_sum_keeps_its_absolute_error():
-    """The two halves have the same points to within 1e-9, with opposite values."""
+@pytest.mark.parametrize("shift", [1e-3, 1e-6])
+def test_a_cancelling_sum_keeps_its_relative_error(shift):
+    """The two halves have nearly the same points, with opposite values."""
     half, values = mesh_of("cube", 1000, 2), torch.randn(1, 1, 1000, dtype=F64)
-    mesh = fh.Points(torch.cat([half.points, half.points + 1e-9]), half.weights.repeat(2))
+    mesh = fh.Points(torch.cat([half.points, half.points + shift]), half.weights.repeat(2))
     u, kernel = torch.cat([values, -values], 2), Cauchy(0.1)
     out, plans = fast(kernel, u, mesh, 1e-4)
-    uncancelled = exact(kernel, torch.randn_like(u), mesh).norm()
-    assert plans != ["exact"] and (out - exact(kernel, u, mesh)).norm() <= 1e-4 * uncancelled
+    assert plans != ["exact"] and relative(out, exact(kernel, u, mesh)) <= 1e-4
+
+
+def test_a_smooth_kernel_on_a_wave_keeps_its_relative_error():
+    grid = fh.Grid(3000, rule="midpoint")
+    x = grid.points.T[None]
+    u, kernel = (40 * x).sin() * (math.pi * x).sin() ** 6, Gaussian(0.2)
+    assert relative(fast(kernel, u, grid, 1e-3)[0], exact(kernel, u, grid)) <= 1e-3
 
 
 def test_channels_of_any_size_each_meet_the_tolerance():
@@ -206,3 +213,52 @@ def test_a_bad_tolerance_is_named(tol, error):
         fh.kernel_integral(Gaussian(1.0), torch.ones(1, 1, 3), fh.Grid(3, rule="left"), tol=tol)
     with pytest.raises(error, match="tol"):
         fh.nn.KernelIntegral(Gaussian(1.0), tol=tol)
+
+
+def wrapped(gap):
+    return gap - gap.round()
+
+
+def bell(t, width):
+    return torch.exp(-(t / width).square().sum(-1))
+
+
+HIDDEN = {
+    "seam": lambda gap: bell(wrapped(gap), 2e-3),
+    "remainder": lambda gap: bell((gap + 0.5) % 1 - 0.5, 2e-3),
+    "sine": lambda gap: bell((math.pi * gap).sin(), 5e-3),
+    "nearer way": lambda gap: bell(torch.minimum(gap.abs(), 1 - gap.abs()), 2e-3),
+    "delay": lambda gap: bell(gap, 0.3) + 3 * bell(gap - 0.83, 1e-2),
+    "ring": lambda gap: bell(gap, 0.5) + bell(gap.norm(dim=-1, keepdim=True) - 0.9, 1e-3),
+    "band": lambda gap: bell(gap, 0.5) + ((gap.norm(dim=-1) - 0.95).abs() < 2e-3),
+    "tent": lambda gap: bell(gap, 0.5) + (1 - 300 * (gap[..., 0] - 0.96).abs()).relu(),
+    "resonance": lambda gap: 1 / (1 + (1e3 * (gap - 0.9)).square().sum(-1)) ** 4 + bell(gap, 2e-3),
+}
+
+
+@pytest.mark.parametrize("dimension", [1, 2])
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_narrow_feature_is_found_without_the_probes(name, dimension, monkeypatch):
+    monkeypatch.setattr(fast_module.accuracy.Check, "error", lambda *args, **options: 0)
+    mesh, kernel = mesh_of("cube", 3000, dimension), Linear(lambda x, y: HIDDEN[name](x - y))
+    u = torch.rand(1, 1, 3000, dtype=F64)
+    found, expected = fast(kernel, u, mesh, 1e-4)[0], fh.kernel_integral(kernel, u, mesh)
+    assert ((found - expected).abs() <= 1e-3 * expected.square().mean().sqrt()).all()
+    assert relative(found, expected) <= 1e-4
+
+
+def test_a_wide_periodic_kernel_stays_fast():
+    mesh, kernel = mesh_of("cube", 3000, 1), Linear(lambda x, y: bell(wrapped(x - y), 0.08))
+    u = torch.randn(1, 1, 3000, dtype=F64)
+    out, plans = fast(kernel, u, mesh, 1e-5)
+    assert plans != ["exact"] and relative(out, exact(kernel, u, mesh)) <= 1e-5
+
+
+@pytest.mark.parametrize("kernel", [Matern(0.05, 1.5), Gaussian(0.1), Cauchy(0.01)])
+@pytest.mark.parametrize("shift", [0.35, 0.6, 1.0])
+def test_the_error_is_relative_far_from_a_localised_source(kernel, shift, dtype):
+    mesh = mesh_of("cube", 3000, 2).to(dtype)
+    sensors = fh.Points(mesh.points + torch.tensor([shift, 0]), mesh.weights)
+    u = (mesh.points[:, 0] < 0.3).to(dtype)[None, None]
+    found = fast(kernel, u, mesh, 1e-3, query=sensors)[0].double()
+    assert relative(found, fh.kernel_integral(kernel, u.double(), mesh, query=sensors)) <= 1e-3

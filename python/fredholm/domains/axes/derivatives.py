@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._common.tiles import map_tiles
+from ..._common.tiles import cat_tiles
 from .stencils import Axis, apply_local, barycentric_weights, local_weights
+
+_LONG = 512
 
 
 def grid_derivative(u: Tensor, axes: Sequence[Axis], exponents: tuple[int, ...]) -> Tensor:
@@ -36,14 +38,30 @@ def _along_axis(u: Tensor, axis: Axis, order: int) -> Tensor:
     if not axis.is_global:
         return apply_local(u, *local_weights(axis, nodes, order + 4, order))
     for _ in range(order):
-        u = _polynomial_slope(u, nodes, barycentric_weights(axis, u.device))
+        if axis.rule == "clenshaw_curtis" and count > _LONG:
+            u = _chebyshev_slope(u)
+        else:
+            u = _polynomial_slope(u, nodes, barycentric_weights(axis, u.device))
     return u
 
 
 def _polynomial_slope(u: Tensor, nodes: Tensor, weights: Tensor) -> Tensor:
     def rows(piece: slice) -> Tensor:
-        offsets = nodes[piece, None] - nodes
-        matrix = weights / weights[piece, None] / torch.where(offsets == 0, math.inf, offsets)
-        return u @ torch.where(offsets == 0, -matrix.sum(1, keepdim=True), matrix).T.to(u.dtype)
+        matrix = (nodes[piece, None] - nodes).reciprocal_().mul_(weights).div_(weights[piece, None])
+        diagonal = matrix.diagonal(piece.start or 0).zero_()
+        diagonal.sub_(matrix.sum(1))
+        return u @ matrix.T.to(u.dtype)
 
-    return torch.cat(list(map_tiles(rows, len(nodes), len(nodes))), -1)
+    return cat_tiles(rows, len(nodes), len(nodes), -1)
+
+
+def _chebyshev_slope(u: Tensor) -> Tensor:
+    """In n log n. The polynomial is a sum of cosines of the angle t, where x is (1 - cos t) / 2."""
+    n = u.shape[-1] - 1
+    k = torch.arange(n + 1, dtype=torch.float64, device=u.device)
+    even = torch.cat([u, u[..., 1:-1].flip(-1)], -1).double()
+    cosines = torch.fft.rfft(even - even[..., :1]).real
+    inner = torch.fft.irfft(cosines * (1j * k))[..., 1:n] / (k[1:n] * (math.pi / n)).sin()
+    bends = cosines * k * k / torch.where(k == n, 2 * n, n)  # at the ends, by l'Hôpital's rule
+    ends = -bends.sum(-1, keepdim=True), (bends * (1 - 2 * (k % 2))).sum(-1, keepdim=True)
+    return (2 * torch.cat([ends[0], inner, ends[1]], -1)).to(u.dtype)

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ..._common.checks import holds
-from ..._common.tiles import map_tiles
+from ..._common.tiles import cat_tiles
 from . import refinement
 from .stencils import Axis, apply_local, dense_weights, local_weights
 
@@ -33,10 +32,9 @@ def _along_axis(u: Tensor, axis: Axis, query: Axis) -> Tensor:
     if _is_long(axis, x):
         rows = refinement.refined_at(u.reshape(1, -1, axis.size), axis.rule, x[None])
         return rows.view(*u.shape[:-1], query.size)
-    pieces = map_tiles(
-        lambda piece: u @ dense_weights(axis, x[piece]).T.to(u.dtype), query.size, axis.size
+    return cat_tiles(
+        lambda piece: u @ dense_weights(axis, x[piece]).T.to(u.dtype), query.size, axis.size, -1
     )
-    return torch.cat(list(pieces), -1)
 
 
 def _is_long(axis: Axis, x: Tensor) -> bool:
@@ -73,5 +71,5 @@ def grid_at_points(u: Tensor, axes: Sequence[Axis], points: Tensor) -> Tensor:
 
     if any(axis.is_global for axis in axes):
         entries = batch * (channels * math.prod(shape[:-1]) + max(shape))
-        return torch.cat(list(map_tiles(contract, points.shape[1], entries)), 2)
-    return torch.cat(list(map_tiles(gather, points.shape[1], batch * channels * 4 ** len(axes))), 2)
+        return cat_tiles(contract, points.shape[1], entries, 2)
+    return cat_tiles(gather, points.shape[1], batch * channels * 4 ** len(axes), 2)

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._common.tiles import map_tiles
+from ..._common.tiles import cat_tiles
 
 _FACTOR = 8
 # Each further node gains the factor sin(pi / 16). The last ones are for derivatives in the places.
@@ -61,9 +61,7 @@ def refined_at(u: Tensor, rule: str, x: Tensor) -> Tensor:
         return (values.unflatten(2, index.shape[1:]) * weights[:, None]).sum(3)
 
     entries = width * (u.shape[0] * u.shape[1] + len(x) * (4 if rule == "left" else width))
-    return torch.cat(
-        list(map_tiles(some, x.shape[1], entries, fine.shape[2] // (4 * width * width))), 2
-    )
+    return cat_tiles(some, x.shape[1], entries, 2, fine.shape[2] // (4 * width * width))
 
 
 def _products_without_each(factors: Tensor) -> Tensor:

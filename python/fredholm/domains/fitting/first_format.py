@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..._common.tiles import exact_distances, map_tiles
+from ..._common.tiles import cat_tiles, exact_distances
 
 if TYPE_CHECKING:
     from ..points import Points
@@ -65,4 +65,4 @@ def linear_fit(u: Tensor, domain: Points, at: Tensor) -> Tensor:
         return (row[..., None] * values[sample, nearest].double()).sum(2).to(u.dtype)
 
     entries = max(meshes * count, len(u) * neighbours * (u.shape[1] + terms))
-    return torch.cat(list(map_tiles(fit, at.shape[1], entries)), 1).mT
+    return cat_tiles(fit, at.shape[1], entries, 1).mT

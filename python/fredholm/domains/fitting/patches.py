@@ -23,6 +23,7 @@ _THINNEST_BALL = 0.03  # nearest points that are flatter than this lie on a line
 _MOST_ROUNDING = 0.05  # of a point's place, as a share of its patch's width
 _TOLERATED = 30  # times the magnification of a good fit
 _RINGS = 4
+_WIDEST, _MOST_NEIGHBOURS = 2048, 1 << 31
 
 
 class Patches(NamedTuple):
@@ -42,6 +43,12 @@ def width_of(dimension: int, degree: int) -> int:
 def patches_of(sites: Sites, degree: int, least: int) -> Patches:
     """Raises if a point cannot have the degree `least`."""
     (count, d), m = sites.points.shape, max(1, dimension_of(sites)) if len(sites) > 1 else 1
+    if (width := width_of(m, degree)) > _WIDEST or count * width > _MOST_NEIGHBOURS:
+        raise ValueError(
+            f"domain has {count} points in {m} dimensions, where this fit needs {width} neighbours "
+            f"for each. The limits are {_WIDEST} for a point and 2**31 in all. Use a lower order, "
+            "or autograd on a function of the coordinates."
+        )
     table = np.full((count, width_of(m, degree)), MISSING, np.int32)
     frames = None if m == d else np.zeros((count, d, m))
     is_round, is_full, degrees = (np.zeros(count, kind) for kind in (bool, bool, np.int8))
@@ -122,8 +129,12 @@ class _Contest:
         for count in (8 * width, 64 * width):  # for clusters, and for cells that do not connect
             yield partial(self._enter_nearest, count, _scattered)
 
+    def _entries(self, candidates: int) -> int:
+        """For one site: its candidates, or the matrix of its fit."""
+        return max(4 * candidates, self._width**2 // 3)
+
     def _enter_nearest(self, count: int, pick: Callable[..., Tensor] | None) -> None:
-        for piece in tiles(len(self._open), 4 * count):
+        for piece in tiles(len(self._open), self._entries(count)):
             rows = self._open[piece]
             near = self._sites.around(self._chosen[rows], count)
             self._enter(rows, near, pick, is_ball=len(self._sites) > count)
@@ -131,7 +142,7 @@ class _Contest:
     def _enter_ring(self, ring: Array, pick: Callable[..., Tensor], *, is_last: bool) -> None:
         counts = np.diff(ring.indptr)
         (ample,) = np.nonzero(counts > (1 if is_last else self._width // 2 + 1))
-        for piece in tiles(len(ample), 4 * counts.max()) if len(ample) else ():
+        for piece in tiles(len(ample), self._entries(counts.max())) if len(ample) else ():
             rows = self._open[ample[piece]]
             self._enter(rows, padded(ring[ample[piece]], self._chosen[rows]), pick, is_ball=False)
 

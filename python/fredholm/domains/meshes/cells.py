@@ -32,15 +32,14 @@ class Cells(NamedTuple):
     blocks: tuple[np.ndarray, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By default `torch.load` takes tensors, but no arrays."""
-        return cells_of_tensors, (
-            self.dimension,
-            [torch.tensor(b, device="cpu") for b in self.blocks],
-        )
+        """By default `torch.load` takes no arrays, and a worker would open a file for a tensor."""
+        blocks = [(block.tobytes(), block.dtype.str, block.shape) for block in self.blocks]
+        return cells_of_bytes, (self.dimension, blocks)
 
 
-def cells_of_tensors(dimension: int, blocks: list[Tensor]) -> Cells:
-    return Cells(dimension, tuple(block.cpu().numpy() for block in blocks))
+def cells_of_bytes(dimension: int, blocks: list[tuple[bytes, str, tuple[int, ...]]]) -> Cells:
+    arrays = [np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in blocks]
+    return Cells(dimension, tuple(arrays))
 
 
 class Block(NamedTuple):

@@ -100,7 +100,7 @@ class TokenNetwork(nn.Module):
             else:
                 sources = tokens
         out = self.projection(tokens) * self.outputs[1] + self.outputs[0]
-        return query._masked(out.movedim(-1, 1)).to(u.dtype)
+        return query._masked(out.movedim(-1, 1)).to(u.dtype, copy=True)  # FSDP2 could lose a view
 
     def _embed(self, u: Tensor, domain: Domain) -> Tensor:
         values = (widened(domain._masked(u)).movedim(1, -1) - self.inputs[0]) / self.inputs[1]

@@ -256,6 +256,11 @@ def _autograd_kernel(
     def autograd(keys: Any, *args: Any) -> Any:
         duals = [(t, None) if t is None else private.unpack_dual(t, 0) for t in args[:count]]
         if any(tangent is not None for _, tangent in duals):
+            if private.is_called_by_inductor():
+                raise RuntimeError(
+                    "a dual tensor was passed into a compiled function, whose other kernels drop "
+                    "its tangent. Call torch.func.jvp inside that function, or do not compile it."
+                )
             primals, tangents = zip(*duals, strict=True)
             pushed = None if jvp is None else jvp(by_tensor(tangents), *primals, *args[count:-1])
             if pushed is None:

@@ -23,6 +23,7 @@ from .cuda_layout import (
     tiling_on_blocks,
 )
 from .cuda_source import FINISH, OPTIONS, SUM, number_slots, source_of
+from .lowering import lowered
 from .program import parsed
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ def card_at(index: int) -> "Card | str":
 @functools.lru_cache(256)
 def kernel_for(text: str, length: int, itemsize: int, *, on_graph: bool) -> Kernel:
     """`length` is a `length_class`."""
-    program = parsed(text)
+    program = parsed(lowered(text, is_double=itemsize == 8))
     layout = layout_of(program)
     tiling = tiling_for(layout, length, itemsize, on_graph=on_graph)
     return Kernel(layout, tiling, source_of(program, layout, tiling, itemsize))
@@ -100,7 +101,7 @@ def kernel_for(text: str, length: int, itemsize: int, *, on_graph: bool) -> Kern
 @functools.lru_cache(256)
 def kernel_on_blocks(text: str, length: int, itemsize: int) -> Kernel | None:
     """None if the program does not fit in registers at that `length_class`."""
-    program = parsed(text)
+    program = parsed(lowered(text, is_double=itemsize == 8))
     layout = layout_of(program)
     if (tiling := tiling_on_blocks(layout, length, itemsize)) is None:
         return None

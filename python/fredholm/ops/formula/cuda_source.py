@@ -26,7 +26,7 @@ from .rounding import exact_nodes
 
 SUM, FINISH = "fredholm_formula_sum", "fredholm_formula_finish"
 
-# One entry for each of graph.OPERATIONS. Operands are plain names of the type T.
+# One entry for each operation that `lowering` leaves. Operands are plain names of the type T.
 EXPRESSIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
@@ -37,6 +37,7 @@ EXPRESSIONS = {
     "abs": "fabs({0})",
     "max": "{0} > {1} || {0} != {0} ? {0} : {1}",  # fmax would lose a NaN
     "min": "{0} < {1} || {0} != {0} ? {0} : {1}",
+    "fmod": "fmod({0}, {1})",
     "floor": "floor({0})",
     "round": "rint({0})",
     "sqrt": "exact_root({0})",

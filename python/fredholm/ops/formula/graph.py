@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import untraced
+from .bessel import bessel
 
 
 class Scope:
@@ -34,7 +35,18 @@ LEAVES = {
     "dot": Scope.PAIR,  # of a block of the query's and a block of the source's
 }
 
-# What each operation means.
+
+def _on_tensors(op: str, *operands: Any) -> Tensor:
+    like = next(t for t in operands if isinstance(t, Tensor))
+    return OPERATIONS[op](*[t if isinstance(t, Tensor) else like.new_full((), t) for t in operands])
+
+
+def _bessel(kind: str, a: Tensor, order: int) -> Tensor:
+    """With all digits in any precision, since autograd's derivatives lose some."""
+    return bessel(_on_tensors, kind, order, a, is_double=True)
+
+
+# What each operation means. The order of a Bessel function is a constant, and comes as an integer.
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
@@ -45,6 +57,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "abs": torch.abs,
     "max": torch.maximum,
     "min": torch.minimum,
+    "fmod": torch.fmod,
     "floor": torch.floor,
     "round": torch.round,
     "sqrt": torch.sqrt,
@@ -68,6 +81,10 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "ne": lambda a, b: (a != b).to(a.dtype),
     "select": lambda condition, a, b: torch.where(condition != 0, a, b),
     "detach": Tensor.detach,
+    # Quotients in derivatives. Further factors join the dividend, which keeps them in range.
+    "ratio": torch.div,
+    "over_root": lambda a, b: torch.where(b == 0, 0, a / torch.where(b == 0, 1, b)),
+    **{f"bessel_{kind}": functools.partial(_bessel, kind) for kind in "jyk"},
 }
 _COMMUTATIVE = ("add", "mul", "max", "min", "eq", "ne")
 # "spread" copies a value to every pair, for a back end that needs it so.
@@ -157,7 +174,14 @@ def apply(op: str, *operands: Operand) -> Node:
 def _folded(op: str, *args: Node) -> Node:
     with untraced():
         values = [torch.tensor(arg.value, dtype=torch.float64, device="cpu") for arg in args]
-        return constant(float(OPERATIONS[op](*values)))
+        return constant(float(computed(op, args, values)))
+
+
+def computed(op: str, args: Sequence[Node], values: Sequence[Tensor]) -> Tensor:
+    """The operation on the values of those nodes."""
+    if op.startswith("bessel"):
+        return OPERATIONS[op](values[0], int(args[1].value))
+    return OPERATIONS[op](*values)
 
 
 def total(terms: Iterable[Node]) -> Node:
@@ -213,6 +237,8 @@ def _mul(a: Node, b: Node) -> Node | None:
         return -a
     if a is b and a.op == "root":
         return a.args[0]
+    if a is b and a.op == "mul" and a.args[0].op == "root" and a.args[1].scope != Scope.PAIR:
+        return a.args[0].args[0] * a.args[1] * a.args[1]
     if a.op == "neg" and b.op == "neg":
         return a.args[0] * b.args[0]
     if a.op == "neg" and b.scope != a.scope:  # the sign joins the cheaper factor
@@ -242,12 +268,44 @@ def _neg(a: Node) -> Node | None:
     return None
 
 
+def is_half_power(exponent: Node) -> bool:
+    return exponent.op == "constant" and abs(exponent.value) <= 16 and exponent.value % 0.5 == 0
+
+
+@functools.lru_cache(1 << 12)
+def is_flat_at_zero(root: Node) -> bool:
+    """Whether it is of second order in the gaps between both points, as a squared distance is."""
+    orders: dict[Node, float] = {}
+    for node in in_order([root]):
+        op, own = node.op, [orders[arg] for arg in node.args]
+        order = math.inf if node is ZERO else 0.0
+        if node.scope == Scope.NEITHER:
+            pass
+        elif op in ("add", "sub", "max", "min"):
+            is_gap = op == "sub" and {arg.scope for arg in node.args} <= {Scope.QUERY, Scope.SOURCE}
+            order = max(is_gap, min(own))
+        elif op == "mul":
+            order = max(2, sum(own)) if node.args[0] is node.args[1] else sum(own)
+        elif op == "select":
+            order = min(own[1:])
+        elif op in ("neg", "abs", "sin", "tanh", "log1p", "expm1") or (op == "div" and not own[1]):
+            order = own[0]
+        elif op == "root":
+            order = own[0] / 2
+        orders[node] = order
+    return orders[root] >= 2
+
+
+def _sqrt(a: Node) -> Node | None:
+    return apply("root", a) if is_flat_at_zero(a) else None
+
+
 def _pow(a: Node, b: Node) -> Node | None:
-    """Whole and half powers become products."""
-    if b.op != "constant" or not math.isfinite(b.value) or b.value % 0.5 or abs(b.value) > 16:
+    """Whole and half powers become products. Negative ones do so in `lowering`."""
+    if b is _MINUS_ONE:
+        return 1 / a
+    if not is_half_power(b) or b.value < 0:
         return None
-    if b.value < 0:
-        return 1 / apply("pow", a, -b.value)
     if b.value % 1:  # above 1, the slope at 0 is 0
         return apply("pow", a, b.value - 0.5) * apply("sqrt" if b.value < 1 else "root", a)
     if b.value < 2:
@@ -268,6 +326,7 @@ _RULES: dict[str, Callable[..., Node | None]] = {
     "mul": _mul,
     "div": _div,
     "neg": _neg,
+    "sqrt": _sqrt,
     "pow": _pow,
     "select": _select,
 }

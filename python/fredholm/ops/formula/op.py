@@ -14,6 +14,7 @@ from ..integral.blocks import NO_BLOCKS, Blocks
 from ..integral.pairs import Pairs
 from ..integral.search.radius import reverse_graph
 from . import cuda
+from .lowering import lowered
 from .probe import PROBE
 from .program import Row, exchanged, parsed, query_gradient, source_gradient, tangent
 from .schedule import schedule_of
@@ -84,6 +85,7 @@ def run_formula(
     if backend.name_for(x) == "cuda":
         return cuda.run(text, x, y, pairs, numbers, blocks)
     length, on_graph = program.block_length(x.shape[2], y.shape[2]), pairs.offsets is not None
+    text = lowered(text, is_double=x.dtype == torch.float64)
     plan = schedule_of(text, on_graph=on_graph, has_long_blocks=length > _LONG_BLOCK)
     allocate = x.new_empty if blocks is None else x.new_zeros
     out = allocate(*x.shape[:2], len(program.sums) + len(program.products) * length)

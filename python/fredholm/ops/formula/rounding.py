@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from .graph import ZERO, Node, in_order
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
-_JUMP_ANYWHERE = ("floor", "round", "log1p", *_COMPARISONS)
+_JUMP_ANYWHERE = ("floor", "round", "fmod", "log1p", *_COMPARISONS)
 _JUMP_AT_ZERO = ("sqrt", "root", "inverse_root", "log", "atan2")
 _KEEP_SIGNS = ("mul", "div", "neg", "abs", "sqrt", "root", "exp", "detach")
 _NEVER_NEGATIVE = ("abs", "sqrt", "root", "exp", "sigmoid", *_COMPARISONS)

@@ -22,6 +22,7 @@ log, log1p, sin, cos, atan2 = map(_operation, ("log", "log1p", "sin", "cos", "at
 tanh, sigmoid, erfc, floor = map(_operation, ("tanh", "sigmoid", "erfc", "floor"))
 less, at_most, equal, unequal = map(_operation, ("lt", "le", "eq", "ne"))
 larger, power, quotient, detach = map(_operation, ("max", "pow", "quotient", "detach"))
+fmod = _operation("fmod")
 
 
 class Complex:
@@ -86,11 +87,14 @@ def _hypot(a: Node, b: Node) -> Node:
 
 
 def _sinh(a: Node) -> Node:
-    return (expm1(a) - expm1(-a)) * 0.5
+    """From halves, since exp(a) overflows before the result does."""
+    up, down = expm1(a * 0.5), expm1(a * -0.5)
+    return up * (up * 0.5 + 1) - down * (down * 0.5 + 1)
 
 
 def _cosh(a: Node) -> Node:
-    return (exp(a) + exp(-a)) * 0.5
+    up, down = exp(a * 0.5), exp(a * -0.5)
+    return up * (up * 0.5) + down * (down * 0.5)
 
 
 def _asinh(a: Node) -> Node:
@@ -99,9 +103,9 @@ def _asinh(a: Node) -> Node:
     return _signed(select(less(size, 1e9), near, log(size) + math.log(2)), a)
 
 
-def _sinc(a: Node) -> Node:
+def _sinc(a: Node, unit: float = math.pi) -> Node:
     """Near 0 the quotient's derivatives cancel, so the series takes over."""
-    z = a * math.pi
+    z = a * unit
     series = ONE
     for k in range(7, 0, -1):
         series = 1 - z * z * series * (1 / (2 * k * (2 * k + 1)))
@@ -117,12 +121,27 @@ def _log_sigmoid(a: Node) -> Node:
 
 
 def _logaddexp(a: Node, b: Node) -> Node:
-    return select(less(a, b), b + log1p(exp(a - b)), a + log1p(exp(b - a)))
+    gap = select(equal(a, b) * equal(absolute(a), math.inf), 0, a - b)
+    return select(less(a, b), b + log1p(exp(gap)), a + log1p(exp(-gap)))
 
 
 def _clamp(a: Node, min: Node | None = None, max: Node | None = None) -> Node:
-    a = a if min is None else select(less(a, min), min, a)
-    return a if max is None else select(less(max, a), max, a)
+    def or_nan(condition: Node, bound: Node) -> Node:
+        return condition if bound.op == "number" else select(unequal(bound, bound), 1, condition)
+
+    a = a if min is None else select(or_nan(less(a, min), min), min, a)
+    return a if max is None else select(or_nan(less(max, a), max), max, a)
+
+
+def _lerp(a: Node, end: Node, weight: Node) -> Node:
+    """From the nearer end, so that both are met exactly."""
+    gap = end - a
+    return select(less(absolute(weight), 0.5), a + gap * weight, end - gap * (1 - weight))
+
+
+def _xlogy(a: Node, other: Node) -> Node:
+    is_singular = larger(at_most(other, 0), equal(other, math.inf))
+    return select(equal(a, 0) * is_singular, 0, a * log(other))
 
 
 def _hardtanh(a: Node, min_val: Any = -1, max_val: Any = 1) -> Node:
@@ -146,11 +165,25 @@ def _ndtr(a: Node) -> Node:
 def _div(a: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return a / other
-    return {"trunc": _trunc, "floor": floor}[rounding_mode](quotient(a, other))
+    if rounding_mode == "trunc":
+        return _trunc(quotient(a, other))
+    return {"floor": _floor_divide}[rounding_mode](a, other)
+
+
+def _wraps(rest: Node, other: Node) -> Node:
+    return select(less(other, 0), less(0, rest), less(rest, 0))
 
 
 def _remainder(a: Node, other: Node) -> Node:
-    return a - floor(quotient(a, other)) * other
+    rest = fmod(a, other)
+    return select(_wraps(rest, other), rest + other, rest)
+
+
+def _floor_divide(a: Node, other: Node) -> Node:
+    """From the exact remainder, since a rounded quotient may be whole where the true one is not."""
+    rest = fmod(a, other)
+    whole = apply("round", quotient(a - rest, other)) - _wraps(rest, other)
+    return select(equal(other, 0), floor(quotient(a, other)), whole)
 
 
 def _pow(a: Node, exponent: Node) -> Node:
@@ -200,8 +233,8 @@ PIECEWISE: dict[str, Function] = {
     "clamp_min": lambda a, min: _clamp(a, min=min),
     "clamp_max": lambda a, max: _clamp(a, max=max),
     "remainder": _remainder,
-    "fmod": lambda a, other: a - _trunc(quotient(a, other)) * other,
-    "floor_divide __floordiv__": lambda a, other: floor(quotient(a, other)),
+    "fmod": fmod,
+    "floor_divide __floordiv__": _floor_divide,
     "relu": lambda a: select(at_most(a, 0), 0, a),
     "detach": detach,
     "conj conj_physical real": lambda a: a,
@@ -210,7 +243,7 @@ ELEMENTARY: dict[str, Function] = {
     "div divide true_divide": _div,
     "__rdiv__": lambda a, other: other / a,
     "reciprocal": lambda a: 1 / a,
-    "lerp": lambda a, end, weight: a + (end - a) * weight,
+    "lerp": _lerp,
     "pow __pow__": _pow,
     "__rpow__": lambda a, other: power(other, a),
     "frac": lambda a: a - _trunc(a),
@@ -224,12 +257,12 @@ ELEMENTARY: dict[str, Function] = {
     "log2": lambda a: log(a) * (1 / math.log(2)),
     "log10": lambda a: log(a) * (1 / math.log(10)),
     "log1p": log1p,
-    "xlogy": lambda a, other: select(equal(a, 0), 0, a * log(other)),
+    "xlogy": _xlogy,
     "logaddexp": _logaddexp,
     "sin": sin,
     "cos": cos,
     "tan": lambda a: sin(a) / cos(a),
-    "sinc": _sinc,
+    "sinc": lambda a: _sinc(a),
     "asin arcsin": lambda a: atan2(a, sqrt((1 - a) * (1 + a))),
     "acos arccos": lambda a: atan2(sqrt((1 - a) * (1 + a)), a),
     "atan arctan": lambda a: atan2(a, 1),
@@ -245,6 +278,13 @@ ELEMENTARY: dict[str, Function] = {
     "erf": _operation("erf"),
     "erfc": erfc,
     "ndtr": _ndtr,
+    "bessel_j0": lambda a: apply("bessel_j", a, 0),
+    "bessel_j1": lambda a: apply("bessel_j", a, 1) * a,
+    "bessel_y0": lambda a: apply("bessel_y", a, 0),
+    "bessel_y1": lambda a: apply("bessel_y", a, 1),
+    "modified_bessel_k0": lambda a: apply("bessel_k", a, 0),
+    "modified_bessel_k1": lambda a: apply("bessel_k", a, 1),
+    "spherical_bessel_j0": lambda a: _sinc(a, 1),
     "heaviside": lambda a, values: select(equal(a, 0), values, less(0, a)),
     "sigmoid expit": sigmoid,
     "logsigmoid": _log_sigmoid,

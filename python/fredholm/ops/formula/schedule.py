@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from .graph import ONE, OPERATIONS, ZERO, Node, Scope, exactly, in_order, select
+from .lowering import COMPOSITE
 from .program import Program, parsed
 
 # In the order of the enum Opcode.
 OPCODES = (
     *("constant", "query", "source", "dot", "skip", "sum", "product"),
     *("products", "gaps", "term", "decay", "copy"),
-    *(name for name in OPERATIONS if name not in ("root", "detach", "quotient")),
+    *(name for name in OPERATIONS if name not in ("root", "detach", "quotient", *COMPOSITE)),
 )
 _SAME = {
     "quotient": "div",

@@ -25,7 +25,8 @@ from ..._torch_private import (
 from ..dispatch.torch_state import is_inside_compiled_call, may_vary
 from .columns import Columns, Untraceable
 from .graph import Node
-from .rules import IN_PLACE, RULES, VIEWS, Pairwise, named
+from .rules import IN_PLACE, POINTWISE, RULES, VIEWS, Pairwise, is_of_features, named
+from .special import called
 
 MOST_NODES = 2048
 _AXES = {"query": 1, "source": 2}
@@ -47,6 +48,8 @@ _FACTORIES = {
 }
 _CONVERSIONS = {Tensor.to, Tensor.type_as}
 _PRODUCTS = set(named("linear matmul"))
+_MULTIPLYING = set(named("mul multiply addcmul matmul einsum vecdot cross"))
+_RAISING = set(named("square pow __pow__ __rpow__ prod"))
 _COPIES = {Tensor.clone, Tensor.to, Tensor.double, *VIEWS}
 _DETACHING = set(named("detach detach_ data"))
 
@@ -104,6 +107,7 @@ class Trace:
         self._given_out: list[weakref.ref[Traced]] = []
         self.computes_gradients = False  # whether a side does more than copy what needs them
         self.detaches = False  # whether derivatives miss a part of how the value changes
+        self.may_mix = False  # whether a side runs a function that could read its other points
         self._modes = _gradient_modes()
         self._lifted: dict[int, tuple[Tensor, Any]] = {}
         self._viewed: set[str | None] = set()  # the sides of which there is a view for all pairs
@@ -219,7 +223,9 @@ class Trace:
         is_in_place = func in IN_PLACE or user_code.is_in_place(func, kwargs)
         if is_in_place and side in self._viewed:
             raise Untraceable(f"it uses {_name(func)} in place after a view for all pairs")
-        out = func(*map(_real, args), **{name: _real(t) for name, t in kwargs.items()})
+        is_pick = func is Tensor.__getitem__ and is_of_features(args[0], args[1])
+        self.may_mix |= not (is_pick or func in POINTWISE or func in _CONVERSIONS)
+        out = called(func, _real(args), {name: _real(t) for name, t in kwargs.items()})
         if out is None and func is Tensor.__setitem__ and isinstance(args[0], Traced):
             out = args[0].value
         results = list(out) if isinstance(out, tuple | list) else [out]
@@ -245,6 +251,7 @@ class Trace:
         rule = RULES.get(IN_PLACE.get(func, func))
         if rule is None or kwargs.pop("out", None) is not None:
             raise Untraceable(f"it uses {_name(func)} on values that depend on both points")
+        self._check_whole(func, args, kwargs, given)
         first = args[0] if args and isinstance(args[0], Traced) else None
         if is_in_place and (first is None or first.side is not None or first.has_views):
             raise Untraceable(f"it uses {_name(func)} in place on a view or on one point's values")
@@ -271,6 +278,20 @@ class Trace:
         if isinstance(out, Pairwise):
             return self._wrapped(out, None, has_views=is_view)
         return type(out)([self._wrapped(one, None, has_views=is_view) for one in out])
+
+    def _check_whole(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> None:
+        """Whole numbers are held in float64, where their sums are exact, but not all products."""
+        if not given or any(t.dtype not in _WHOLE for t in given):
+            return
+        if any(t.dtype != torch.bool for t in given) and func not in _COPIES:
+            self.columns.dtype = torch.float64
+        plain = [v for v in (*args, *kwargs.values()) if isinstance(v, int | float | complex)]
+        if not all(isinstance(v, int) for v in plain):
+            return
+        factors = sum(t.dtype != torch.bool for t in given) + sum(abs(v) > 16 for v in plain)
+        func = IN_PLACE.get(func, func)
+        if (func in _MULTIPLYING and factors > 1) or (func in _RAISING and factors > 0):
+            raise Untraceable("it multiplies whole numbers, which a float may not hold")
 
     def _wrapped(
         self, value: Tensor | Pairwise, side: str | None, *, has_views: bool = False

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..integral.pairs import Pairs, Tile
-from .graph import OPERATIONS, Node, in_order
+from .graph import Node, computed, in_order
 from .program import Program
 
 
@@ -15,7 +15,7 @@ def evaluated(roots: Sequence[Node], read: Callable[[Node], Tensor]) -> list[Ten
     values: dict[Node, Tensor] = {}
     for node in in_order(roots):
         operands = [values[arg] for arg in node.args]
-        values[node] = OPERATIONS[node.op](*operands) if operands else read(node)
+        values[node] = computed(node.op, node.args, operands) if operands else read(node)
     return [values[root] for root in roots]
 
 

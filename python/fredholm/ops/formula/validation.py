@@ -9,9 +9,11 @@ from typing import Any
 
 from .cuda_source import OPERAND_COUNTS
 from .graph import LEAVES, Node, in_order
+from .lowering import COMPOSITE
 from .program import Program, parsed
 
 MOST_NUMBERS = 1 << 16
+_MOST_ORDERS = 16
 
 
 @functools.lru_cache(256)
@@ -23,7 +25,10 @@ def validate(text: str) -> int:
         if node.op in LEAVES:
             is_valid = not node.args and _is_valid_leaf(node, program)
         else:
-            is_valid = OPERAND_COUNTS.get(node.op) == len(node.args)
+            is_valid = (OPERAND_COUNTS | COMPOSITE).get(node.op) == len(node.args)
+        if is_valid and node.op.startswith("bessel"):
+            order = node.args[1]
+            is_valid = order.op == "constant" and order.value in range(_MOST_ORDERS)
         if not is_valid:
             raise _damaged(f"{node.op} of {len(node.args)} operands with the value {node.value!r}")
     for terms in program.products:

@@ -1,5 +1,6 @@
 """The points of an integral, and the pairs of them over which it runs."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 from ..._common.checks import working_dtype
 from ...domains import Domain
 from ...domains.points import filled
+from ...domains.rounding import nan_if_merged
 from ...kernels.description import Description
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
+from .coincidence import joined
 from .pairs import Pairs
 from .search.neighbors import Neighbors, neighbors_of, sides_for
 from .sides import Side, centred, side_of
@@ -43,6 +46,7 @@ class Geometry(NamedTuple):
     volume: Tensor | None  # by which the weights were divided
     normals: Tensor | None  # of the sources, if the kernel reads them
     tolerance: Tolerance | None = None
+    inspect: Callable[[], None] | None = None  # the kernel on the whole of which this is a part
 
     @property
     def dimension(self) -> int:
@@ -122,6 +126,8 @@ def geometry_of(
     causal, radius, neighbors = reach.causal, reach.radius, reach.neighbors
     sources = side_of(domain, like, volume)
     queries = sources if query is domain else side_of(query, like)
+    if reach.skip_self or description.layer is not None:
+        queries, sources = joined(domain, queries, sources)
     if neighbors is not None:
         queries, sources = sides_for(neighbors, queries, sources)
     elif radius is not None:
@@ -145,10 +151,12 @@ def geometry_of(
     sources = Side(sources.points, weights, *sources[2:])
 
     may_centre = description.is_number_of_gap
+    roundings = (domain._rounding(), query._rounding())
     in_float64 = not like.is_mps and any(
-        one.loses_when_centred if may_centre else one.loses_in_place
-        for one in (domain._rounding(), query._rounding())
+        one.loses_when_centred if may_centre else one.loses_in_place for one in roundings
     )
+    if roundings[0].is_guess and not (may_centre or in_float64 or like.dtype == torch.float64):
+        sources = sources._replace(points=nan_if_merged(sources.points))
     volume = None if description.ties_sources else volume  # such sums are not proportional to it
     return Geometry(
         queries,

@@ -10,6 +10,7 @@ from ..._common.tiles import tiles
 from ..dispatch.probe import fitting_pairs
 from ..dispatch.registration import expect
 
+MOST_IN_TILE = 1 << 25  # numbers, even where a smaller tile costs time
 SCHEMA = "Tensor? query_keys, Tensor? source_keys, Tensor? offsets, Tensor? indices"
 
 
@@ -89,7 +90,8 @@ class Pairs(NamedTuple):
         """Ranges of queries or of edges. Each costs a pass over the points, so none is tiny."""
         if self.indices is None:
             return tiles(queries, sources * entries_each)
-        return tiles(self.indices.shape[0], entries_each, max(queries, sources) // 4)
+        least = min(max(queries, sources) // 4, MOST_IN_TILE // max(1, entries_each))
+        return tiles(self.indices.shape[0], entries_each, least)
 
     def tile(self, piece: slice, queries: int, device: torch.device) -> "Tile":
         if self.offsets is None or self.indices is None:
@@ -98,12 +100,12 @@ class Pairs(NamedTuple):
                 if piece.stop
                 else torch.arange(queries, device=device)
             )
-            return self._with_factor(Tile(rows, None, None))
+            return self.with_factor(Tile(rows, None, None))
         columns = self.indices[piece]
         edges = torch.arange(columns.shape[0], device=device) + (piece.start or 0)
         rows = torch.searchsorted(self.offsets, edges, right=True) - 1
         factor = None if self.factors is None else self.factors[None, piece, None]
-        return self._with_factor(Tile(rows, columns, factor))
+        return self.with_factor(Tile(rows, columns, factor))
 
     def tiles(self, queries: Tensor, sources: Tensor, entries_each: int) -> Iterator["Tile"]:
         """Tiles whose temporaries hold `entries_each` numbers per pair and sample."""
@@ -111,7 +113,7 @@ class Pairs(NamedTuple):
         for piece in self.pieces(count, sources.shape[1], samples * entries_each):
             yield self.tile(piece, count, queries.device)
 
-    def _with_factor(self, tile: "Tile") -> "Tile":
+    def with_factor(self, tile: "Tile") -> "Tile":
         if self.places is not None:
             x, y = self.places
             is_apart = (tile.at_queries(x) != tile.at_sources(y)).any(3).float()

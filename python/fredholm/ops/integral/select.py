@@ -20,6 +20,7 @@ from ..summation.gap_kernel import DIPOLE, LAPLACE, kernel_of
 from ..summation.op import FEW_POINTS, why_exact
 from .fused_mlp import fusable_sequence
 from .geometry import Geometry, Reach, Tolerance, geometry_of
+from .inspection import is_due
 from .plans.attention import AttentionPlan
 from .plans.base import Plan
 from .plans.formula import FormulaPlan
@@ -60,6 +61,9 @@ def prepare(
             description, geometry.queries.points, geometry.sources.points
         )
     exact = select(description, geometry, like)(description, geometry, precision)
+    if description.is_users and isinstance(exact, TiledPlan) and is_due(description.kernel, like):
+        whole = TiledPlan(description, geometry, precision)
+        exact.geometry = geometry._replace(inspect=functools.partial(whole.inspect, like.detach()))
     if tolerance is None:
         return exact
     if (reason := _why_exact(exact, like, tolerance)) is None:

@@ -2,6 +2,7 @@
 queries, the *probes*. Sizes are medians, which a few nearly coincident points do not move.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,7 +21,6 @@ AtProbes = Callable[[GapKernel, Tensor], Tensor]
 _PROBES = 64
 _DRAWS = 4  # of random signs
 _SIGN_PERIOD = 65521
-_CANCELLED = 1 / 8  # of the sum with random signs, below which the error stays absolute
 _LEAST_ALIGNED = 2.0**-8
 
 
@@ -84,24 +84,35 @@ def _signs(device: torch.device) -> Tensor:
 
 
 class Check:
-    """Compares results with the exact sum, each channel by itself."""
+    """Judges results, each channel by itself."""
 
     def __init__(self, kernel: GapKernel, values: Tensor, sizes: Sizes, exact: AtProbes) -> None:
         self._expected = exact(kernel, values).double()
         self._lengths = self._expected.norm(dim=1)
         self._usual = sizes.random * _root_mean_square(values)
-        self._uncancelled = lambda: with_random_signs(kernel, values, exact)
+        self._uncancelled = functools.cache(lambda: with_random_signs(kernel, values, exact))
 
-    def error(self, out: Tensor, probes: Tensor, *, enough: float) -> float:
-        """The largest relative one. Above `enough`, it asks whether the sum has cancelled."""
+    def shortfall(self, out: Tensor, *, enough: float) -> float:
+        """How many times smaller the result is than the layout has assumed, as it is far from a
+        localised source. It counts where a few queries hold most of it, which the probes may miss.
+        """
+        size = _root_mean_square(out).clamp(min=torch.finfo(out.dtype).tiny)
+        usual = self._usual.where(2 * _median(self._lengths) < size, 0)
+        if (ratio := float((usual / size).nan_to_num(0, 0).max())) <= enough:
+            return ratio
+        return float((usual / size.fmax(self._uncancelled())).nan_to_num(0, 0).max())
+
+    def error(self, out: Tensor, probes: Tensor, *, enough: float, least: float) -> float:
+        """The largest relative one. A sum that has cancelled counts as at least `least` times that
+        with random signs.
+        """
         errors = (out[probes] - self._expected).norm(dim=1)
         # This is never above the whole result's size. It stays far below that where nearly
         # coincident points make a few entries huge.
         size = _median(self._lengths).maximum(self._usual).fmin(_root_mean_square(out))
         if (error := self._relative(errors, size)) <= enough:
             return error
-        uncancelled = self._uncancelled().maximum(_CANCELLED * self._usual)
-        return self._relative(errors, size.fmax(_CANCELLED * uncancelled))
+        return self._relative(errors, size.fmax(least * self._uncancelled()))
 
     def _relative(self, errors: Tensor, size: Tensor) -> float:
         """A channel whose exact sum is not finite has no error."""

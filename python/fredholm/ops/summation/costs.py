@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..dispatch import backend, paths
 from ..formula.graph import Scope, in_order
+from ..formula.lowering import lowered
 from ..formula.program import parsed
 from .gap_kernel import Form, GapKernel, program_of
 from .polynomials import HIGHEST_DEGREE, count_terms
@@ -58,6 +59,12 @@ def prices_of(kernel: GapKernel, like: Tensor, channels: int, tol: float, uses: 
     )
 
 
+def stricter(prices: Prices, d: int, tol: float, lower: float) -> Prices:
+    """The prices at a lower tolerance."""
+    growth = _table(d, usual_degree(d, lower)) / _table(d, usual_degree(d, tol))
+    return prices._replace(table=prices.table * growth)
+
+
 def _table(d: int, degree: int) -> float:
     terms = count_terms(d, degree)
     return 7**d * terms * (2300 + 7 * terms)
@@ -77,7 +84,7 @@ def _evaluation(kernel: GapKernel) -> float:
     if kernel.native is not None:
         slopes = 0.25 if kernel.native.form > Form.VALUE else 0
         return (0.24 if kernel.native.profile < 0 else 0.33) + slopes
-    nodes = in_order(parsed(program_of(kernel, reads_rows=False)).roots)
+    nodes = in_order(parsed(lowered(program_of(kernel, reads_rows=False), is_double=False)).roots)
     pairwise = [node.op for node in nodes if node.scope == Scope.PAIR]
     return _OPERATION * sum(4 if op in _SLOW_OPERATIONS else 1 for op in pairwise)
 

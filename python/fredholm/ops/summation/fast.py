@@ -1,8 +1,8 @@
 """A sum to a tolerance on one mesh.
 
-The layout is chosen for values that are all about equally large, so it can be kept. Each result is
-then compared with the exact sum at a few queries. If it misses, the sum runs again on a stricter
-layout. That also covers a kernel with features that the tables' samples have missed.
+The layout is chosen for values that are all about equally large, so it can be kept. Its errors are
+absolute, so a result that is far smaller than such values would give needs a stricter layout. So
+does one that misses the exact sum at a few queries, which guards against rounding.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..dispatch.precision import full_precision
 from . import accuracy
+from .costs import stricter
 from .direct import add_blocks
 from .far_field import add_far_field
 from .gap_kernel import GapKernel
@@ -28,6 +29,7 @@ MISSED = "no fast sum met the tolerance at the queries that were checked"
 
 _ATTEMPTS = 3
 _SHARE_AT_PROBES = 0.55  # of the tolerance, since they are only a sample
+_SHORTFALL = 2  # of a result's size, for which the layouts' errors leave room
 _MOST_COST = 0.8  # of the direct sum's
 _LEAST_FOR_TF32 = 5e-3
 
@@ -48,6 +50,8 @@ def fast_sum(
     parameters: Tensor | None,
     values: Tensor,
     exact: ExactSum,
+    *,
+    least: float,
 ) -> Summed:
     """From (sources, inputs, channels) to (queries, outputs, channels)."""
     is_one_set = (x.data_ptr(), len(x)) == (y.data_ptr(), len(y))
@@ -82,8 +86,13 @@ def fast_sum(
         with contextlib.nullcontext() if aim.tol >= _LEAST_FOR_TF32 else full_precision(device):
             add_far_field(layout, x, y, values, out)
         add_blocks(kernel, x, y, parameters, values, layout.waves, out)
-        if (error := check.error(out, probes, enough=enough)) <= enough:
+        allowed = _SHORTFALL * problem.tol / aim.tol
+        excess = max(
+            check.error(out, probes, enough=enough, least=least) / enough,
+            check.shortfall(out, enough=allowed) / allowed,
+        )
+        if excess <= 1:
             return Summed(queries.restored(out), layout.name)
-        halvings = math.ceil(math.log2(min(error / enough, 1e30))) + 1
-        aim = aim._replace(tol=math.ldexp(aim.tol, -halvings))
+        tol = math.ldexp(aim.tol, -math.ceil(math.log2(min(excess, 1e60))) - 1)
+        aim = aim._replace(tol=tol, prices=stricter(aim.prices, kernel.dimension, aim.tol, tol))
     raise Declined(MISSED)

@@ -203,13 +203,13 @@ def reflected(root: Node) -> Node:
             found[node] = (node, -1 if node.scope == Scope.QUERY else 1)
             continue
         args, signs = zip(*[found[arg] for arg in node.args], strict=True)
-        if node.op in ("mul", "div", "quotient", "neg"):
+        if node.op in ("mul", "div", "quotient", "neg", "ratio", "over_root"):
             sign = math.prod(signs)
         elif node.op in ("add", "sub", "sin", "tanh", "erf") and len(set(signs)) == 1:
             sign = signs[0]
         elif node.op == "select" and (signs[1] == signs[2] or args[2] is ZERO):
             sign = signs[1]  # the condition's own does not matter
-        elif node.op in ("abs", "cos") or (node.op in ("eq", "ne") and ZERO in args):
+        elif node.op in ("abs", "cos", "bessel_j") or (node.op in ("eq", "ne") and ZERO in args):
             sign = 1
         else:
             args, sign = tuple(arg * own for arg, own in zip(args, signs, strict=True)), 1

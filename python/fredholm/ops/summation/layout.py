@@ -200,7 +200,7 @@ class _Descent:
             return None
         request = self._request(step, points, share=_SHARE_IF_TOUCHING)
         highest = min(HIGHEST_DEGREE[self.d], usual_degree(self.d, self.problem.tol) + 2)
-        if (survey := _survey(request, highest)) is None:
+        if (survey := _survey(request, highest)) is None or survey.rough:
             return None
         saving = points * self.prices.pair - boxes * self.prices.between_boxes(survey.ranks)
         is_cheaper = saving[is_touching(self.d)].sum() > 0
@@ -269,6 +269,9 @@ class _Descent:
             ones = (torch.ones_like(side.boxes.counts) for side in (step.queries, step.sources))
             each = self.prices.between_boxes(choice.survey.ranks)
             self.cost += float((families.by_offset(*ones) * each).sum())
+        if choice is not None and choice.survey.rough and (families.partners >= 0).any():
+            rough = families.sources_at(torch.tensor(choice.survey.rough, device=like.device))
+            self._sum_directly(step.queries, step.sources, rough)
         if table is not None or self.steps:
             self.steps.append((step, table, 1.0 if choice is None else choice.gain))
         partners = families.sources_at(touching.nonzero()[:, 0])

@@ -141,10 +141,13 @@ def _on_mesh(call: _Call, mesh: int) -> Tensor:
 
     numbers = () if parameters is None else tuple(parameters[0].tolist())
     prices = costs.prices_of(call.kernel, x, values.shape[2], call.tol, call.uses)
+    # The exact sum cancels no better than rounding allows. An iteration adds its sums to u, so it
+    # has no use for the digits of a small one.
+    least = 1 / 8 if call.uses > 1 else min(1 / 8, 4 * LEAST_TOLERANCE[x.dtype] / call.tol)
     try:
         with paths.unrecorded(), faults.Blaming("summation", x.device):
             problem = Problem(call.kernel, numbers, call.tol, prices)
-            out, plan = fast_sum(problem, x, y, parameters, values, exact)
+            out, plan = fast_sum(problem, x, y, parameters, values, exact, least=least)
     except Declined as reason:
         paths.record("summation", "exact", str(reason))
     else:

@@ -5,6 +5,10 @@ coefficients are sampled, and the singular vectors of that sample are the level'
 between two boxes then needs only some leading vectors, and fewer the larger it is. A second sample
 says how many. Errors are root mean squares over Chebyshev's distribution, which favours the faces
 and corners of a box. So they hold for points on surfaces and in clusters too.
+
+The native kernels fall steadily with the distance, so the nearest points are their worst. Any other
+is also tested on *windows*, boxes of gaps that tile each offset's whole range, and `roughness`
+bounds what lies between their nodes. An offset that fails is summed directly.
 """
 
 import functools
@@ -19,6 +23,7 @@ from ..formula.graph import ZERO
 from . import polynomials
 from .gap_kernel import GapKernel, reflected, unsigned, values_at
 from .polynomials import HIGHEST_DEGREE, count_terms, exponents, lattice
+from .roughness import rough_boxes
 
 REACH = 3  # of an offset, in boxes along each axis
 
@@ -26,6 +31,8 @@ _TESTS = 6  # points for each offset and its opposite
 _HARD_TESTS = 32  # that decide the degree
 _FEWEST_SAMPLES = 256
 _SHARE_OF_DEGREE = 1.0  # of the error, which the polynomials may have at the nearest offsets
+_WINDOW_NODES = 10  # along an axis, at least
+_WINDOW_SLACK = 64  # of the squared error, since the corners of a range have few of its pairs
 _MOST_NUMBERS = 1 << 28  # in a table
 _CHOICES = 6  # candidates for each point that stands for a box
 _SLACK = 16  # numbers after the last matrix, which a vector may read
@@ -48,6 +55,7 @@ class Survey(NamedTuple):
     degree: int
     basis: Tensor  # (terms, rank), orthonormal
     ranks: Tensor  # for each offset; 0 where the kernel is negligible, or was not asked for
+    rough: tuple[int, ...] = ()  # the offsets that were asked for, but that no table can take
 
 
 class Table(NamedTuple):
@@ -112,21 +120,60 @@ class _Sampler:
 
 def surveyed(request: Request, highest: int) -> Survey | None:
     """None unless polynomials of the `highest` degree resolve the kernel in a table that fits."""
+    if request.kernel.native is not None or not request.kernel.components:
+        return _sampled(request, highest)
+    d, offsets = request.kernel.dimension, torch.tensor(request.offsets, device="cpu")
+    points, windows = _windows(d, offsets)
+    corners, most = (-1 - points.numpy()) * (request.side / 2), _WINDOW_SLACK**0.5 * request.error
+    bad = rough_boxes(request.kernel.both_ways, request.parameters, corners, request.side, most)
+    is_rough = torch.from_numpy(bad)[windows].any(1)
+    if is_rough.all() or (is_rough & (offsets_in(d)[offsets].abs() <= 1).all(1)).any():
+        return None
+    survey = _sampled(request._replace(offsets=tuple(offsets[~is_rough].tolist())), highest)
+    return survey and survey._replace(rough=tuple(offsets[is_rough].tolist()))
+
+
+def _windows(d: int, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The corners of the boxes at those offsets, in the sampler's units, and each offset's own."""
+    corners = (2 * lattice(d, 0, 1) - 1 - 2 * offsets_in(d)[offsets, None]).numpy()
+    numbers = (corners + 2 * REACH + 1) @ (4 * REACH + 3) ** np.arange(d)
+    _, firsts, own = np.unique(numbers.ravel(), return_index=True, return_inverse=True)
+    points = torch.from_numpy(corners.reshape(-1, d)[firsts]).double()
+    return points, torch.from_numpy(own).view(len(offsets), -1)
+
+
+def _on_windows(sampler: _Sampler, offsets: Tensor, degree: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The coefficients up to the degree, the squared rest, and each offset's windows."""
+    points, own = _windows(sampler.d, offsets)
+    count = max(degree + 2, _WINDOW_NODES)
+    found = sampler.coefficients(points, count)
+    is_kept = lattice(sampler.d, 0, count - 1).sum(1) <= degree
+    found /= _WINDOW_SLACK**0.5
+    return found[..., is_kept], found[..., ~is_kept].square().sum((0, 2)), own
+
+
+def _sampled(request: Request, highest: int) -> Survey | None:
     sampler, d = _Sampler(request), request.kernel.dimension
     ranks = torch.zeros(len(offsets_in(d)), dtype=torch.int64, device="cpu")
     degree = _degree(sampler, highest) if sampler.nodes else 0
     if degree is None:
         return None
-    terms = count_terms(d, degree)
     if not sampler.nodes:
         return Survey(0, torch.zeros(1, 0, dtype=torch.float64, device="cpu"), ranks)
-    is_kept = lattice(d, 0, degree + 1).sum(1) <= degree
 
     # The functions include their reflections, so an offset's opposite has the same rank.
-    half = sampler.offsets[2 * sampler.offsets < len(ranks)]
+    half, windows = sampler.offsets[2 * sampler.offsets < len(ranks)], None
+    if request.kernel.native is None:
+        while not (windows := _on_windows(sampler, half, degree))[1].max() <= 1:
+            if degree >= highest:
+                return None
+            degree = min(highest, degree + 1 + degree // 3)
+    terms, is_kept = count_terms(d, degree), lattice(d, 0, degree + 1).sum(1) <= degree
     places = [sampler.nearest_in(half), *[sampler.points_in(half) for _ in range(_TESTS - 1)]]
     tests = sampler.coefficients(torch.cat(places), degree + 2).unflatten(1, (_TESTS, -1))
     energies = tests.square().sum((0, 3)).mean(0)
+    if windows is not None:
+        energies = energies.maximum(windows[0].square().sum((0, 2))[windows[2]].amax(1))
     if not energies.isfinite().all():
         return None
     if len(needed := half[energies > 1]) == 0:
@@ -141,12 +188,19 @@ def surveyed(request: Request, highest: int) -> Survey | None:
     if not sample.isfinite().all():
         return None
     basis = _singular_vectors(sample.flatten(0, 1), d, degree)
-    shares = (tests[..., is_kept] @ basis).square().sum(0).mean(0)
-    least = (shares.flip(1).cumsum(1) > 1).sum(1).clamp(min=1)
+    least = _least_ranks((tests[..., is_kept] @ basis).square().sum(0).mean(0))
+    if windows is not None:
+        own = _least_ranks((windows[0] @ basis).square().sum(0))
+        least = least.maximum(own[windows[2][energies > 1]].amax(1))
     ranks[needed] = ranks[len(ranks) - 1 - needed] = _rounded(least).clamp(max=terms)
     if int(ranks.square().sum()) * request.kernel.inputs * request.kernel.outputs > _MOST_NUMBERS:
         return None
     return Survey(degree, basis[:, : _points_for(int(ranks.max()))].clone(), ranks)
+
+
+def _least_ranks(shares: Tensor) -> Tensor:
+    """For each row of squared coefficients, how many leave a rest within the error."""
+    return (shares.flip(1).cumsum(1) > 1).sum(1).clamp(min=1)
 
 
 def _degree(sampler: _Sampler, highest: int) -> int | None:

@@ -6,6 +6,6 @@ know, and the kernel then runs in tiles.
 """
 
 from . import elementwise, moves, products, reductions  # noqa: F401  (they fill the table)
-from .table import IN_PLACE, RULES, VIEWS, Pairwise, named
+from .table import IN_PLACE, POINTWISE, RULES, VIEWS, Pairwise, is_of_features, named
 
-__all__ = ["IN_PLACE", "RULES", "VIEWS", "Pairwise", "named"]
+__all__ = ["IN_PLACE", "POINTWISE", "RULES", "VIEWS", "Pairwise", "is_of_features", "named"]

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import scalars
 from ..scalars import as_complex
 from .table import (
+    POINTWISE,
     RULES,
     VIEWS,
     Context,
@@ -19,6 +20,7 @@ from .table import (
     aligned,
     common_dtype,
     each,
+    named,
     register,
     rule,
     truth,
@@ -84,6 +86,7 @@ for _table in (
         for _name in _names.split():
             _real_form = None if _table is scalars.COMPLEX else _function
             register(_name, _elementwise(_name, _real_form, _table))
+            POINTWISE.update(named(_name))
 
 RULES[Tensor.where] = lambda trace, a, condition, other: RULES[torch.where](
     trace, condition, a, other

@@ -22,6 +22,7 @@ from .table import (
     common_dtype,
     each,
     feature_axes,
+    is_of_features,
     named,
     rule,
     typed,
@@ -32,6 +33,10 @@ _MARKS = (2, 2, 2)  # sizes for the axes of points, on which a move along them s
 
 def _moved(function: Any, trace: Context, *args: Any, **kwargs: Any) -> Any:
     """Runs the function on the numbers of the nodes. It may fill places with 0."""
+    if function in _TRIANGLES:  # these three may leave the marks alone, and yet move points
+        feature_axes(-2, args[0].dim())
+    if function in _ROLLING:
+        feature_axes(kwargs["dims"] if "dims" in kwargs else args[2], args[0].dim())
     places = torch.arange(math.prod(_MARKS), device="cpu").view(_MARKS)
     table = [ZERO]
 
@@ -60,8 +65,7 @@ def _moved(function: Any, trace: Context, *args: Any, **kwargs: Any) -> Any:
 
 def _indexed(trace: Context, a: Any, index: Any) -> Any:
     """Most functions only pick a feature or add an axis for one, which numpy does sooner."""
-    is_last = type(index) is tuple and len(index) == 2 and index[0] is ...
-    if is_last and (index[1] is None or (type(index[1]) is int and a.dim() > POINT_AXES)):
+    if is_of_features(a, index):
         return Pairwise(trace.nodes(a, a.dim())[index], a.dtype)
     return _moved(Tensor.__getitem__, trace, a, index)
 
@@ -119,6 +123,7 @@ _COPYING = (
     "cat concat concatenate stack flip roll repeat repeat_interleave tile index_select "
     "diag_embed tril triu"
 )
+_TRIANGLES, _ROLLING = named("tril triu"), named("roll")
 _EXPANDING = named("expand expand_as broadcast_to")
 _RESHAPING = [*_EXPANDING, *named("reshape reshape_as view view_as")]
 RULES.update({f: functools.partial(_moved, f) for f in named(f"{_VIEWING} {_COPYING}")})

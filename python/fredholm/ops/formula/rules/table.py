@@ -36,6 +36,7 @@ class Context(Protocol):
 
 RULES: dict[Any, Rule] = {}
 IN_PLACE: dict[Any, Any] = {}  # each with its form that makes a new tensor
+POINTWISE: set[Any] = set()  # which treat each number by itself
 VIEWS: set[Any] = set()  # whose result may share memory with an argument
 
 
@@ -103,3 +104,9 @@ def feature_axes(dim: Dims, rank: int) -> tuple[int, ...]:
 
 def truth(node: Node) -> Node:
     return scalars.unequal(node, 0)
+
+
+def is_of_features(a: Tensor, index: Any) -> bool:
+    """Whether `a[index]` only picks one feature, or adds an axis for one."""
+    is_last = type(index) is tuple and len(index) == 2 and index[0] is ...
+    return is_last and (index[1] is None or (type(index[1]) is int and a.dim() > POINT_AXES))

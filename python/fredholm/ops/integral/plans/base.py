@@ -1,6 +1,7 @@
 """What all plans do: apply g, place the points, and join the meshes of a graph."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from typing import Any
 
@@ -11,8 +12,10 @@ from ...._common.checks import in_precision, working_dtype
 from ...._common.user_code import call_at_coordinates
 from ....kernels.description import Description
 from ....kernels.on_parts import joined_parts, split_parts
+from ...formula.special import WithDerivatives
 from ...modules import pinned, pinned_function
 from ..geometry import Geometry
+from ..inspection import findings
 from ..pairs import Pairs
 from ..sides import Side, count_samples
 
@@ -56,7 +59,7 @@ class Plan:
         their order.
         """
         description = self.description
-        if description.profile or description.layer or description.softmax or u.shape[2] == 1:
+        if not description.is_users or u.shape[2] == 1:
             return False
         x, y = (t[:, -1:, None] for t in self.geometry.coordinates(u.dtype))
         values = self.pointwise(u)[..., -1:].mT[:, None]
@@ -114,15 +117,20 @@ class Plan:
 
         def call(x: Tensor, y: Tensor, u_x: Any, u_y: Any) -> Tensor:
             own = with_normals if self.description.reads_normals else function
-            k = call_at_coordinates(kernel, own, (x, y), (u_x, u_y), working_dtype(dtype))
+            with self.with_derivatives(not torch.compiler.is_dynamo_compiling()):
+                k = call_at_coordinates(kernel, own, (x, y), (u_x, u_y), working_dtype(dtype))
             return in_precision(k, dtype)
 
         return call
 
+    def with_derivatives(self, is_wanted: bool) -> AbstractContextManager[Any]:
+        """For calls of the kernel. The compiler must enter it outside of the tiles."""
+        return WithDerivatives() if is_wanted and self.description.is_users else nullcontext()
+
     def pair_width(self, channels: int) -> int:
         """About the numbers that plain torch holds per pair."""
         sizes = [size for p in self.description.kernel.parameters() for size in p.shape]
-        return max([16, channels, *sizes])
+        return max([16, channels, findings(self.description.kernel).width, *sizes])
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         """(1 or batch, queries, channels)"""

@@ -39,6 +39,8 @@ class FormulaPlan(TiledPlan):
             if any(map(has_hooks, self.description.kernel.modules())):
                 raise Untraceable("it has a hook, which must see real tensors")
             trace, k = self._traced(queries, sources)
+            if trace.may_mix and self.geometry.inspect is not None:
+                self.geometry.inspect()
             if trace.computes_gradients and not (pairs.offsets is pairs.query_keys is None):
                 trace, k = self._traced(*self._without_unused(queries, sources, pairs))
             return self._of_trace(trace, k, queries, sources, pairs)

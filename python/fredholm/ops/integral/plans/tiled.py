@@ -1,13 +1,15 @@
 """Any kernel, called as written on one tile of pairs at a time."""
 
+import torch
 from torch import Tensor
 
-from ...._common.checks import working_dtype
+from ...._common.checks import real_part, working_dtype
 from ....kernels.description import Description
 from ...dispatch import paths
 from ..abel import abel_sum
 from ..geometry import Geometry
-from ..pairs import Pairs
+from ..inspection import findings, inspect, is_due
+from ..pairs import MOST_IN_TILE, Pairs
 from ..sides import Side
 from ..tiled import integrand_sum, tiled_sum
 from .base import Plan
@@ -26,9 +28,17 @@ class TiledPlan(Plan):
         super().__init__(description, geometry, precision)
         self.reason = reason  # why the kernel is not fused
 
+    def inspect(self, like: Tensor) -> None:
+        """Raises if the kernel mixes pairs."""
+        if is_due(kernel := self.description.kernel, like):
+            u = real_part(like).detach().to(working_dtype(like.dtype)).flatten(2).nan_to_num()
+            inspect(kernel, self.on_pairs(u.dtype), self.geometry, u.mT, self._g)
+
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         u, geometry = sources.u, self.geometry
         assert u is not None
+        if geometry.inspect is not None:
+            geometry.inspect()
         paths.record("kernel_integral", "tiled", self.reason)
         tile_sum = integrand_sum(self.on_pairs(u.dtype), self.description.kernel._multiplies)
         width = self.pair_width(u.shape[2])
@@ -36,4 +46,18 @@ class TiledPlan(Plan):
             dtype = working_dtype(u.dtype)
             tile_sum = abel_sum(tile_sum, geometry.alpha, dtype, geometry.placed(dtype))
             width *= 2
-        return tiled_sum(tile_sum, queries, sources, pairs, width)
+        most = MOST_IN_TILE // max(1, findings(self.description.kernel).width * len(u))
+        if pairs.offsets is not None or most == MOST_IN_TILE or u.shape[1] <= most:
+            with self.with_derivatives(torch.compiler.is_dynamo_compiling()):
+                return tiled_sum(tile_sum, queries, sources, pairs, width)
+        # Even one query with all sources is too much for so wide a function.
+        parts = (slice(first, first + most + 1) for first in range(0, u.shape[1], most + 1))
+        sums = [tiled_sum(tile_sum, queries, *_some(sources, pairs, part), width) for part in parts]
+        return sum(sums[1:], sums[0])
+
+
+def _some(sources: Side, pairs: Pairs, part: slice) -> tuple[Side, Pairs]:
+    keys = None if pairs.source_keys is None else pairs.source_keys[:, part]
+    places = pairs.places and (pairs.places[0], pairs.places[1][:, part])
+    own = Side._make([None if t is None else t[:, part] for t in sources])
+    return own, pairs._replace(source_keys=keys, places=places)

@@ -42,7 +42,7 @@ class CellList:
             for steps in itertools.product((-1, 0, 1), repeat=len(strides) - 1)
         ]
         points = (x.flatten(0, 1)[x_order].contiguous(), y.flatten(0, 1)[y_order].contiguous())
-        self._arrays = (*points, x_cells, y_cells, x_order, y_order)
+        self._arrays: tuple[Tensor, ...] = (*points, x_cells, y_cells, x_order, y_order)
         self._queries = len(x_order)
         self._sizes = (len(x_order), len(y_order), x.shape[2], shifts)
 
@@ -52,6 +52,21 @@ class CellList:
         with faults.Blaming("search", radius.device):
             backend.call("search", radius, *self._arrays, counts, None, radius, *self._sizes)
         return counts
+
+    def give_up_beyond(self, most: int, radius: Tensor) -> Tensor:
+        """Estimates the pairs from queries that are spread over the cells. If they may well be more
+        than `most`, it gives their number, and no query has any from then on. Otherwise it gives 0.
+        """
+        x, y, x_cells, *others = self._arrays
+        rows = torch.arange(_SAMPLE, device=x.device)
+        some = (2 * rows + 1) * len(x) // (2 * _SAMPLE)
+        counts = torch.empty_like(rows)
+        arrays = (x[some], y, x_cells[some], others[0], rows, others[2], counts, None, radius)
+        with faults.Blaming("search", radius.device):
+            backend.call("search", radius, *arrays, _SAMPLE, *self._sizes[1:])
+        estimate = (counts.sum() + counts.diff().double().norm()) * (len(x) / _SAMPLE)
+        self._arrays = (x, y, x_cells.where(estimate <= most, -1), *others)
+        return estimate.where(estimate > most, 0).ceil().long()
 
     def fill(self, radius: Tensor, offsets: Tensor, indices: Tensor) -> None:
         with faults.Blaming("search", radius.device):

@@ -20,12 +20,12 @@ def reach_of(x: Tensor, y: Tensor, radius: float) -> Tensor:
     """A little more than the radius, as (1,), for (meshes, points, d). It keeps nodes that lie
     exactly a radius apart, however their coordinates were rounded.
     """
-    sizes = [_usual_size(t.detach()) for t in (x, y) if t.numel() > 0]
+    sizes = [usual_size(t.detach()) for t in (x, y) if t.numel() > 0]
     rounding = 2.0**-50 * torch.stack([x.new_zeros(()), *sizes]).amax(0, keepdim=True)
     return radius + rounding.nan_to_num(0).clamp(1e-11 * radius, radius / 128)
 
 
-def _usual_size(points: Tensor) -> Tensor:
+def usual_size(points: Tensor) -> Tensor:
     """The largest coordinate, unless it is an outlier's, which must not widen the others' reach."""
     sizes = points.abs().amax(2)
     places = torch.arange(32, device=points.device) * (points.shape[1] - 1) // 31
@@ -132,6 +132,8 @@ class _Search:
             if is_native and not is_empty
             else AllPairs(x, y, x_present, y_present)
         )
+        if isinstance(self.finder, CellList) and len(x) * x.shape[1] * y.shape[1] > MAX_EDGES:
+            self.least = self.least.maximum(self.finder.give_up_beyond(MAX_EDGES, reach))
         self.counts = self.finder.counts(reach)
         self.offsets = torch.nn.functional.pad(self.counts.cumsum(0), (1, 0))
 
@@ -142,9 +144,9 @@ class _Search:
         check_finite(x_finite, y_finite)
         if self.edges > MAX_EDGES:
             raise ValueError(
-                f"radius is {self.radius:g}, which joins {self.edges:.2g} pairs or more; the limit "
-                "is 2**32. Use a smaller radius, or none: a sum over all pairs stores nothing for "
-                "them."
+                f"radius is {self.radius:g}, which joins about {self.edges:.2g} pairs or more; "
+                "the limit is 2**32. Use a smaller radius, or none: a sum over all pairs stores "
+                "nothing for them."
             )
         return values
 
