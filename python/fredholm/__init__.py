@@ -30,7 +30,7 @@ from .solvers import ConvergenceError, Solution, logdet, solve
 
 _check_disabled()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Certificate",

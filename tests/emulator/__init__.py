@@ -53,11 +53,11 @@ def _build():
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
     ]
     # Another environment or a moved checkout needs a fresh configuration.
-    stamp = BUILD / "options.txt"
-    if not stamp.exists() or stamp.read_text() != str(options):
+    stamp, wanted = BUILD / "options.txt", str(options).replace(sys.executable, sys.prefix)
+    if not stamp.exists() or stamp.read_text() != wanted:
         stamp.unlink(missing_ok=True)
         _cmake("--fresh", *options)
-        stamp.write_text(str(options))
+        stamp.write_text(wanted)
     _cmake("--build", BUILD)
 
 

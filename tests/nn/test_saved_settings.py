@@ -284,3 +284,11 @@ def test_domains_load_by_default(make):
 def test_bases_load_by_default(basis, domain):
     u = torch.randn(2, 1, *domain.shape)
     assert fh.analyze(u, reloaded(basis), domain).equal(fh.analyze(u, basis, domain))
+
+
+def test_a_mean_in_bfloat16_keeps_the_settings():
+    state = fh.nn.NeuralOperator(1, 1, 4, B.Sine(3)).state_dict()
+    mean = {key: sum([t.bfloat16() / 7] * 7) for key, t in state.items()}
+    fh.nn.NeuralOperator(1, 1, 4, B.Sine(3)).load_state_dict(mean)
+    with pytest.raises(RuntimeError, match="n_layers is 4"):
+        fh.nn.NeuralOperator(1, 1, 4, B.Sine(3), n_layers=3).load_state_dict(mean)

@@ -82,7 +82,7 @@ def test_gmres_gives_way_to_factors(max_steps):
     assert solution.steps < 60 and true_residual(kernel, solution.value, f, LONG_LINE) <= 2e-10
 
 
-@pytest.mark.parametrize(("function", "matrices"), [(torch.special.bessel_j0, 1), (torch.cos, 0)])
+@pytest.mark.parametrize(("function", "matrices"), [(torch.special.i0e, 1), (torch.cos, 0)])
 def test_only_a_slow_kernel_is_stored_in_a_short_iteration(function, matrices, monkeypatch):
     built, original = [], stored.kernel_matrix
     monkeypatch.setattr(stored, "kernel_matrix", lambda *args: built.append(1) or original(*args))

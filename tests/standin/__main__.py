@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 arguments = sys.argv[1:]
-if arguments in ([], ["--exec"]):
+if arguments in ([], ["--exec"], ["-h"], ["--help"]):
     sys.exit("usage: python tests/standin (SCRIPT | -m MODULE | -c CODE | --exec COMMAND) [ARGS]")
 command = arguments[1:] if arguments[0] == "--exec" else [sys.executable, *arguments]
 folders = [str(Path(__file__).resolve().parent / "site"), os.environ.get("PYTHONPATH")]

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: all that there are")
     parser.add_argument("--quick", action="store_true", help="hold a card's trials at tiny sizes")
     parser.add_argument(
-        "--patience", type=float, default=60, help="the seconds after which an op counts as hung"
+        "--patience", type=float, default=60, help="seconds until an op counts as hung (60)"
     )
 
 
@@ -100,8 +100,8 @@ class _Run:
 
     def _next(self, pipe: Connection, process: Any, *, has_started: bool) -> tuple[str, Any]:
         seconds = self.args.patience if has_started else _START_SECONDS
-        if not pipe.poll(seconds):
-            return "fault", f"no answer for {seconds:g} s"
+        if not pipe.poll(seconds if seconds < 1e6 else None):
+            return "fault", f"no answer for {seconds:g} s; on a slow machine, raise --patience"
         try:
             return pipe.recv()
         except EOFError:
@@ -128,6 +128,10 @@ class _Run:
             verdict = "FAILED" if found.failures else "ok"
             summary = f"{back_end}: {verdict}; {len(found.ops)} native ops; largest error {errors}"
             print(*found.failures, summary, sep="\n")
+        if faults.DISABLED:
+            print(
+                f"Not checked, since they are switched off: {', '.join(sorted(faults.DISABLED))}."
+            )
         if self.disabled:
             setting = ",".join(sorted(self.disabled | faults.DISABLED))
             print(f"FREDHOLM_DISABLE={setting} runs the ops that faulted in plain torch.")

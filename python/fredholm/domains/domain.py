@@ -99,7 +99,7 @@ class Domain:
         """`_coordinates`, but in float64 if rounding would lose their spacing."""
         rounding = self._rounding()
         if rounding.is_guess and like.dtype != torch.float64:
-            return nan_if_merged(self._own_points(like.device)).float()
+            return self._coordinates(like) + nan_if_merged(self._own_points(like.device)).float()
         is_kept = like.is_mps or not rounding.loses_in_place
         return self._coordinates(like if is_kept else like.new_empty(0, dtype=torch.float64))
 

@@ -16,6 +16,7 @@ _SAMPLE = 1024
 _PROBES = 64
 _NEIGHBOURS = 4  # the spacing at a probe is the reach of this many
 _MOST_ERROR = 2.0**-10  # of a coordinate, as a share of that reach
+_FAR = 16  # times the extent
 _EPSILON = 2.0**-24
 
 
@@ -24,6 +25,7 @@ class Rounding(NamedTuple):
 
     loses_in_place: bool = False
     loses_when_centred: bool = False
+    is_far: bool = False  # from the origin, for its extent, so that a short wave would lose digits
     is_guess: bool = False  # where the points cannot be read
 
 
@@ -33,7 +35,8 @@ def grid_rounding(shape: Sequence[int], bounds: Bounds) -> Rounding:
         # The first test needs no node count, which `torch.compile` would guard.
         if error * _SAMPLE > 1 and error * nodes > 1:
             return Rounding(loses_in_place=True)
-    return Rounding()
+    size = max([max(-low, high) for low, high in bounds])
+    return Rounding(is_far=size > _FAR * max([high - low for low, high in bounds]))
 
 
 def points_rounding(points: Tensor) -> Rounding | None:
@@ -53,17 +56,23 @@ def points_rounding(points: Tensor) -> Rounding | None:
     is_kept = (16 * is_lost.any(3).sum(2) <= probes.shape[1]).all(1)
     if (are_both_kept := holds(is_kept)) is None:
         return None
-    return Rounding() if are_both_kept else Rounding(*(~is_kept).tolist())
+    if not are_both_kept:
+        return Rounding(*(~is_kept).tolist())
+    spread, size = _spread_and_size(sample)
+    return Rounding(is_far=bool(((spread > 0) & (size > _FAR * spread)).any()))
 
 
 def nan_if_merged(points: Tensor) -> Tensor:
-    """For (meshes, n, d) that a guess will round: NaN if they lie far off for their spread."""
+    """NaN if rounding them on a guess would merge the points, and else 0, as (meshes, 1, 1)."""
     if points.shape[1] == 0:
-        return points
-    low, high = points.detach().amin(1, keepdim=True), points.detach().amax(1, keepdim=True)
-    spread, size = (high - low).amax(2, keepdim=True), high.abs().amax(2, keepdim=True)
-    is_merged = (spread > 0) & (_EPSILON * size > _MOST_ERROR * spread)
-    return points + torch.where(is_merged, torch.nan, 0)
+        return points.new_zeros(1, 1, 1, dtype=torch.float32)
+    spread, size = _spread_and_size(points.detach())
+    return torch.where((spread > 0) & (_EPSILON * size > _MOST_ERROR * spread), torch.nan, 0)
+
+
+def _spread_and_size(points: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = points.amin(1, keepdim=True), points.amax(1, keepdim=True)
+    return (high - low).amax(2, keepdim=True), high.abs().amax(2, keepdim=True)
 
 
 def middle(points: Tensor) -> Tensor:

@@ -126,8 +126,8 @@ def _unless_swamping(points: Tensor, u: Tensor) -> Tensor:
     """Where values cannot be read, such points become NaN."""
     if 0 in (points.numel(), u.numel()):
         return points
-    largest = points.detach().abs().amax()
-    is_harmless = ~(largest > _SWAMPING * widened(u.detach()).abs().amax().clamp(min=1))
+    largest, size = (widened(t.detach()).abs().flatten().amax(0) for t in (points, u))
+    is_harmless = ~(largest > _SWAMPING * size.clamp(min=1))
     if (verdict := holds(is_harmless)) is False:
         raise ValueError(
             f"domain has coordinates up to {largest:.3g}, which would swamp the input, and nothing "

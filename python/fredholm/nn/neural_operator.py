@@ -1,5 +1,7 @@
 """Lifting, finite-rank layers and projection."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from .._common.checks import check_count
@@ -69,6 +71,9 @@ class NeuralOperator(LiftedModel):
             return next(iter(self.layers)).integral.basis  # type: ignore[union-attr,return-value]
         except AttributeError:  # the user has wrapped or replaced that layer
             return self._first_basis[0]
+
+    def _meaning(self) -> dict[str, Any]:
+        return super()._meaning() | {"n_layers": len(self.layers)}
 
     def forward(
         self, u: Tensor, domain: Domain | None = None, query: Domain | None = None

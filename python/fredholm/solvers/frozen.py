@@ -22,6 +22,8 @@ def frozen(value: Any, depth: int = 0) -> Any:
         return value.clone() if value.numel() <= _LARGEST else value
     if type(value) in (list, tuple) and len(value) <= 64 and depth < _DEEPEST:
         return type(value)([frozen(part, depth + 1) for part in value])
+    if type(value) is dict and len(value) <= 64 and depth < _DEEPEST:
+        return {key: frozen(part, depth + 1) for key, part in value.items()}
     if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
         copy = snapshot(value, frozen)
         for part in copy.modules():

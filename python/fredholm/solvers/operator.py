@@ -113,7 +113,7 @@ class IntegralOperator(Operator):
         if not description.is_number_of_gap:
             row = plan.restricted(slice(-1, None), slice(None))
             _check_channels(row(like, like[..., -1:]), like)
-        if findings(description.kernel).is_random:
+        if findings(description.kernel, plan.geometry).is_random:
             raise ValueError(
                 f"kernel is this {type(description.kernel).__name__}, which is random, so it "
                 "defines no one equation. Turn dropout off, with eval() on that part."

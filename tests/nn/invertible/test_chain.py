@@ -148,3 +148,10 @@ def test_a_coupling_refuses_a_part_that_its_inverse_cannot_repeat(part):
         layer(u, grid)
     if not isinstance(part, Function):
         torch.testing.assert_close(layer.eval().inverse(layer(u, grid), grid), u)
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_coupling_inverts_spectral_normalisation_while_it_trains(wrap):
+    layer = fh.nn.Coupling(wrap(nn.Conv1d(8, 8, 1)), [True, False] * 8)
+    grid, u = fh.Grid(9, rule="midpoint"), torch.randn(2, 16, 9)
+    torch.testing.assert_close(layer.inverse(layer(u, grid), grid), u)

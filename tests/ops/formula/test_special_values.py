@@ -222,6 +222,8 @@ def test_remainders_are_those_of_torch_to_the_last_bit(dtype, device):
         lambda n: n**2 % 101,
         lambda n: (n + 2**25) % 7,
         lambda n: n * 10**15 % 7,
+        lambda n: (n + 17 * 10**17) % 7,
+        lambda n: (n.int() + (2**31 - 99)) % 7,
     ],
 )
 def test_whole_numbers_are_exact(function):

@@ -135,7 +135,7 @@ def test_what_a_function_keeps_can_be_used_later():
     fused_sum(logging, *tensors)
     assert state["log"][-1].isfinite().all()
     with pytest.raises(RuntimeError, match="has no values"):
-        state["log"][-2].sum()
+        state["log"][0].sum()
 
 
 def test_a_function_may_use_checkpoint():

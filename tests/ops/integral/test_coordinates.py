@@ -197,6 +197,7 @@ def test_tiny_cells_keep_their_weights():
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_far_points_that_are_built_in_compiled_code_are_never_rounded(fullgraph):
+    torch.compiler.reset()
     kernel, u = fh.kernels.Linear(bump), torch.randn(1, 1, 64)
     compiled = torch.compile(
         lambda x: fh.kernel_integral(kernel, u, mesh(x)), backend="eager", fullgraph=fullgraph
@@ -204,3 +205,9 @@ def test_far_points_that_are_built_in_compiled_code_are_never_rounded(fullgraph)
     far, near = compiled(LINE + 1.7e9), compiled(LINE)
     assert_close(near, fh.kernel_integral(kernel, u, mesh(LINE)))
     assert far.isnan().all() if fullgraph else torch.allclose(far, near, atol=1e-5)
+
+
+def test_a_short_wave_on_sparse_far_points_keeps_its_phase():
+    times, u = 1.7e9 + 3e7 * torch.rand(100, 1, dtype=torch.float64), torch.randn(1, 1, 100)
+    kernel = fh.kernels.Linear(lambda x, y: torch.cos((x - y) / 600))
+    assert_close(*[fh.kernel_integral(kernel, v, mesh(times)).float() for v in (u, u.double())])

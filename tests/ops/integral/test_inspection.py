@@ -1,10 +1,12 @@
 """What a user's function does with its pairs: mixing them, being wide, or meeting x = y."""
 
+import functools
 import math
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fredholm as fh
 from fredholm.kernels import MLP, Laplace, Linear
@@ -107,3 +109,35 @@ def test_a_random_kernel_has_integrals_but_no_equation():
     assert fh.kernel_integral(kernel, u, grid).isfinite().all()
     with pytest.raises(ValueError, match="is random"):
         fh.solve(kernel, u, grid)
+
+
+@pytest.mark.parametrize(
+    "k",
+    [
+        lambda x, y: torch.cdist(x[:, :, 0], y[:, 0]),
+        lambda x, y: torch.cdist(x.squeeze(2), y.squeeze(1)),
+    ],
+)
+def test_a_function_that_needs_rows_and_columns_gets_no_list_of_pairs(k):
+    mesh, u, kernel = cloud(torch.rand(30, 2)), torch.ones(1, 1, 30), Linear(k)
+    assert_close(fh.kernel_integral(kernel, u, mesh), fh.kernel_integral(Linear(distance), u, mesh))
+    with pytest.raises(ValueError, match="lists of pairs"):
+        fh.kernel_integral(kernel, u, mesh, skip_self=True)
+
+
+def test_a_rank_among_the_queries_is_refused():
+    def k(x, y):
+        r = distance(x, y)
+        return r <= r.kthvalue(min(20, x.shape[1]), 1, keepdim=True).values
+
+    with pytest.raises(ValueError, match="depends on the other pairs"):
+        fh.kernel_integral(Linear(k), torch.ones(1, 1, 99), cloud(torch.rand(99, 2)))
+
+
+def test_the_first_use_may_lie_in_a_checkpoint():
+    a, mesh = torch.ones((), requires_grad=True), cloud(torch.rand(30, 2))
+    kernel, grads = Linear(lambda x, y: torch.special.i0e(a * distance(x, y))), []
+    for call in (functools.partial(checkpoint, use_reentrant=False), lambda f, *args: f(*args)):
+        out = call(fh.kernel_integral, kernel, torch.ones(1, 1, 30), mesh)
+        grads += torch.autograd.grad(out.sum(), a)
+    assert_close(*grads)

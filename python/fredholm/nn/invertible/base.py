@@ -189,8 +189,8 @@ class Invertible(Module):
         others get NaN.
         """
         eps = torch.finfo(given).eps
-        most = max(1e-2, 2 * eps**0.5)
-        if self._condition * eps <= most / 10 or v.numel() == 0:
+        most = max(2e-3, 2 * eps**0.5)  # the forward pass has rounded several times as much
+        if self._condition * eps <= most / 2 or v.numel() == 0:
             return u
         with torch.no_grad(), paths.unrecorded():
             turns = torch.arange(math.prod(v.shape[1:]), device=v.device).view(v.shape[1:]) % 4099

@@ -119,7 +119,12 @@ class Coupling(Invertible):
         return self._couple(u, domain, with_log, inverse=False)
 
     def _pull(self, v: Tensor, domain: Domain) -> Tensor:
-        return self._couple(v, domain, with_log=False, inverse=True)[0]
+        # In training, spectral normalisation takes a step at each call. The forward's must hold.
+        names = [name for name, _ in self.operator.named_buffers() if name.endswith("_u")]
+        own = snapshot(self) if names and self.operator.training else self
+        for name in names if own is not self else ():
+            own.operator.get_submodule(name.rpartition(".")[0]).training = False
+        return own._couple(v, domain, with_log=False, inverse=True)[0]
 
     def _couple(self, u: Tensor, domain: Domain, with_log: bool, inverse: bool) -> Pushed:
         modes = None if self.basis is None else Modes(self.basis, domain, u)

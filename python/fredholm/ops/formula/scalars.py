@@ -44,7 +44,10 @@ class Complex:
         if other.imag is ZERO:
             return self * (1 / other.real)
         size = detach(larger(absolute(other.real), absolute(other.imag)))  # its square may not fit
-        a, b = other.real / size, other.imag / size
+        a, b = (
+            select(equal(absolute(t), math.inf), _sign(t), t / size)
+            for t in (other.real, other.imag)
+        )
         return self * Complex(a, -b) * (1 / ((a * a + b * b) * size))
 
     def __neg__(self) -> "Complex":

@@ -1,10 +1,13 @@
-"""torch's special functions that have no derivative, and silently give none, on real tensors."""
+"""The functions of torch that would silently spoil a kernel's real tensors. Most are special
+functions that have no derivative, and give none.
+"""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..._common.nested import tensors_in
@@ -28,6 +31,11 @@ _WITHOUT_DERIVATIVE = {getattr(_s, n) for n in dir(_s) if any(kind in n for kind
 
 def called(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The call, with its derivative, or an error if one is needed and there is none."""
+    if func is functional.batch_norm and kwargs.get("training"):
+        raise ValueError(
+            "the kernel uses batch normalisation in training mode, so its value at one pair of "
+            "points depends on the other pairs. Use LayerNorm, or call eval() on that part."
+        )
     if func in _WITHOUT_DERIVATIVE:
         given = list(tensors_in((args, kwargs)))
         if all(type(t) in (Tensor, nn.Parameter) for t in given) or torch.compiler.is_compiling():

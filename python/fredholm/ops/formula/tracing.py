@@ -25,13 +25,13 @@ from ..._torch_private import (
 from ..dispatch.torch_state import is_inside_compiled_call, may_vary
 from .columns import Columns, Untraceable
 from .graph import Node
+from .integers import WHOLE, check_whole
 from .rules import IN_PLACE, POINTWISE, RULES, VIEWS, Pairwise, is_of_features, named
 from .special import called
 
 MOST_NODES = 2048
 _AXES = {"query": 1, "source": 2}
 _PRECISIONS = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-_WHOLE = (torch.bool, torch.int32, torch.int64)
 _PROPERTIES = ("dtype", "device", "ndim", "layout", "is_cpu", "is_cuda", "is_mps", "is_nested")
 _FACTS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
@@ -48,8 +48,6 @@ _FACTORIES = {
 }
 _CONVERSIONS = {Tensor.to, Tensor.type_as}
 _PRODUCTS = set(named("linear matmul"))
-_MULTIPLYING = set(named("mul multiply addcmul matmul einsum vecdot cross"))
-_RAISING = set(named("square pow __pow__ __rpow__ prod"))
 _COPIES = {Tensor.clone, Tensor.to, Tensor.double, *VIEWS}
 _DETACHING = set(named("detach detach_ data"))
 
@@ -193,13 +191,13 @@ class Trace:
         ):
             raise Untraceable(f"it reads a tensor of shape {tuple(t.shape)}, with a value per pair")
         if not is_scalar:
-            self._needs(t.dtype if t.dtype not in _WHOLE[1:] else torch.float64)
+            self._needs(t.dtype if t.dtype not in WHOLE[1:] else torch.float64)
         self._samples = max(self._samples, len(t))
         own = points.reshape(*points.shape[:2], -1).clone()  # the function may change it later
         return self.columns.add(side, own).reshape(1, 1, 1, *t.shape[3:])
 
     def _needs(self, dtype: torch.dtype) -> None:
-        if dtype not in _PRECISIONS and dtype not in _WHOLE:
+        if dtype not in _PRECISIONS and dtype not in WHOLE:
             raise Untraceable(f"it computes in {dtype}")
         if dtype in (torch.float64, torch.complex128):
             self.columns.dtype = torch.float64
@@ -251,7 +249,7 @@ class Trace:
         rule = RULES.get(IN_PLACE.get(func, func))
         if rule is None or kwargs.pop("out", None) is not None:
             raise Untraceable(f"it uses {_name(func)} on values that depend on both points")
-        self._check_whole(func, args, kwargs, given)
+        check_whole(self.columns, func, args, kwargs, given)
         first = args[0] if args and isinstance(args[0], Traced) else None
         if is_in_place and (first is None or first.side is not None or first.has_views):
             raise Untraceable(f"it uses {_name(func)} in place on a view or on one point's values")
@@ -278,20 +276,6 @@ class Trace:
         if isinstance(out, Pairwise):
             return self._wrapped(out, None, has_views=is_view)
         return type(out)([self._wrapped(one, None, has_views=is_view) for one in out])
-
-    def _check_whole(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> None:
-        """Whole numbers are held in float64, where their sums are exact, but not all products."""
-        if not given or any(t.dtype not in _WHOLE for t in given):
-            return
-        if any(t.dtype != torch.bool for t in given) and func not in _COPIES:
-            self.columns.dtype = torch.float64
-        plain = [v for v in (*args, *kwargs.values()) if isinstance(v, int | float | complex)]
-        if not all(isinstance(v, int) for v in plain):
-            return
-        factors = sum(t.dtype != torch.bool for t in given) + sum(abs(v) > 16 for v in plain)
-        func = IN_PLACE.get(func, func)
-        if (func in _MULTIPLYING and factors > 1) or (func in _RAISING and factors > 0):
-            raise Untraceable("it multiplies whole numbers, which a float may not hold")
 
     def _wrapped(
         self, value: Tensor | Pairwise, side: str | None, *, has_views: bool = False

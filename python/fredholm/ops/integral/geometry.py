@@ -155,8 +155,10 @@ def geometry_of(
     in_float64 = not like.is_mps and any(
         one.loses_when_centred if may_centre else one.loses_in_place for one in roundings
     )
+    if description.is_users and description.network is None and not torch.compiler.is_compiling():
+        in_float64 |= not like.is_mps and any(one.is_far for one in roundings)
     if roundings[0].is_guess and not (may_centre or in_float64 or like.dtype == torch.float64):
-        sources = sources._replace(points=nan_if_merged(sources.points))
+        sources = sources._replace(weights=weights + nan_if_merged(sources.points).to(weights))
     volume = None if description.ties_sources else volume  # such sums are not proportional to it
     return Geometry(
         queries,

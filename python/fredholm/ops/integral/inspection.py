@@ -5,45 +5,58 @@ A function that reads other pairs would give results that depend on the tiles, a
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from ..._common.nested import tensors_in
 from ..._common.user_code import has_hooks
 from ...domains.fitting.meshes import is_readable
 from ..dispatch.torch_state import is_eager, is_inside_compiled_call
+from ..formula.rules import named
 from .geometry import Geometry
 from .pairs import Tile
 
+_RANKING = set(named("kthvalue median quantile topk"))
 _ROWS, _COLUMNS = 7, 11  # whose product seldom divides the size of a weight
 
 
 class Findings(NamedTuple):
     width: int = 0  # the most numbers per pair in one of its tensors
     is_random: bool = False
+    fits_lists: bool = True  # whether its result has the right shape for a list of pairs
 
 
-# For each kernel, by whether it trains.
-_found: weakref.WeakKeyDictionary[nn.Module, dict[bool, Findings]] = weakref.WeakKeyDictionary()
+_found: weakref.WeakKeyDictionary[nn.Module, dict[tuple[bool, ...], Findings]]
+_found = weakref.WeakKeyDictionary()
 
 
-def findings(kernel: nn.Module) -> Findings:
+def findings(kernel: nn.Module, geometry: Geometry) -> Findings:
     if torch.compiler.is_compiling():
         return Findings()
-    return _found.get(_original(kernel), {}).get(kernel.training, Findings())
+    return _found.get(_original(kernel), {}).get(_state(kernel, geometry), Findings())
 
 
-def is_due(kernel: nn.Module, like: Tensor) -> bool:
+def is_due(kernel: nn.Module, geometry: Geometry, like: Tensor) -> bool:
     """A hook must see the real calls alone."""
-    if not is_eager() or kernel.training in _found.get(_original(kernel), {}):
+    if not is_eager() or _state(kernel, geometry) in _found.get(_original(kernel), {}):
         return False
     if like.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
     is_plain = is_readable(like) and like.numel() > 0 and not is_inside_compiled_call()
     return is_plain and not any(map(has_hooks, kernel.modules()))
+
+
+def _state(kernel: nn.Module, geometry: Geometry) -> tuple[bool, ...]:
+    return (_lists(geometry), *[part.training for part in kernel.modules()])
+
+
+def _lists(geometry: Geometry) -> bool:
+    return geometry.skip_self or not geometry.has_all_pairs
 
 
 def inspect(
@@ -56,22 +69,26 @@ def inspect(
     """`function` is the kernel on pairs. u has its channels last, and any number of points."""
     x, y = geometry.coordinates(u.dtype)
     cards = [u.device] if u.is_cuda else []
-    with torch.random.fork_rng(cards), _Widest() as widest:
-        layouts = _layouts(geometry, x, y)
-        try:
+    # Its graphs must not count as those of a checkpoint around the integral.
+    hooks = saved_tensors_hooks(Tensor.detach, lambda t: t)
+    with torch.random.fork_rng(cards), hooks, _Watcher() as watcher:
+        layouts, faults = _layouts(geometry, x, y), set()
+        with suppress(Exception):  # it needs all points, or the real call will raise too
             sides = (x, geometry.with_normals(y), u, u if g is None else g(u))
-            faults = {_fault(function, sides, *layout, widest) for layout in layouts}
-        except Exception:
-            faults = set()
-    if "mixing" in faults and "random" not in faults:
+            for layout in layouts:
+                faults.add(_fault(function, sides, *layout, watcher))
+    if watcher.has_reduced or ("mixing" in faults and "random" not in faults):
         raise ValueError(
             f"kernel is this {type(kernel).__name__}, whose value at one pair of points depends on "
-            "the other pairs, as with a mean over them, batch normalisation or tril. Compute such "
-            "a number beforehand and close over it, and use causal=True for a triangle."
+            "the other pairs, as with a mean over them or tril. Compute such a number beforehand, "
+            "and use causal=True for a triangle. Let x and y broadcast, as in x - y: "
+            "with causal, radius or skip_self, both may be lists of pairs."
         )
     if any(rows.numel() > 2 < columns.numel() for rows, columns in layouts):
-        own = Findings(widest.width, "random" in faults)
-        _found.setdefault(_original(kernel), {})[kernel.training] = own
+        own = Findings(
+            watcher.width, "random" in faults, "shape" not in faults or not _lists(geometry)
+        )
+        _found.setdefault(_original(kernel), {})[_state(kernel, geometry)] = own
 
 
 def _original(kernel: nn.Module) -> nn.Module:
@@ -87,7 +104,7 @@ def _layouts(geometry: Geometry, x: Tensor, y: Tensor) -> list[tuple[Tensor, Ten
         return (2 * torch.arange(count, device=device) + 1) * among // max(1, 2 * count)
 
     rows, columns = spread(_ROWS, m)[:, None], spread(_COLUMNS, n)[None]
-    if geometry.has_all_pairs and not geometry.skip_self:
+    if not _lists(geometry):
         return [(rows, columns)]
     if neighbors is None:
         rows, columns = (t.flatten() for t in torch.broadcast_tensors(rows, columns))
@@ -113,7 +130,7 @@ def _fault(
     sides: tuple[Tensor, ...],
     rows: Tensor,
     columns: Tensor,
-    widest: "_Widest",
+    watcher: "_Watcher",
 ) -> str | None:
     """Why its value changes, if it does, when one pair takes the places of all. The shapes stay,
     so that the rounding does too.
@@ -124,10 +141,14 @@ def _fault(
     def at(rows: Tensor, columns: Tensor) -> Tensor:
         given = [t[:, own % t.shape[1]] for t, own in zip(sides, (rows, columns) * 2, strict=True)]
         k = function(*given).detach()
-        return k[(None,) * (4 - k.dim())].expand(-1, *shape, *[-1] * max(1, k.dim() - 3))
+        return k[(None,) * (4 - k.dim())]
 
-    widest.pairs = shape.numel()
+    watcher.shape = shape
     first = at(rows, columns)
+    if any(size not in (1, wanted) for size, wanted in zip(first.shape[1:3], shape, strict=True)):
+        return "shape"
+    watcher.shape = torch.Size([1, 1])
+    first = first.expand(-1, *shape, *first.shape[3:])
     sizes = first.abs().nan_to_num(0, 0, 0).movedim(0, 2).flatten(0, 1).flatten(1).amax(1)
     order = sizes.argsort(descending=True).tolist()
     for place in (order[0], order[len(order) // 2]):
@@ -141,15 +162,19 @@ def _fault(
     return None
 
 
-class _Widest(TorchFunctionMode):
-    """Of one sample."""
+class _Watcher(TorchFunctionMode):
+    """Notes the widest tensor, and any rank among the queries or the sources, which may not show in
+    the values of so few pairs.
+    """
 
-    pairs, width = 0, 0
+    shape, width, has_reduced = torch.Size([1, 1]), 0, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = func(*args, **(kwargs or {}))
-        for t in tensors_in(out) if self.pairs > 1 else ():
+        out, (m, n) = func(*args, **(kwargs or {})), self.shape
+        for t in tensors_in(out) if m * n > 1 else ():
             count = t.shape[1:].numel() if t.dim() > 3 else t.numel()
-            if count % self.pairs == 0:
-                self.width = max(self.width, count // self.pairs)
+            if count % (m * n) == 0:
+                self.width = max(self.width, count // (m * n))
+            if func in _RANKING and min(m, n) > 1 and args and args[0].shape[1:3] == (m, n):
+                self.has_reduced |= t.shape[1:3] in ((1, n), (m, 1))
         return out

@@ -61,7 +61,11 @@ def prepare(
             description, geometry.queries.points, geometry.sources.points
         )
     exact = select(description, geometry, like)(description, geometry, precision)
-    if description.is_users and isinstance(exact, TiledPlan) and is_due(description.kernel, like):
+    if (
+        description.is_users
+        and isinstance(exact, TiledPlan)
+        and is_due(description.kernel, geometry, like)
+    ):
         whole = TiledPlan(description, geometry, precision)
         exact.geometry = geometry._replace(inspect=functools.partial(whole.inspect, like.detach()))
     if tolerance is None:

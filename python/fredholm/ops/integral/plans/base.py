@@ -130,7 +130,7 @@ class Plan:
     def pair_width(self, channels: int) -> int:
         """About the numbers that plain torch holds per pair."""
         sizes = [size for p in self.description.kernel.parameters() for size in p.shape]
-        return max([16, channels, findings(self.description.kernel).width, *sizes])
+        return max([16, channels, findings(self.description.kernel, self.geometry).width, *sizes])
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         """(1 or batch, queries, channels)"""

@@ -30,7 +30,7 @@ class TiledPlan(Plan):
 
     def inspect(self, like: Tensor) -> None:
         """Raises if the kernel mixes pairs."""
-        if is_due(kernel := self.description.kernel, like):
+        if is_due(kernel := self.description.kernel, self.geometry, like):
             u = real_part(like).detach().to(working_dtype(like.dtype)).flatten(2).nan_to_num()
             inspect(kernel, self.on_pairs(u.dtype), self.geometry, u.mT, self._g)
 
@@ -39,6 +39,12 @@ class TiledPlan(Plan):
         assert u is not None
         if geometry.inspect is not None:
             geometry.inspect()
+        if not (found := findings(self.description.kernel, geometry)).fits_lists:
+            raise ValueError(
+                "the kernel runs in tiles, where causal, radius and skip_self give it x and y as "
+                "lists of pairs, but its result then has another shape. Let x and y broadcast, and "
+                "pass a value for each point as a further coordinate or channel."
+            )
         paths.record("kernel_integral", "tiled", self.reason)
         tile_sum = integrand_sum(self.on_pairs(u.dtype), self.description.kernel._multiplies)
         width = self.pair_width(u.shape[2])
@@ -46,7 +52,7 @@ class TiledPlan(Plan):
             dtype = working_dtype(u.dtype)
             tile_sum = abel_sum(tile_sum, geometry.alpha, dtype, geometry.placed(dtype))
             width *= 2
-        most = MOST_IN_TILE // max(1, findings(self.description.kernel).width * len(u))
+        most = MOST_IN_TILE // max(1, found.width * len(u))
         if pairs.offsets is not None or most == MOST_IN_TILE or u.shape[1] <= most:
             with self.with_derivatives(torch.compiler.is_dynamo_compiling()):
                 return tiled_sum(tile_sum, queries, sources, pairs, width)
