@@ -211,7 +211,7 @@ def test_an_accelerated_gino_waits_twice_for_each_of_its_searches():
 # In forward and backward, with the loss.
 MOST_LAUNCHES = {
     "convolution": {"grid": 25, "points": 85},
-    "model": {"grid": 70, "points": 210},
+    "model": {"grid": 70, "points": 215},
     "gaussian": {"grid": 85, "points": 105},
     "diagonal": {"grid": 25, "points": 60},
     "attention": {"grid": 60, "points": 95},

@@ -63,6 +63,8 @@ class NeuralOperator(LiftedModel):
             )
             for index in range(depth)
         )
+        for layer in self.layers:
+            vars(layer)["_is_inside"] = True
         self.projection = PointwiseNetwork(width, 2 * width, out_channels)
 
     @property

@@ -47,6 +47,8 @@ class OperatorLayer(Module):
     weight: Tensor | nn.Module
     bias: Tensor | nn.Module | None
 
+    _is_inside = False  # a model, whose next step masks the absent points
+
     def __init__(
         self,
         integral: nn.Module,
@@ -168,7 +170,7 @@ class OperatorLayer(Module):
 
     def _finished(self, out: Tensor, u: Tensor, where: Domain | None) -> Tensor:
         out = self.activation(out) if callable(self.activation) else out
-        out = out if where is None else where._masked(out)
+        out = out if where is None or self._is_inside else where._masked(out)
         return out if out.dtype == u.dtype else out.to(u.dtype)
 
     def _constant(self, bias: Tensor | nn.Module | None, like: Tensor) -> Tensor:

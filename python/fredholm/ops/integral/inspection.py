@@ -36,9 +36,12 @@ _found = weakref.WeakKeyDictionary()
 
 
 def findings(kernel: nn.Module, geometry: Geometry) -> Findings:
+    """Those for the most points, since the geometry may be a part of the one that was tried."""
     if torch.compiler.is_compiling():
         return Findings()
-    return _found.get(_original(kernel), {}).get(_state(kernel, geometry), Findings())
+    found, state = _found.get(_original(kernel), {}), _state(kernel, geometry)[2:]
+    tried = sorted(key for key in found if key[2:] == state)
+    return found[tried[0]] if tried else Findings()
 
 
 def is_due(kernel: nn.Module, geometry: Geometry, like: Tensor) -> bool:
@@ -52,7 +55,8 @@ def is_due(kernel: nn.Module, geometry: Geometry, like: Tensor) -> bool:
 
 
 def _state(kernel: nn.Module, geometry: Geometry) -> tuple[bool, ...]:
-    return (_lists(geometry), *[part.training for part in kernel.modules()])
+    are_few = [side.points.shape[1] <= _COLUMNS for side in (geometry.queries, geometry.sources)]
+    return (*are_few, _lists(geometry), *[part.training for part in kernel.modules()])
 
 
 def _lists(geometry: Geometry) -> bool:
@@ -84,11 +88,8 @@ def inspect(
             "and use causal=True for a triangle. Let x and y broadcast, as in x - y: "
             "with causal, radius or skip_self, both may be lists of pairs."
         )
-    if any(rows.numel() > 2 < columns.numel() for rows, columns in layouts):
-        own = Findings(
-            watcher.width, "random" in faults, "shape" not in faults or not _lists(geometry)
-        )
-        _found.setdefault(_original(kernel), {})[_state(kernel, geometry)] = own
+    own = Findings(watcher.width, "random" in faults, "shape" not in faults or not _lists(geometry))
+    _found.setdefault(_original(kernel), {})[_state(kernel, geometry)] = own
 
 
 def _original(kernel: nn.Module) -> nn.Module:
