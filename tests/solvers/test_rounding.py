@@ -126,3 +126,13 @@ def test_logdet_past_its_limit_is_estimated_only_on_request(causal):
     if not causal:
         found = fh.logdet(Gaussian(0.1), line, method="stochastic", probes=2)
         assert float(found) == pytest.approx(math.log(0.8), abs=1e-3)
+
+
+@pytest.mark.parametrize("gap", [1e-4, 1e-6])
+def test_logdet_near_an_eigenvalue(gap):
+    c, u = torch.ones((), requires_grad=True), torch.zeros(1, 1, 600)
+    found = fh.logdet(
+        Linear(lambda x, y: torch.ones_like(x - y) * c - gap), fh.Grid(600, rule="left"), u
+    )
+    assert found.dtype == torch.float32 and found.item() == pytest.approx(math.log(gap), abs=1e-4)
+    assert torch.autograd.grad(found, c)[0].item() == pytest.approx(-1 / gap, rel=1e-4)

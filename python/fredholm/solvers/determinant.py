@@ -25,12 +25,14 @@ from ..ops.integral.entry import check_causal
 from ..ops.integral.geometry import Reach
 from ..ops.integral.plans.base import Plan
 from ..ops.integral.select import prepare
-from ..ops.modules import pinned
-from .direct import by_matrix
+from ..ops.modules import doubled, pinned
+from .direct import Factors, by_matrix
 from .marching import BLOCK
 from .operator import MOST_DENSE, IntegralOperator
 from .setting import eager, iterating
 from .trace import check_finite_derivative, estimate
+
+_MOST_CONDITION = 1e3  # in float32
 
 
 @overload
@@ -106,6 +108,30 @@ def logdet(
     radius = None if radius is None else check_positive("radius", radius)
     u = _zero_function(kernel, domain) if u is None else u
     check_function(u, domain)
+    reach = Reach(causal, radius, skip_self=skip_self)
+    options = (reach, method, probes, generator, return_error)
+    try:
+        value, error = _logdet(kernel, domain, u, *options)
+    except _Spoiled:
+        value, error = _logdet(doubled(kernel), domain, u.double(), *options)
+    value, error = (t.expand(len(u)).to(u.dtype).contiguous() for t in (value, error))
+    return (value, error) if return_error else value
+
+
+class _Spoiled(Exception):
+    """A matrix is too ill-conditioned for float32."""
+
+
+def _logdet(
+    kernel: Kernel,
+    domain: Domain,
+    u: Tensor,
+    reach: Reach,
+    method: str,
+    probes: int,
+    generator: torch.Generator | None,
+    return_error: bool,
+) -> tuple[Tensor, Tensor]:
     point = checked_finite("u", widened(domain._masked(u)).flatten(2))
     value, error = point.sum((1, 2)), point.new_zeros(len(u))
     if u.numel() > 0:
@@ -116,9 +142,7 @@ def logdet(
             full_precision(u.device),
         ):
             point = point.clone()
-            plan = prepare(
-                kernel, domain, domain, point, Reach(causal, radius, skip_self=skip_self)
-            )
+            plan = prepare(kernel, domain, domain, point, reach)
             with iterating(u):
                 operator = IntegralOperator(plan, point.detach(), stores=False)
             shape = operator.dense_shape
@@ -126,7 +150,7 @@ def logdet(
                 point = point[:1]
             fits = math.prod(shape[1:]) <= MOST_DENSE
             with iterating(u):
-                is_triangular = bool(causal) and not (
+                is_triangular = bool(reach.causal) and not (
                     plan.description.reads_queries or plan.reads_by_index(point)
                 )
             if method != "stochastic" and is_triangular:
@@ -136,8 +160,7 @@ def logdet(
                 value, error = estimate(plan, point, roots, probes, generator)
             else:
                 value = _by_samples(plan, point, shape)
-    value, error = (t.expand(len(u)).to(u.dtype).contiguous() for t in (value, error))
-    return (value, error) if return_error else value
+    return value, error
 
 
 def check_method(name: str, method: str) -> None:
@@ -174,13 +197,18 @@ def _exact(plan: Plan, u: Tensor) -> Tensor:
     derivative = jacobian(plan, u)
     check_finite_derivative(derivative)
     _, groups, size, _ = derivative.shape
-    matrix = derivative.neg()
-    matrix.diagonal(0, 2, 3).add_(1)
-    logs = by_matrix(torch.linalg.slogdet, matrix)[1]
-    if logs.requires_grad and (singular := logs.isinf()).any():  # its NaN would reach all gradients
-        eye = torch.eye(size, dtype=u.dtype, device=u.device)
-        logs = by_matrix(torch.linalg.slogdet, matrix.where(~singular[..., None, None], eye))[1]
-        logs = logs.masked_fill(singular, -math.inf)
+    factors = Factors(derivative.detach())
+    if u.dtype == torch.float32 and not u.is_mps:
+        norm, inverse_norm = factors.norms()
+        if (inverse_norm > _MOST_CONDITION / norm).any():
+            raise _Spoiled
+    logs = factors.log_determinants()
+    del factors
+    if derivative.requires_grad:  # a singular matrix's NaN would reach all gradients
+        singular = logs.isinf()
+        matrix = derivative.masked_fill(singular[..., None, None], 0).neg_()
+        matrix.diagonal(0, 2, 3).add_(1)
+        logs = by_matrix(torch.linalg.slogdet, matrix)[1].masked_fill(singular, -math.inf)
     return logs.sum(1) * (u[0].numel() // (groups * size))
 
 

@@ -39,6 +39,9 @@ class Factors:
         out = torch.linalg.lu_solve(self._lu, self._pivots, columns.flatten(3), adjoint=transposed)
         return out.reshape(columns.shape).permute(0, 3, 1, 4, 2).reshape(right.shape)
 
+    def log_determinants(self) -> Tensor:
+        return self._lu.diagonal(0, 2, 3).abs().log().sum(2)
+
     def norms(self) -> tuple[Numbers, Numbers]:
         """Of each sample's worst matrix, and of its inverse, as inverse iteration finds that."""
         lu = self._lu

@@ -80,7 +80,7 @@ def inspect(
         with suppress(Exception):  # it needs all points, or the real call will raise too
             sides = (x, geometry.with_normals(y), u, u if g is None else g(u))
             for layout in layouts:
-                faults.add(_fault(function, sides, *layout, watcher))
+                faults.add(_fault(function, [t[:1] for t in sides], *layout, watcher))
     if watcher.has_reduced or ("mixing" in faults and "random" not in faults):
         raise ValueError(
             f"kernel is this {type(kernel).__name__}, whose value at one pair of points depends on "
@@ -97,7 +97,7 @@ def _original(kernel: nn.Module) -> nn.Module:
 
 
 def _layouts(geometry: Geometry, x: Tensor, y: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Indices of queries and of sources that broadcast as in tiles, to pairs that the sum has."""
+    """Indices of queries and sources that broadcast as in tiles, to pairs of the first sample."""
     m, n, device, neighbors = x.shape[1], y.shape[1], y.device, geometry.neighbors
 
     def spread(count: int, among: int) -> Tensor:
@@ -109,17 +109,15 @@ def _layouts(geometry: Geometry, x: Tensor, y: Tensor) -> list[tuple[Tensor, Ten
         return [(rows, columns)]
     if neighbors is None:
         rows, columns = (t.flatten() for t in torch.broadcast_tensors(rows, columns))
-    elif len(neighbors.offsets) == m + 1:
-        edges = spread(_ROWS * _COLUMNS, len(neighbors.indices))
+    else:
+        edges = spread(_ROWS * _COLUMNS, int(neighbors.offsets[m]))
         rows = torch.searchsorted(neighbors.offsets, edges, right=True) - 1
         columns = neighbors.indices[edges]
-    else:  # a graph for each sample, which has no pair that is known to be in all
-        return []
     pairs = geometry.keys._replace(places=(x, y) if geometry.skip_self else None)
     factor = pairs.with_factor(Tile(rows, columns, None)).factor
-    is_kept = torch.ones_like(rows, dtype=torch.bool) if factor is None else factor[..., 0].all(0)
+    is_kept = torch.ones_like(rows, dtype=torch.bool) if factor is None else factor[0, :, 0] != 0
     for present, own in ((geometry.queries.present, rows), (geometry.sources.present, columns)):
-        is_kept = is_kept if present is None else is_kept & present[:, own, 0].all(0)
+        is_kept = is_kept if present is None else is_kept & present[0, own, 0]
     rows, columns = rows[is_kept], columns[is_kept]
     while len(rows) in (m, n) and len(rows) > 1:
         rows, columns = rows[1:], columns[1:]
@@ -128,7 +126,7 @@ def _layouts(geometry: Geometry, x: Tensor, y: Tensor) -> list[tuple[Tensor, Ten
 
 def _fault(
     function: Callable[..., Tensor],
-    sides: tuple[Tensor, ...],
+    sides: list[Tensor],
     rows: Tensor,
     columns: Tensor,
     watcher: "_Watcher",
