@@ -8,6 +8,7 @@
 
 #include <cuda_pipeline_primitives.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -27,7 +28,11 @@ constexpr std::size_t kStackBytes = std::size_t{128} * 1024;
 constexpr unsigned char kPoison = 0xff;  // NaN as a float and as a double
 #ifdef __SANITIZE_ADDRESS__
 constexpr std::size_t kMargin = 0;  // the sanitizer guards the ends itself, against reads too
+// Its own _longjmp looks the stack up at each switch, which is far too slow.
+const auto jump =
+    reinterpret_cast<void (*)(jmp_buf, int)>(dlsym(dlopen("libc.so.6", RTLD_LAZY), "_longjmp"));
 #else
+constexpr auto jump = _longjmp;
 constexpr std::size_t kMargin = 4096;  // on both sides of shared memory
 #endif
 
@@ -64,7 +69,7 @@ void pause(State state, const char* where = "", int line = 0) {
   current->state = state;
   current->where = where;
   current->line = line;
-  if (_setjmp(current->resume) == 0) _longjmp(scheduler, 1);
+  if (_setjmp(current->resume) == 0) jump(scheduler, 1);
 }
 
 void require(bool condition, const char* fault) {
@@ -96,7 +101,7 @@ void resume(unsigned thread) {
   current = &fibers[thread];
   threadIdx = {thread, 0, 0};
   if (_setjmp(scheduler) != 0) return;
-  if (current->started) _longjmp(current->resume, 1);
+  if (current->started) jump(current->resume, 1);
   start(*current);
 }
 

@@ -54,7 +54,7 @@ def test_it_goes_on_after_a_crash_and_a_hang(capfd):
     during, summary = capfd.readouterr().out.split("\n\n")
     assert during.count(": Legendre on Grid[301]\n") == 3 and during.endswith(": solve")
     assert "FAULT in mix (the process ended with status -6) for Legendre" in summary
-    assert "FAULT in mlp_backward (no answer for 8 s) for Legendre" in summary
+    assert "FAULT in mlp_backward (no answer for 8 s; on a slow" in summary
     assert "in float64, native for gradient" in summary and "for solve" not in summary
     assert "FREDHOLM_DISABLE=mix,mlp_backward " in summary
 

@@ -84,6 +84,7 @@ grid = fh.Grid(8, rule="left")
 def integral(kernel, n):
     return fh.kernel_integral(kernel, torch.ones(1, 1, n), fh.Grid(n, rule="left"))
 x, before = torch.randn(10_000, 5000), integral(fh.kernels.Cauchy(1.0), 8)
+import torch._dynamo  # torch imports it at first use, and an interrupt there would break it
 def cloud(*shape):
     return fh.Points(torch.rand(shape), torch.ones(shape[0]))
 waves = fh.kernels.Linear(lambda x, y: sum(torch.sin(i * (x - y)) for i in range(200)))
