@@ -236,3 +236,13 @@ def test_whole_numbers_are_exact(function):
 def test_a_factor_of_xlogy_that_is_zero_has_a_gradient():
     tensors = [*inputs(), torch.zeros((), dtype=torch.float64)]
     assert_fused(lambda x, y, u, c: torch.xlogy(c, x + y) * u, tensors, orders=1)
+
+
+def test_a_whole_compiled_graph_drops_no_gradient_of_a_bessel_function():
+    k, grid = torch.ones((), requires_grad=True), fh.Grid(5, rule="left")
+    kernel = fh.kernels.Linear(lambda x, y: k * torch.special.bessel_j0(k * (x - y)))
+    whole = torch.compile(
+        lambda u: fh.kernel_integral(kernel, u, grid), fullgraph=True, backend="eager"
+    )
+    with pytest.raises(Exception, match="no derivative in a whole"):
+        whole(torch.ones(1, 1, 5))

@@ -141,3 +141,14 @@ def test_the_first_use_may_lie_in_a_checkpoint():
         out = call(fh.kernel_integral, kernel, torch.ones(1, 1, 30), mesh)
         grads += torch.autograd.grad(out.sum(), a)
     assert_close(*grads)
+
+
+@pytest.mark.parametrize("dimension", [2, 3])
+def test_a_seam_in_a_large_mesh_is_joined(dimension, dtype):
+    x, u = torch.rand(3000, dimension, dtype=dtype), torch.rand(1, 1, 6000, dtype=dtype)
+    noisy, found = x + torch.finfo(dtype).eps * (2 * torch.rand_like(x) - 1), []
+    for copy in (x, noisy):
+        mesh = cloud(torch.cat([x, copy]))
+        sums = [fh.kernel_integral(Laplace(), u, mesh, query=q) for q in (None, cloud(noisy))]
+        found.append(torch.cat(sums, 2))
+    assert_close(*found, 1e-4)

@@ -38,7 +38,7 @@ def called(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
     if func in _WITHOUT_DERIVATIVE:
         given = list(tensors_in((args, kwargs)))
-        if all(type(t) in (Tensor, nn.Parameter) for t in given) or torch.compiler.is_compiling():
+        if all(type(t) in (Tensor, nn.Parameter) for t in given) or torch.compiler.is_exporting():
             if func in _REPLACED and len(given) == 1 and given[0].is_floating_point():
                 return _REPLACED[func](given[0])
             if torch.is_grad_enabled() and any(t.requires_grad for t in given):
@@ -53,3 +53,15 @@ def called(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 class WithDerivatives(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return called(func, args, kwargs or {})
+
+
+class Refusing(TorchFunctionMode):
+    """For the compiler, which applies no mode inside a tile's checkpoint."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _WITHOUT_DERIVATIVE and any(t.requires_grad for t in tensors_in(args)):
+            raise ValueError(
+                "the kernel uses a function of torch.special that has no derivative in a whole "
+                "compiled graph. Compile without fullgraph=True."
+            )
+        return func(*args, **(kwargs or {}))

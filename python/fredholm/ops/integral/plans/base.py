@@ -1,7 +1,7 @@
 """What all plans do: apply g, place the points, and join the meshes of a graph."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from enum import Enum, auto
 from typing import Any
 
@@ -117,15 +117,12 @@ class Plan:
 
         def call(x: Tensor, y: Tensor, u_x: Any, u_y: Any) -> Tensor:
             own = with_normals if self.description.reads_normals else function
-            with self.with_derivatives(not torch.compiler.is_dynamo_compiling()):
+            is_watched = self.description.is_users and not torch.compiler.is_dynamo_compiling()
+            with WithDerivatives() if is_watched else nullcontext():
                 k = call_at_coordinates(kernel, own, (x, y), (u_x, u_y), working_dtype(dtype))
             return in_precision(k, dtype)
 
         return call
-
-    def with_derivatives(self, is_wanted: bool) -> AbstractContextManager[Any]:
-        """For calls of the kernel. The compiler must enter it outside of the tiles."""
-        return WithDerivatives() if is_wanted and self.description.is_users else nullcontext()
 
     def pair_width(self, channels: int) -> int:
         """About the numbers that plain torch holds per pair."""

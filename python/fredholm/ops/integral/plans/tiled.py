@@ -6,6 +6,7 @@ from torch import Tensor
 from ...._common.checks import real_part, working_dtype
 from ....kernels.description import Description
 from ...dispatch import paths
+from ...formula.special import Refusing
 from ..abel import abel_sum
 from ..geometry import Geometry
 from ..inspection import findings, inspect, is_due
@@ -47,6 +48,8 @@ class TiledPlan(Plan):
             )
         paths.record("kernel_integral", "tiled", self.reason)
         tile_sum = integrand_sum(self.on_pairs(u.dtype), self.description.kernel._multiplies)
+        if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+            self._check_derivatives(queries, sources)
         width = self.pair_width(u.shape[2])
         if geometry.alpha is not None:
             dtype = working_dtype(u.dtype)
@@ -54,12 +57,20 @@ class TiledPlan(Plan):
             width *= 2
         most = MOST_IN_TILE // max(1, found.width * len(u))
         if pairs.offsets is not None or most == MOST_IN_TILE or u.shape[1] <= most:
-            with self.with_derivatives(torch.compiler.is_dynamo_compiling()):
-                return tiled_sum(tile_sum, queries, sources, pairs, width)
+            return tiled_sum(tile_sum, queries, sources, pairs, width)
         # Even one query with all sources is too much for so wide a function.
         parts = (slice(first, first + most + 1) for first in range(0, u.shape[1], most + 1))
         sums = [tiled_sum(tile_sum, queries, *_some(sources, pairs, part), width) for part in parts]
         return sum(sums[1:], sums[0])
+
+    def _check_derivatives(self, queries: Side, sources: Side) -> None:
+        """On one pair, whose value the compiler then drops."""
+        assert sources.u is not None
+        if self.description.is_users and self.description.network is None:
+            given = (queries.points, sources.points, queries.u, sources.u)
+            x, y, u_x, u_y = (None if t is None else t[:, :1, None] for t in given)
+            with Refusing():
+                self.on_pairs(sources.u.dtype)(x, y, u_x, u_y)
 
 
 def _some(sources: Side, pairs: Pairs, part: slice) -> tuple[Side, Pairs]:
