@@ -19,6 +19,7 @@ from ..ops.integral.select import prepare, select_fast
 from ..ops.modules import doubled, snapshot
 from .adjoint import with_gradient
 from .failure import ConvergenceError, Status
+from .frozen import frozen, frozen_domain
 from .methods import iterate, settled, summation_error
 from .operator import ComplexKernel, Map
 from .options import Options
@@ -128,7 +129,8 @@ def _solve(
         failure = progress.failure("solve")
         residual, solved, steps = progress.residual, progress.solved, progress.steps
 
-    problem = Problem.kept(kernel, domain, options.reach, tol, known.view(f.shape), u.view(f.shape))
+    kept = (frozen(kernel), domain, frozen_domain(domain), options.reach, tol)
+    problem = Problem(*kept, known.view(f.shape).clone(), u.view(f.shape), throw, is_complex)
     value = u
     if failure is not None:  # u holds stand-ins
         missing = per_sample(np.where(np.isnan(residual), np.nan, 0), u)
@@ -140,7 +142,7 @@ def _solve(
         torch.tensor(solved, device=f.device),
         torch.tensor(steps, device=f.device),
         failure,
-        problem._replace(throw=throw, is_complex=is_complex),
+        problem,
     )
     if failure is not None and throw:
         raise ConvergenceError(f"{failure} With throw=False, the other samples are kept.", solution)

@@ -77,8 +77,10 @@ def settled(options: Options, plan: Plan, like: Tensor) -> Options:
 
 def _is_trusted(progress: Progress, plan: Plan, wanted: Flags) -> bool:
     """Whether those samples are solved with the kernel itself too."""
-    if not wanted.any() or not progress.solved[wanted].all():
-        return not wanted.any()
+    if not wanted.any():
+        return True
+    if not progress.solved[wanted].all():
+        return False
     change = (plan.deviation(progress.value) / progress.peak.flatten()).cpu().numpy()
     return bool(np.all((change <= _MOST_CHANGE * progress.tol * progress.scale)[wanted]))
 

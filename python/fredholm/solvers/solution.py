@@ -16,19 +16,17 @@ from ..ops.dispatch import paths
 from ..ops.dispatch.precision import full_precision
 from ..ops.integral import Neighbors
 from ..ops.integral.geometry import Reach, Tolerance
+from ..ops.integral.plans.base import checked_rows
 from ..ops.integral.select import prepare, select_fast
 from ..ops.modules import snapshot
 from ..ops.resampling import resample
 from .adjoint import with_gradient
 from .failure import ConvergenceError
-from .frozen import frozen, frozen_domain
 from .methods import summation_error
 from .operator import Operator
 from .progress import Progress, checked_samples, norms, per_sample
 from .setting import eager, iterating
 from .strategy import solve_nonlinear
-
-_CHECKED_ROWS = 256
 
 
 class Problem(NamedTuple):
@@ -41,14 +39,8 @@ class Problem(NamedTuple):
     tol: float
     f: Tensor
     u: Tensor
-    throw: bool = True
-    is_complex: bool = False  # if so, f and u are split into their parts
-
-    @classmethod
-    def kept(
-        cls, kernel: Kernel, domain: Domain, reach: Reach, tol: float, f: Tensor, u: Tensor
-    ) -> "Problem":
-        return cls(frozen(kernel), domain, frozen_domain(domain), reach, tol, f.clone(), u)
+    throw: bool
+    is_complex: bool  # if so, f and u are split into their parts
 
     @property
     def domain(self) -> Domain:
@@ -63,7 +55,7 @@ class Problem(NamedTuple):
         if f.numel() == 0 or (description.is_number_of_gap and description.g is None):
             return
         with iterating(u), paths.unrecorded():
-            rows = slice(None, None, max(1, u.shape[2] // _CHECKED_ROWS) | 1)
+            rows = checked_rows(u.shape[2])
             plan = prepare(self.kernel, domain, domain, u, self.reach)
             image = plan.restricted(rows, slice(None))(u, u[..., rows])
             roots = domain._measure(u).flatten(2).sqrt().double()

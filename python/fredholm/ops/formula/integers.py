@@ -11,7 +11,7 @@ from .rules import IN_PLACE, VIEWS, named
 
 WHOLE = (torch.bool, torch.int32, torch.int64)
 _LARGEST_WHOLE = 2**48  # which leaves room for sums, and for small factors
-_ADDING = set(named("add sub subtract rsub __rsub__ mul multiply"))
+_OVERFLOWING = set(named("add sub subtract rsub __rsub__ mul multiply"))
 _MULTIPLYING = set(named("mul multiply addcmul matmul einsum vecdot cross"))
 _RAISING = set(named("square pow __pow__ __rpow__ prod"))
 
@@ -26,7 +26,9 @@ def check_whole(columns: Columns, func: Any, args: Any, kwargs: Any, given: list
     if not all(isinstance(v, int) for v in plain):
         return
     real = [v for t in given if isinstance(v := getattr(t, "value", t), Tensor)]
-    is_short = any(t.dtype == torch.int32 for t in given) and IN_PLACE.get(func, func) in _ADDING
+    is_short = (
+        any(t.dtype == torch.int32 for t in given) and IN_PLACE.get(func, func) in _OVERFLOWING
+    )
     if (
         is_short
         or any(abs(v) > _LARGEST_WHOLE for v in plain)

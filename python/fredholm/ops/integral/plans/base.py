@@ -22,6 +22,11 @@ from ..sides import Side, count_samples
 _CHECKED_ROWS = 256
 
 
+def checked_rows(count: int) -> slice:
+    """A few hundred of so many queries, spread over all."""
+    return slice(None, None, max(1, count // _CHECKED_ROWS) | 1)
+
+
 class ForwardMode(Enum):
     """What a product with the derivative in u costs, against a difference of two sums."""
 
@@ -69,7 +74,7 @@ class Plan:
 
     def deviation(self, u: Tensor) -> Tensor:
         """About the weighted norm of each sample's error, where the queries are the sources."""
-        rows = slice(None, None, max(1, u.shape[2] // _CHECKED_ROWS) | 1)
+        rows = checked_rows(u.shape[2])
         part = self.geometry.part(rows, slice(None))._replace(tolerance=None)
         errors = (self(u)[..., rows] - self.on(part)(u)).double()
         squares = errors.square() * part.queries.weights.mT
