@@ -41,6 +41,7 @@ using Call = std::tuple<std::string, bool, int, int, std::uintptr_t, int, pybind
                         pybind11::object>;
 
 using BlocksFields = std::tuple<Array, Array, Index>;
+using TreeFields = std::tuple<Array, Index, int>;
 
 inline Context context_of(const Call& call) {
   const auto& [backend, is_double, threads, device, stream, precision, allocate, recording] = call;

@@ -7,7 +7,6 @@ namespace fredholm {
 namespace {
 
 using PairsFields = std::tuple<Index, Index, Array, Array, Index, int, Array, Array, Array, Index>;
-using TreeFields = std::tuple<Array, Index, int>;
 using RowsFields = std::tuple<Array, Index, Index>;
 using CodeFields = std::tuple<Array, Index, Index, Index, Index>;
 using StageFields = std::tuple<Index, Index, int, double, Array, Array>;

@@ -1,4 +1,4 @@
-// The stencil kernel's Python signature. It takes the fields of mesh/args.h in order.
+// The mesh kernels' Python signatures. They take the fields of mesh/args.h in order.
 #include "bindings/call.h"
 
 namespace fredholm {
@@ -9,8 +9,30 @@ using StencilFields =
 
 void stencil(const Call& call, const StencilFields& fields) { invoke(call, make<Stencil>(fields)); }
 
+using FitFields = std::tuple<Array, Array, Array, Array, Array, Array, Array, Array, Index, Index,
+                             Index, Index, Index, bool, double, double>;
+
+void fit(const Call& call, const FitFields& fields) { invoke(call, make<Fit>(fields)); }
+
+using WalkFields =
+    std::tuple<Array, Array, Array, Array, Array, Array, Array, Array, Index, Index, Index, Index>;
+
+void walk(const Call& call, const WalkFields& fields) { invoke(call, make<Walk>(fields)); }
+
+using LocateFields = std::tuple<Array, Array, Array, Array, Array, Array, Array, Array, Array,
+                                Array, Array, Array, Index, Index, int, int, int, bool, bool>;
+
+void locate(const Call& call, const TreeFields& tree, const LocateFields& fields) {
+  invoke(call, make<Locate>(std::tuple_cat(std::tuple(make<BoxTree>(tree)), fields)));
+}
+
 }  // namespace
 
-void bind_mesh(pybind11::module_& module) { module.def("stencil", &stencil); }
+void bind_mesh(pybind11::module_& module) {
+  module.def("stencil", &stencil);
+  module.def("fit", &fit);
+  module.def("walk", &walk);
+  module.def("locate", &locate);
+}
 
 }  // namespace fredholm

@@ -1,8 +1,7 @@
 // The search for one query's nearest sources, for CPU and CUDA.
 //
-// It walks down the tree of boxes, the nearer child first, and passes over every box that cannot
-// beat the worst source kept so far. One bit for each level says whether the other child is still
-// to be seen, so the walk needs no stack, which a GPU would keep in slow memory.
+// It walks down the tree of boxes, and passes over every box that cannot beat the worst source kept
+// so far.
 //
 // Ties go to the earlier source, and each box knows its earliest. So the result does not depend on
 // the tree, and a thousand copies of one point cost no more than a thousand different points. For
@@ -15,15 +14,6 @@
 #include "integral/nearest_args.h"
 
 namespace fredholm {
-
-// A source, or the best that a box could hold.
-struct alignas(16) Candidate {
-  double square, position;
-
-  [[nodiscard]] FH_INLINE bool beats(const Candidate& other) const {
-    return square < other.square || (square == other.square && position < other.position);
-  }
-};
 
 // A binary heap with the worst candidate in slot 0.
 struct CandidateHeap {
@@ -71,21 +61,38 @@ class NearestQuery {
     *offset() = found;
   }
 
-  FH_INLINE void list(const CandidateHeap& heap) const {
-    const Index first = offset()[0];
-    const Index size = offset()[1] - first;
-    if (size == 0) return;
+  // Gives the square of the last one's distance.
+  FH_INLINE double list(const CandidateHeap& heap) const {
+    const Index size = offset()[1] - offset()[0];
+    if (size == 0) return 0;
     Candidate bound{DBL_MAX, 0};  // every present source beats it
     for (Index slot = 0; slot < size; ++slot) heap[slot] = bound;
     walk(bound, [&](const Candidate& source) FH_LAMBDA {
       heap.replace_worst(source, size);
       bound = heap[0];
     });
-    Index* out = args_.indices.as<Index>() + first;
     for (Index last = size - 1; last >= 0; --last) {
-      out[last] = mesh_ * args_.sources + static_cast<Index>(heap[0].position);
+      put(last, heap[0].position);
       heap.replace_worst(heap[last], last);
     }
+    return bound.square;
+  }
+
+  FH_INLINE void put(Index rank, double position) const {
+    args_.indices.as<Index>()[*offset() + rank] =
+        mesh_ * args_.sources + static_cast<Index>(position);
+  }
+
+  // Calls see(source) for all sources in each leaf that beats `bound`, which `see` may tighten.
+  template <class See>
+  FH_INLINE void scan(const Candidate& bound, const See& see) const {
+    walk_boxes(
+        args_.tree.top, bound, [&](int level, Index node) FH_LAMBDA { return of_box(level, node); },
+        [&](Index leaf) FH_LAMBDA {
+          const double* sources = row(args_.y, args_.sources, leaf * Nearest::kLeaf);
+          FH_ROLLED
+          for (Index j = 0; j < Nearest::kLeaf; ++j) see(of_source(sources + j * (axes() + 1)));
+        });
   }
 
  private:
@@ -126,36 +133,9 @@ class NearestQuery {
   // Calls take(source) for each source that beats `bound`, which `take` may tighten.
   template <class Take>
   FH_INLINE void walk(const Candidate& bound, const Take& take) const {
-    int level = args_.tree.top;
-    Index node = 0;
-    Index pending = 0;  // bit k: the sibling of the ancestor k levels up
-    for (bool is_open = true;;) {
-      while (is_open && level > 0) {
-        --level;
-        const Candidate left = of_box(level, 2 * node);
-        const Candidate right = of_box(level, 2 * node + 1);
-        const int open = (left.beats(bound) ? 1 : 0) + (right.beats(bound) ? 1 : 0);
-        node = 2 * node + (right.beats(left) ? 1 : 0);
-        pending = 2 * pending + (open == 2 ? 1 : 0);
-        is_open = open > 0;
-      }
-      if (is_open) {
-        const double* sources = row(args_.y, args_.sources, node * Nearest::kLeaf);
-        FH_ROLLED
-        for (Index j = 0; j < Nearest::kLeaf; ++j) {
-          const Candidate source = of_source(sources + j * (axes() + 1));
-          if (source.beats(bound)) take(source);
-        }
-      }
-      if (pending == 0) return;
-      for (; (pending & 1) == 0; ++level) {
-        pending >>= 1;
-        node >>= 1;
-      }
-      pending ^= 1;
-      node ^= 1;
-      is_open = of_box(level, node).beats(bound);
-    }
+    scan(bound, [&](const Candidate& source) FH_LAMBDA {
+      if (source.beats(bound)) take(source);
+    });
   }
 
   const Nearest& args_;

@@ -128,22 +128,20 @@ def test_indexing_keeps_shared_points_shared(shape):
 
 def test_cells_stay_with_their_meshes():
     def sizes(domain):
-        return [len(cells.blocks[0]) for cells in domain._cells]
+        return [len(domain[k].cells) for k in range(len(domain.points))]
 
     batch = fh.collate([{"mesh": polyline(count)} for count in (4, 6, 5)])["mesh"]
     copies = (batch.to(torch.float64), copy.deepcopy(batch), pickle.loads(pickle.dumps(batch)))
     assert all(sizes(same) == [3, 5, 4] for same in copies)
-    assert sizes(batch[1]) == [5] and sizes(batch[[2, 0]]) == [4, 3]
+    assert len(batch[1].cells) == 5 and sizes(batch[[2, 0]]) == [4, 3]
     assert sizes(batch._of_samples(torch.tensor([1, 1]))) == [5, 5]
     assert sizes(fh.Points.stack([batch[2], batch[:1]])) == [4, 3]
 
 
 def test_a_move_that_changes_nothing_keeps_the_tensors():
     mesh = cloud(4)
-    object.__setattr__(mesh, "_has_first_fit", True)
     for moved in (mesh.to("cpu"), mesh.to(torch.float32), mesh.to(torch.float16)):
         assert moved.points is mesh.points and moved.weights is mesh.weights
-        assert moved._has_first_fit
 
 
 Sample = collections.namedtuple("Sample", "source target")
@@ -184,8 +182,8 @@ def test_a_loader_pins_every_tensor_of_a_mesh(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.neg)
     batch = fh.Points.stack([polyline(3), polyline(4)])
     (pinned,) = torch.utils.data._utils.pin_memory.pin_memory([batch])
-    assert_same(pinned, pytree.tree_map(torch.neg, batch))
-    assert pinned._cells is batch._cells
+    assert_close(pinned._leaves(), [-t for t in batch._leaves()])
+    assert torch.equal(pinned._cells, batch._cells)
 
 
 @pytest.mark.hardware

@@ -7,7 +7,8 @@ import torch
 from scipy import spatial
 
 import fredholm as fh
-from fredholm.domains.fitting import meshes as fitted
+from fredholm.domains import kept
+from fredholm.ops.fitting import entry
 from hard_meshes import angles, bare, error, exact, layers, triangles
 from oracles import RULES, assert_close, random_points
 
@@ -260,8 +261,8 @@ def test_the_native_gather(dimension, rows, dtype, device):
 
 
 def test_a_fixed_mesh_is_fitted_once_and_a_moved_one_again(monkeypatch):
-    calls, fit = [], fitted.patches_of
-    monkeypatch.setattr(fitted, "patches_of", lambda *args: calls.append(1) or fit(*args))
+    calls, fit = [], entry.derivative_stencils
+    monkeypatch.setattr(entry, "derivative_stencils", lambda *args: calls.append(1) or fit(*args))
     x, weights = torch.rand(50, 2).double(), torch.ones(50).double()
     u = x.sum(1)[None, None]
     with torch.inference_mode():
@@ -278,9 +279,9 @@ def test_a_fixed_mesh_is_fitted_once_and_a_moved_one_again(monkeypatch):
         torch.full((1, 1, 2, 49), 0.5).double(),
         1e-9,
     )
-    count = len(fitted._kept)
+    count = len(kept._kept)
     del x
-    assert len(fitted._kept) == count - 1
+    assert len(kept._kept) == count - 1
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e20])

@@ -10,7 +10,9 @@ import torch
 from torch.testing import assert_close
 
 import fredholm as fh
-from mesh_cases import KINDS, one_cell, sphere
+from fredholm.domains.meshes.elements import ELEMENTS
+from hard_meshes import quads
+from mesh_cases import KINDS, one_cell, polygon, sphere
 
 FILES = Path(__file__).parent / "meshes"
 
@@ -78,3 +80,56 @@ def test_a_sphere_in_an_stl_file(binary, tmp_path):
     mesh = fh.Points.from_mesh(file.points, file.cells_dict)
     assert mesh.weights.sum().item() == pytest.approx(4 * math.pi, rel=0.01)
     assert_close(mesh.normals, mesh.points, atol=0.05, rtol=0)
+
+
+def test_repeated_and_masked_cells():
+    points = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [2, 0.0], [9, 9]])
+    twice = np.array([[0, 1, 2], [0, 2, 3], [2, 0, 1]])
+    assert fh.Points.from_mesh(points, twice).weights.sum() == 1
+    faces = np.ma.masked_equal([[0, 1, 2, 3], [1, 4, 2, -1]], -1)
+    assert fh.Points.from_mesh(points, {"quad": faces}).weights.sum() == pytest.approx(1.5)
+    land = np.ma.masked_equal(points, 9)
+    assert fh.Points.from_mesh(land, np.r_[twice, [[2, 4, 5]]]).weights.sum() == 1
+
+
+def test_polygons_pixels_and_voxels():
+    corner = np.array([[2, 0], [2, 1], [1, 1], [1, 2], [0, 2], [0, 0], [3, 0.0]])
+    mesh = fh.Points.from_mesh(corner, {"polygon": [[0, 1, 2, 3, 4, 5], [0, 6, 1]]})
+    assert mesh.weights.sum() == pytest.approx(3.5) and (mesh.weights > 0).all()
+    for kind, d in (("pixel", 2), ("voxel", 3)):
+        box = 2 * fh.Grid([2] * d, rule="trapezoid").points.flip(1)
+        assert_close(
+            fh.Points.from_mesh(box, {kind: np.arange(2**d)[None]}).weights, box[:, 0] ** 0
+        )
+
+
+@pytest.mark.parametrize("kind", [kind for kind, own in ELEMENTS.items() if own.order == 3])
+def test_third_order_cells_in_any_order_of_their_nodes(kind):
+    element = ELEMENTS[kind]
+    order = torch.cat(
+        [
+            torch.arange(element.corners),
+            element.corners + torch.randperm(element.nodes - element.corners),
+        ]
+    )
+    mesh = fh.Points.from_mesh(element.places, {kind: order[None]})
+    assert mesh.weights.sum() == pytest.approx(element.weights.sum()) and (mesh.weights > 0).all()
+    x = 0.3 * torch.rand(9, element.dimension).double()
+    u = element.places.sum(1)[None, None] ** 3
+    assert_close(fh.resample(u, mesh, fh.Points(x, torch.ones(9)))[0, 0], x.sum(1) ** 3)
+
+
+def test_bare_quadrilaterals_are_not_taken_for_tetrahedra():
+    plane = fh.Grid((6, 6), rule="trapezoid").points
+    with pytest.raises(ValueError, match="'quad': cells"):
+        fh.Points.from_mesh(torch.cat([plane, plane.prod(1, keepdim=True)], 1), quads(6, 6))
+
+
+@pytest.mark.parametrize("layer", ["single", "double"])
+def test_a_curve_with_a_column_of_zeros_keeps_the_kernel_of_the_plane(layer):
+    (points, cells), found = polygon(50), []
+    for x in (points, torch.nn.functional.pad(points, (0, 1))):
+        mesh, u = fh.Points.from_mesh(2 * x, cells), 1 + points.T[None, :1]
+        inside = fh.Points(x[:5], torch.ones(5))
+        found.append(fh.kernel_integral(fh.kernels.Laplace(layer), u, mesh, query=inside))
+    assert_close(*found)

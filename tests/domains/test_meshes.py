@@ -34,7 +34,7 @@ def test_linear_functions_are_exact_on_a_sheared_cell(kind, extra_axes):
     assert (mesh.weights > 0.01 * volume / len(nodes)).all()
     assert_close(mesh.weights.sum(), volume)
     assert_close(mesh.weights @ mesh.points / volume, shear.new_tensor(centroid) @ shear + 5)
-    assert mesh._cells[0].dimension == nodes.shape[1]
+    assert list(mesh.cells) == [kind]
 
 
 @pytest.mark.parametrize("kind", [k for k in KINDS if k[-1].isdigit() and k != "line3"])
@@ -107,7 +107,7 @@ def test_only_the_highest_dimension_of_a_mixture_counts():
     }
     mesh = fh.Points.from_mesh(vertices, cells)
     assert mesh.weights.sum().item() == pytest.approx(2) and mesh.weights[9] == 0
-    assert [block.shape for block in mesh._cells[0].blocks] == [(2, 6), (1, 5)]
+    assert [block.shape for block in mesh.cells.values()] == [(2, 6), (1, 5)]
     assert mesh.normals is None
 
 
@@ -122,7 +122,7 @@ def test_arrays_as_readers_give_them(indices):
     assert_close(mesh.weights, torch.full((4,), 0.25))
     assert mesh.normals.tolist() == [[0, 0, 1]] * 4
     cells[0, 0] = 3
-    assert mesh._cells[0].blocks[0].tolist() == [[0, 1, 2, 3]]
+    assert mesh.cells["quad"].tolist() == [[0, 1, 2, 3]]
 
 
 def test_many_cells_are_measured_in_pieces():
@@ -166,7 +166,7 @@ ERRORS = {
     r"cells\['quad'\] has shape \(4, 1\)": (SQUARE, {"quad": FOUR.T}),
     r"cells\['quad'\] is float64": (SQUARE, {"quad": FOUR.double().numpy()}),
     r"cells\['tetra'\] has 3 dimensions": (SQUARE[:, :2], {"tetra": FOUR}),
-    "the type 'polygon'": (SQUARE, {"polygon": FOUR, "triangle": FOUR[:, :3]}),
+    "the type 'quad25'": (SQUARE, {"quad25": FOUR, "triangle": FOUR[:, :3]}),
     "the type 'quads'": (SQUARE, {"quads": FOUR}),
     "the key 9": (SQUARE, {9: FOUR}),
     "no lines, faces or solids": (SQUARE, {"vertex": FOUR.T}),

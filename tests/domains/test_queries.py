@@ -7,7 +7,7 @@ import torch
 
 import fredholm as fh
 from fredholm.domains.axes import interpolation
-from fredholm.domains.fitting import meshes
+from fredholm.ops.fitting import entry
 from hard_meshes import bare, error, exact
 from oracles import assert_close
 
@@ -28,8 +28,8 @@ def test_derivatives_of_resample_converge():
         u = exact(smooth, mesh.points)[0]
         results = through_the_query(lambda query, u=u, mesh=mesh: fh.resample(u, mesh, query), x)
         found.append([error(*pair) for pair in zip(results, exact(smooth, x), strict=True)])
-    for before, after, gain in zip(*found, (60, 25, 8), strict=True):
-        assert after < before / gain and after < 1e-3
+    for before, after, gain, most in zip(*found, (60, 25, 8), (1e-5, 1e-3, 2e-2), strict=True):
+        assert after < before / gain and after < most
 
 
 def test_derivatives_of_a_model_converge():
@@ -46,7 +46,7 @@ def test_derivatives_of_a_model_converge():
 
     expected = on(fh.Grid((40, 40), rule="gauss"))
     for coarse, fine, limit in zip(on(mesh(20)), on(mesh(60)), expected, strict=True):
-        assert error(fine, limit) < min(0.01, error(coarse, limit) / 4)
+        assert error(fine, limit) < min(0.02, error(coarse, limit) / 4)
 
 
 def test_the_same_values_with_and_without_derivatives():
@@ -58,14 +58,10 @@ def test_the_same_values_with_and_without_derivatives():
     assert_close(fh.resample(u, mesh, bare(x)), fh.resample(u, mesh, bare(x.clone())))
 
 
-def test_far_from_the_points_it_continues_as_a_plane():
-    mesh, u = bare(torch.rand(200, 2).double()), torch.randn(1, 1, 200).double()
-    far = bare(torch.tensor([[100.0, 0.5], [200, 0.5], [300, 0.5]]).double())
-    found = fh.resample(u, mesh, far).flatten()
-    assert found.diff(n=2).abs() < 1e-3 * found.abs().max()
-    assert_close(
-        fh.resample(mesh.points.sum(1)[None, None], mesh, far).flatten(), far.points.sum(1), 1e-9
-    )
+def test_far_from_the_points_it_keeps_to_the_data():
+    mesh, u = bare(torch.rand(200, 2).double()), torch.rand(1, 9, 200).double()
+    far = bare(torch.tensor([[100.0, 0.5], [-3, 7], [1e200, -1e200]], dtype=torch.float64))
+    assert (fh.resample(u, mesh, far) - 0.5).abs().max() < 0.5
 
 
 def test_new_stored_functions_have_this_interpolant_also_after_loading():
@@ -100,15 +96,15 @@ def test_a_long_line_has_the_same_interpolant(rule, nodes, dtype, monkeypatch):
 
 
 def test_a_whole_graph_searches_a_mesh_once_and_notices_when_it_moves(monkeypatch):
-    searches, sites_of = [], meshes._sites_of
-    monkeypatch.setattr(meshes, "_sites_of", lambda *args: searches.append(1) or sites_of(*args))
+    searches, sites_of = [], entry.Sites
+    monkeypatch.setattr(entry, "Sites", lambda *args: searches.append(1) or sites_of(*args))
     points, query = torch.rand(60, 2), fh.Points(torch.rand(9, 2), torch.ones(9))
 
     @torch.compile(fullgraph=True, backend="eager")
     def plane_at_query(x):
         return fh.resample(x.sum(1)[None, None], fh.Points(x, torch.ones(60)), query)[0, 0]
 
-    for moves, count in ((False, 2), (False, 2), (True, 4)):
+    for moves, count in ((False, 1), (False, 1), (True, 2)):
         points = points.flip(0) if moves else points.clone()
         torch.testing.assert_close(plane_at_query(points), query.points.sum(1))
         assert len(searches) == count

@@ -66,7 +66,7 @@ def test_resample_on_a_plane_in_space_ignores_absent_points():
     def plane(count):
         return torch.rand(count, 2).double() @ torch.tensor([[1.0, 0, 2], [0, 1, -1]]).double()
 
-    points, query = plane(40), fh.Points(plane(9), torch.ones(9))
+    points, query = plane(40), fh.Points(plane(9) / 2 + plane(99).mean(0) / 2, torch.ones(9))
     u, weights = points.sum(1)[None, None], torch.ones(40)
     weights[:5], points[:3], u[..., :5] = 0, math.nan, math.nan
     assert_close(

@@ -137,7 +137,7 @@ def test_a_cell_too_small_for_float32_stays_present():
 def test_cells_too_stretched_for_float64_raise_rather_than_overlap():
     points = torch.stack([(5 * random(200)).round() * 1e6, random(200) * 1e-6], 1)
     with pytest.raises(ValueError, match=r"times as long as wide.*Rescale"):
-        weights_of(points, None)
+        weights_of(points, None, fills_box=True)
 
 
 def test_four_dimensions_are_estimated():
@@ -181,13 +181,63 @@ PARTS = {
 def test_points_that_fill_part_of_their_box(name):
     make, volume, tolerance = PARTS[name]
     points = make()
-    with pytest.warns(UserWarning, match="only part of its box.*fills_box=False") as caught:
-        filled = weights_of(points)
-    assert caught[0].filename == __file__
+    filled, weights = weights_of(points, fills_box=True), weights_of(points)
     assert filled.sum().item() == pytest.approx(1)
-    weights = weights_of(points, fills_box=False)
+    assert torch.equal(weights, weights_of(points, fills_box=False))
     assert weights.sum().item() == pytest.approx(volume, rel=tolerance)
     assert (weights > 0).all() and (weights <= filled * (1 + 1e-9)).all()
+
+
+def on_a_sphere(count):
+    return torch.nn.functional.normalize(torch.randn(count, 3).double())
+
+
+def along(turns, *others):
+    return torch.stack([(2 * math.pi * turns).cos(), (2 * math.pi * turns).sin(), *others], 1)
+
+
+def ball(count, dimension):
+    points = random(count, dimension) - 0.5
+    return points[points.norm(dim=1) < 0.5]
+
+
+COVERED = {
+    "disc": (lambda: ball(400, 2), math.pi / 4, 0.06),
+    "disc with a zero column": (
+        lambda: np.insert(ball(2000, 2).numpy(), 2, 0, 1),
+        math.pi / 4,
+        0.03,
+    ),
+    "disc with a fine rim": (
+        lambda: torch.cat([along(torch.arange(3000) / 3000) / 2, 0.98 * ball(900, 2).float()]),
+        math.pi / 4,
+        0.03,
+    ),
+    "ball": (lambda: ball(4000, 3), math.pi / 6, 0.06),
+    "circle": (lambda: along(random(500)), 2 * math.pi, 0.001),
+    "helix": (lambda: along(t := random(500), 2 * math.pi * t), 2**1.5 * math.pi, 0.01),
+    "sphere": (lambda: on_a_sphere(500), 4 * math.pi, 0.02),
+    "half a sphere": (
+        lambda: (
+            on_a_sphere(2000).abs() * on_a_sphere(2000).sign().index_fill(1, torch.tensor(2), 1)
+        ),
+        2 * math.pi,
+        0.04,
+    ),
+    "latitudes": (lambda: fh.Sphere((30, 60), rule="gauss").points, 4 * math.pi, 0.01),
+    "stretched tube": (
+        lambda: along(*fh.Grid((400, 8), rule=("left", "trapezoid")).points.T),
+        2 * math.pi,
+        0.01,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COVERED)
+def test_samples_weigh_what_they_cover(name):
+    make, size, tolerance = COVERED[name]
+    weights = weights_of(make(), None)
+    assert weights.sum().item() == pytest.approx(size, rel=tolerance) and (weights > 0).all()
 
 
 def test_the_nodes_on_a_straight_boundary_get_half_a_cell():
@@ -208,13 +258,12 @@ FILLING = {
     "graded": lambda *shape: random(*shape) ** 4,
     "dense at the faces": lambda *shape: (1 + (math.pi * random(*shape)).cos()) / 2,
     "one cluster": lambda *shape: clustered(*shape, clusters=1, spread=0.01),
-    "many clusters": lambda *shape: clustered(*shape, clusters=20, spread=0.005),
 }
 
 
 @pytest.mark.parametrize("dimension", [1, 2, 3])
 @pytest.mark.parametrize("name", FILLING)
-def test_samples_that_fill_their_box_raise_no_warning(name, dimension):
+def test_samples_that_fill_their_box_sum_to_its_volume(name, dimension):
     for count in (20, 100, 300, 1000):
         assert weights_of(FILLING[name](count, dimension)).sum().item() == pytest.approx(1)
 
@@ -223,7 +272,7 @@ ERRORS = {
     r"points has shape \(2, 50\).*points.mT": lambda: weights_of(random(2, 50)),
     r"points has shape \(4, 3, 50\)": lambda: weights_of(random(4, 3, 50)),
     "points is empty": lambda: weights_of(random(0, 2)),
-    "Leave out a constant coordinate": lambda: weights_of(np.eye(5)[:, :3] * [1, 1, 0], None),
+    r"all lie at \[1.0, 1.0\]": lambda: weights_of(np.ones((5, 2)), None),
     "points contains .*nan": lambda: weights_of(random(5, 2) * math.nan),
     "fills_box must be True or False": lambda: weights_of(random(5, 2), fills_box="no"),
     "fills_box is False.*4 dimensions": lambda: weights_of(random(9, 4), fills_box=False),

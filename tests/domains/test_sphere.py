@@ -55,7 +55,7 @@ LAT, LON = np.linspace(90, -90, 7), np.arange(0, 360, 30)
     [
         (np.linspace(60, 30, 7), LON, "no latitudes of the whole sphere"),
         (np.radians(LAT), LON, "radians"),
-        (LAT, np.linspace(0, 360, 13), "repeats its first"),
+        (LAT[[0, 2, 1, 3, 4, 5, 6]], LON, "rise or fall strictly"),
         (LAT, np.arange(12), "For a region"),
         (np.meshgrid(LAT, LON)[0], LON, "pass one column or row"),
         (LAT, LON * np.nan, "lon has shape"),
@@ -109,6 +109,68 @@ def test_derivatives_of_float32_data_stay_accurate_near_the_poles():
     sphere = fh.Sphere((181, 360), rule="clenshaw_curtis")
     x = sphere.points[:, 0].view(1, 1, *sphere.shape)
     assert_close(fh.laplacian(x.float(), sphere), -2 * x, 5e-3)
+
+
+IRREGULAR = {
+    "without a pole": (np.arange(90, -90, -5.0), np.arange(0, 360, 5.0)),
+    "half cells": (np.r_[-89, np.arange(-86, 87, 4.0), 89], np.arange(-180, 180, 5.0)),
+    "repeated longitude": (np.linspace(-90, 90, 37), np.linspace(-180, 180, 73)),
+}
+
+
+@pytest.mark.parametrize("name", IRREGULAR)
+def test_other_global_grids(name, where):
+    sphere, c = fh.Sphere.from_coordinates(*IRREGULAR[name]), torch.randn(1, 2, 400, dtype=F64)
+    u, basis, degrees = (
+        field(c, sphere).to(where),
+        fh.bases.Harmonics(20),
+        torch.arange(400).sqrt().long(),
+    )
+    assert_close(sphere.latitudes, torch.from_numpy(IRREGULAR[name][0]), 1e-12)
+    assert_close(fh.integrate(u, sphere), c[..., 0] * math.sqrt(4 * math.pi), 1e-10)
+    assert_close(fh.analyze(u, basis, sphere), c, 1e-10)
+    assert_close(fh.synthesize(c.to(where), basis, sphere), u, 1e-10)
+    assert_close(fh.laplacian(u, sphere), field(-degrees * (degrees + 1) * c, sphere), 1e-9)
+    noise = torch.rand(1, 1, *sphere.shape) - 0.5
+    assert fh.resample(noise, sphere, fh.Sphere((99, 64), rule="clenshaw_curtis")).abs().max() < 4
+    assert pickle.loads(pickle.dumps(sphere)) == sphere
+
+
+@pytest.mark.parametrize("sphere", list(spheres()), ids=str)
+def test_analysis_is_exact_up_to_the_resolved_degree_and_zero_above(sphere, where):
+    c = torch.randn(2, 1, 36, dtype=F64)
+    found = fh.analyze(field(c, sphere).to(where), fh.bases.Harmonics(9), sphere)
+    assert_close(found, torch.nn.functional.pad(c, (0, 45)), 1e-11)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+@pytest.mark.parametrize("offset", [0, 1e-9, 1e-3, 0.05])
+def test_derivatives_in_the_query_at_a_pole(side, offset):
+    def function(p):
+        x, y, z = torch.nn.functional.normalize(p, dim=-1).unbind(-1)
+        return x + 2 * y * z + x * x
+
+    sphere, pole = fh.Sphere((8, 16), rule="gauss"), torch.tensor([[offset, 0, side]], dtype=F64)
+    u = function(sphere.points).float().view(1, 1, 8, 16)
+
+    def ours(p):
+        return fh.resample(u, sphere, fh.Points(p, torch.ones(1))).sum()
+
+    for derivative in (torch.func.grad, torch.func.hessian):
+        expected = derivative(lambda p: function(p).sum())(pole)
+        assert_close(derivative(ours)(pole).double(), expected, 2e-4)
+
+
+def test_the_vorticity_and_divergence_of_winds():
+    sphere = fh.Sphere.from_coordinates(np.linspace(90, -90, 19), np.arange(0, 360, 10))
+    lat, lon = torch.meshgrid(
+        sphere.latitudes.deg2rad(), sphere.longitudes.deg2rad(), indexing="ij"
+    )
+    # A rotation about the first axis, which crosses the poles, and the gradient of the height.
+    east, north = -lat.sin() * lon.cos(), lon.sin() + lat.cos()
+    v, (x, _, z) = sphere.tangent(east[None, None], north[None, None]), sphere.points.T
+    assert_close(fh.curl(v, sphere).flatten(), 2 * x, 1e-10)
+    assert_close(fh.divergence(v, sphere).flatten(), -2 * z, 1e-10)
 
 
 def test_norms_are_those_of_the_coefficients():

@@ -51,6 +51,7 @@ CALLS = {
     "norm": lambda u, d: fh.norm(u, d, 1.5),
     "gradient": fh.gradient,
     "divergence": lambda u, d: fh.divergence(torch.stack([u] * d.points.shape[-1], 2), d),
+    "curl": lambda u, d: fh.curl(torch.stack([u] * d.points.shape[-1], 2), d),
     "laplacian": fh.laplacian,
     "resample": lambda u, d: fh.resample(u, d, fh.Grid([3] * d.points.shape[-1], rule="gauss")),
     "kernel_integral": lambda u, d: fh.kernel_integral(fh.kernels.Matern(0.3, 1.5), u, d),
@@ -68,7 +69,7 @@ CALLS = {
     "logdet": lambda u, d: fh.logdet(smooth(), d, u),
 }
 # These need enough points, or a solution.
-MAY_REFUSE = ("resample", "gradient", "divergence", "laplacian", "logdet", "solve")
+MAY_REFUSE = ("resample", "gradient", "divergence", "curl", "laplacian", "logdet", "solve")
 # They take no function on a domain.
 OTHERS = {"certify", "collate", "force_path", "quadrature_nodes", "record_paths"}
 

@@ -76,7 +76,7 @@ VALUE_ERRORS = {
     "weights contains -1": lambda: fh.Points(X, -W),
     "points contains.*nan": lambda: fh.Points(X * math.nan, W),
     "outside bounds": lambda: fh.Points(X + 1, W, (0, 1)),
-    "flat box": lambda: fh.Points.from_samples(X * torch.tensor([1, 0])),
+    "cover nothing": lambda: fh.Points.from_samples(0 * X),
     "indices from 0 to 6.*6 vertices": lambda: fh.Points.from_mesh(X, torch.tensor([[0, 1, 6]])),
     "Name the type.*'quad'": lambda: fh.Points.from_mesh(X, torch.tensor([[0, 1, 2, 3]])),
     "tolerance is 0": lambda: fh.quadrature_nodes(0, 1, rule="left"),

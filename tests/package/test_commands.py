@@ -51,7 +51,8 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     searches = {row["case"] for row in rows if row["group"] == "search"}
     assert searches - lacking == {"nearest, 100 points"}
     # The rows for meshes compare two of our own calls.
-    lacking -= searches | {row["case"] for row in rows if row["group"] in ("growth", "sobolev")}
+    ours = ("growth", "rims", "sobolev", "batches")
+    lacking -= searches | {row["case"] for row in rows if row["group"] in ours}
     lacking -= {"300 points"}  # the mesh transformer's largest size, where plain torch has no room
     # Fast sums and non-uniform transforms have peers, and our own exact sums.
     with_peers = ("accelerated", "nonuniform", "multipole", "summation")

@@ -1,6 +1,7 @@
 """What every op owes on a card: any stream, deterministic algorithms, and CUDA graphs."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ import fredholm as fh
 import standin
 from every_op import CALLS
 from fredholm._common import constants
+from fredholm._common.checks import is_readable
 from fredholm._common.nested import tensors_in, with_each
-from fredholm.domains.fitting.meshes import is_readable
 from fredholm.ops.dispatch import backend, faults, replay
 
 
@@ -70,6 +71,9 @@ def test_a_fast_sum_is_kept_out_of_cuda_graphs_where_it_would_be_exact():
     assert torch.Tag.cudagraph_unsafe in torch.ops.fredholm.gap_sum.default.tags
 
 
+SEARCHES = ("kd_order", "nearest", "walk", "locate")
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_with_all_kernels_disabled_none_runs_and_the_values_stay(name, where, monkeypatch):
     torch.manual_seed(0)
@@ -78,9 +82,10 @@ def test_with_all_kernels_disabled_none_runs_and_the_values_stay(name, where, mo
     replay.known.clear()
     call = backend.call
 
-    def only_recording(kernel, *args, **options):
-        assert kernel == "start_recording"
-        return call(kernel, *args, **options)
+    def only_recording(kernel, like, *args, **options):
+        is_a_fits_search = threading.current_thread() is not threading.main_thread() and like.is_cpu
+        assert kernel == "start_recording" or (is_a_fits_search and kernel in SEARCHES)
+        return call(kernel, like, *args, **options)
 
     monkeypatch.setattr(backend, "call", only_recording)
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ from torch import nn
 import fredholm as fh
 import models
 from fredholm._check import cases
-from fredholm.ops.integral.search.radius import search_with_rim
+from fredholm.ops.search.radius import search_with_rim
 from integral_oracles import sequential
 
 

@@ -11,12 +11,17 @@ def bare(points):
     return fh.Points(points, points.new_full(points.shape[:-1], 1 / points.shape[-2]))
 
 
-def triangles(rows, columns, *, closed=False):
+def quads(rows, columns, *, closed=False):
     """Of a tensor product of nodes. A closed one joins its last row to its first."""
     nodes = torch.arange(rows * columns).view(rows, columns)
     nodes = torch.cat([nodes, nodes[:1]]) if closed else nodes
-    a, b, c, d = nodes[:-1, :-1], nodes[1:, :-1], nodes[1:, 1:], nodes[:-1, 1:]
-    return torch.cat([torch.stack(t, -1).reshape(-1, 3) for t in ((a, b, c), (a, c, d))])
+    corners = (nodes[:-1, :-1], nodes[1:, :-1], nodes[1:, 1:], nodes[:-1, 1:])
+    return torch.stack(corners, -1).view(-1, 4)
+
+
+def triangles(rows, columns, *, closed=False):
+    cells = quads(rows, columns, closed=closed)
+    return torch.cat([cells[:, :3], cells[:, [0, 2, 3]]])
 
 
 def angles(count):
@@ -42,3 +47,11 @@ def exact(function, points):
 
 def error(found, expected):
     return float((found.detach().cpu().flatten() - expected.flatten()).norm() / expected.norm())
+
+
+def extruded(points, cells, heights):
+    """Hexahedra over plane quadrilaterals."""
+    count = len(points)
+    x = torch.cat([torch.nn.functional.pad(points, (0, 1), value=z) for z in heights.tolist()])
+    each = [torch.cat([cells, cells + count], 1) + k * count for k in range(len(heights) - 1)]
+    return fh.Points.from_mesh(x, {"hexahedron": torch.cat(each)})

@@ -23,6 +23,7 @@ from .. import (
     leray_schauder,
     nn,
     record_paths,
+    resample,
     solve,
 )
 from ..ops.spectral.block import Block, block
@@ -91,6 +92,10 @@ def small() -> Iterator[Case]:
     yield Case("SliceAttention", nn.SliceAttention(2, slices=5, heads=1), cloud)
     yield Case("an FNO's block", _Block(), Grid((9, 14), rule="left"))
     yield Case("gradient", _Gradient(), few)
+    nodes = torch.arange(64).view(8, 8)
+    quads = torch.stack([nodes[:-1, :-1], nodes[1:, :-1], nodes[1:, 1:], nodes[:-1, 1:]], 2)
+    mesh = Points.from_mesh(Grid((8, 8), rule="gauss").points.float(), {"quad": quads.view(-1, 4)})
+    yield Case("resample", _Resampled(), mesh)
     yield Case("solve", _Equation(), few)
     line = Points(torch.rand(301, 1), torch.ones(301) / 301)
     yield Case("solve at low rank", _Equation(), line)
@@ -170,6 +175,11 @@ def _bump(x: Tensor, y: Tensor) -> Tensor:
 class _Gradient(torch.nn.Module):
     def forward(self, u: Tensor, domain: Domain) -> Tensor:
         return gradient(u, domain) / 30
+
+
+class _Resampled(torch.nn.Module):
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        return resample(u, domain, Grid((9, 7), rule="midpoint"))
 
 
 class _Nearest(torch.nn.Module):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Bounds = tuple[tuple[float, float], ...]
 BoundsLike = Sequence[float] | Sequence[Sequence[float]] | Tensor
@@ -156,3 +157,23 @@ def holds(condition: Tensor) -> bool | None:
 def holds_without_waiting(condition: Tensor) -> bool | None:
     """`holds` for checks in a training step. It is None on CUDA, where reading stalls the host."""
     return None if condition.is_cuda else holds(condition)
+
+
+def is_readable(*tensors: Tensor | None) -> bool:
+    """Whether they are plain tensors with values, which no compiler or transform has wrapped."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return all(
+        type(t) in (Tensor, torch.nn.Parameter)
+        and not t.is_meta
+        and torch.func.debug_unwrap(t, recurse=False) is t
+        for t in tensors
+        if t is not None
+    )
+
+
+def is_fixed(t: Tensor) -> bool:
+    """Whether it can be read, and no derivative in it can be asked for."""
+    if not is_readable(t) or (t.requires_grad and torch.is_grad_enabled()):
+        return False
+    return forward_ad.unpack_dual(t).tangent is None

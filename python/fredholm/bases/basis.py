@@ -65,8 +65,8 @@ class ValuedBasis(Basis):
         """From (meshes, n, d) to (meshes, functions, n) in `dtype`."""
         raise NotImplementedError
 
-    def _sampled(self, domain: Domain, like: Tensor) -> Tensor | None:
-        """The same on all of a domain, if it has samples instead of a formula."""
+    def _samples(self, like: Tensor) -> tuple[Tensor, Domain] | None:
+        """(functions, *domain.shape) and that domain, if it has samples instead of a formula."""
         return None
 
 

@@ -96,7 +96,7 @@ class Custom(ValuedBasis):
         stored = None if self.samples is None else self.samples.domain
         return None if stored is None else stored._dimension
 
-    def _sampled(self, domain: Domain, like: Tensor) -> Tensor | None:
+    def _samples(self, like: Tensor) -> tuple[Tensor, Domain] | None:
         if self.samples is None:
             return None
         if self.samples.values.device != like.device:
@@ -104,7 +104,7 @@ class Custom(ValuedBasis):
                 f"the basis is on {self.samples.values.device} but the function is on "
                 f"{like.device}. Move the basis with .to(device)."
             )
-        return self.samples.on(domain, len(like)).flatten(2).to(like.dtype)
+        return self.samples.values, self.samples.own_domain()
 
     def _evaluate(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         assert self.function is not None

@@ -62,11 +62,13 @@ class Harmonics(ValuedBasis):
             )
 
     def _is_orthonormal_on(self, domain: Domain) -> bool:
-        if not (self._key and domain._has_circles):
+        if not (self._key and domain._has_circles) or domain._options.startswith("irregular"):
             return False
         exact = 2 * self.degree - 1  # nodes of an equispaced rule
         least = self.degree if domain._options.startswith("gauss") else exact
-        return domain.shape[0] >= least and domain.shape[1] >= exact
+        return domain.shape[0] >= least and domain.shape[1] >= exact + domain._options.endswith(
+            "closed"
+        )
 
 
 def by_degree(points: Tensor, degree: int) -> Iterator[Tensor]:

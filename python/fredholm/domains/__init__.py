@@ -6,7 +6,7 @@ from .axes.node_count import quadrature_nodes
 from .batches import collate
 from .domain import Domain, integrate
 from .grid import Grid
-from .meshes.cells import cells_of_bytes
+from .kept import shelf_named
 from .points import Points
 from .rounding import Rounding
 from .sharded import Sharded
@@ -14,9 +14,7 @@ from .sphere import Sphere
 from .stored import StoredFunctions
 
 # So that `torch.load` takes them by default. They hold tensors and plain data alone.
-torch.serialization.add_safe_globals(
-    [Grid, Points, Sphere, Rounding, StoredFunctions, cells_of_bytes]
-)
+torch.serialization.add_safe_globals([Grid, Points, Sphere, Rounding, StoredFunctions, shelf_named])
 
 __all__ = [
     "Domain",

@@ -1,7 +1,6 @@
 """What grids and scattered points have in common."""
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,12 +9,12 @@ from torch import Tensor
 from .._common.checks import Bounds, check_real, widened
 from .rounding import Rounding, nan_if_merged
 
+if TYPE_CHECKING:
+    from .points import Points
+
 ORDINARY_VOLUME = 1e12  # between it and its inverse, float32 has room for the weights
 
 Sums = list[list[tuple[int, ...]]]  # of partial derivatives, each given by its order on every axis
-# (values, indices, weights), as `plain_gather` in fitting/stencils.py has them. Ops pass a native
-# one, which this package may not call by itself.
-Gather = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Domain:
@@ -41,6 +40,7 @@ class Domain:
     _is_sharded = False
     _is_fixed = False  # whether it is described by plain data, so that tables for it can be cached
     _is_fitted = True  # whether its stencils come from a search, rather than from matrices
+    _is_plane_curve: bool | None = False  # with a third coordinate of 0; None if that is unknown
     _has_circles = False  # whether it is a grid of latitudes and longitudes
     _rules: tuple[str, ...] = ()  # of its axes, if it is their product on its bounds
 
@@ -80,12 +80,16 @@ class Domain:
         """The tensors that it holds: its points, its weights and any normals, or none."""
         return []
 
-    def _interpolated(self, u: Tensor, query: "Domain", gather: Gather) -> Tensor:
-        """u at the query's points, which may be flattened."""
-        raise NotImplementedError
+    def _interpolated(self, u: Tensor, query: "Domain", method: str) -> Tensor | None:
+        """u at the query's points, which may be flattened. None leaves it to a fit."""
+        return None
 
-    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
-        """As (batch, channels, sums, n)."""
+    def _differentiated(self, u: Tensor, sums: Sums) -> Tensor | None:
+        """Those sums, as (batch, channels, sums, n). None leaves them to a fit."""
+        return None
+
+    def _as_points(self, device: torch.device) -> "Points":
+        """For a fit."""
         raise NotImplementedError
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -194,19 +198,6 @@ def check_same_space(domain: Domain, query: Domain, sharded: bool = False) -> No
 def check_query(u: Tensor, domain: Domain, query: Domain, sharded: bool = False) -> None:
     check_same_space(domain, query, sharded)
     query._check_serves(u, "u", "query")
-
-
-def interpolate(u: Tensor, domain: Domain, query: Domain, gather: Gather) -> Tensor:
-    """`fh.resample`."""
-    check_function(u, domain)
-    check_query(u, domain, query)
-    if query is domain or (query._is_fixed and query == domain):
-        return u
-    if u.numel() == 0 and 0 in u.shape[:2]:
-        return u.reshape(*u.shape[:2], *query.shape)
-    with torch.autocast(u.device.type, enabled=False):
-        out = domain._interpolated(widened(u), query, gather)
-    return query._masked(out.reshape(*u.shape[:2], *query.shape)).to(u.dtype).contiguous()
 
 
 def integrate(u: Tensor, domain: Domain) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._common.checks import is_exporting_to_onnx, working_dtype
 from .._common.constants import cached_constants
 from .._torch_private import register_pytree
-from .domain import Domain, Gather, Sums, box_key
+from .domain import Domain, box_key
 from .points import Points
 from .rounding import Rounding
 
@@ -95,11 +95,8 @@ class FixedDomain(Domain):
         weights = self._table("weights", working_dtype(like.dtype), like.device)
         return weights.view(1, 1, *self.shape)
 
-    def _interpolated(self, u: Tensor, query: Domain, gather: Gather) -> Tensor:
-        return _as_points(self, u.device)._interpolated(u.flatten(2), query, gather)
-
-    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
-        return _as_points(self, u.device)._differentiated(u.flatten(2), sums, gather)
+    def _as_points(self, device: torch.device) -> Points:
+        return _as_points(self, device)
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return {"kind": self._name, "shape": self.shape, "options": self._options}, {}

@@ -14,7 +14,7 @@ from .axes.derivatives import grid_derivative
 from .axes.interpolation import between_grids, grid_at_points
 from .axes.rules import check_nodes, check_rule, nodes_and_weights
 from .axes.stencils import Axis
-from .domain import ORDINARY_VOLUME, Domain, Gather, Sums, box_from_key
+from .domain import ORDINARY_VOLUME, Domain, Sums, box_from_key
 from .fixed import FixedDomain
 from .rounding import Rounding, grid_rounding
 
@@ -105,12 +105,13 @@ class Grid(FixedDomain):
         weights = unit_grid(self.shape, self.rule)._measure(like)
         return weights, like.new_full((1, 1), root, dtype=torch.float64)
 
-    def _interpolated(self, u: Tensor, query: Domain, gather: Gather) -> Tensor:
+    def _interpolated(self, u: Tensor, query: Domain, method: str) -> Tensor:
         if query._rules:
-            return between_grids(u, _axes_of(self), _axes_of(query))
-        return grid_at_points(u, _axes_of(self), query._precise_points(u.device))
+            return between_grids(u, _axes_of(self), _axes_of(query), method)
+        points = query._precise_points(u.device)
+        return grid_at_points(u, _axes_of(self), points, query._presence(), method)
 
-    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
+    def _differentiated(self, u: Tensor, sums: Sums) -> Tensor:
         axes = _axes_of(self)
         each = [[grid_derivative(u, axes, e).flatten(2) for e in exponents] for exponents in sums]
         return torch.stack([sum(terms[1:], terms[0]) for terms in each], 2)

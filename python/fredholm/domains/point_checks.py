@@ -1,9 +1,14 @@
-"""Checks of the tensors from which `Points` are built."""
+"""Checks of the arguments from which `Points` are built."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._common.checks import Bounds, BoundsLike, holds
+from .._common.arrays import copied
+from .._common.checks import Bounds, BoundsLike, holds, holds_without_waiting
 
 
 def check_points(name: str, points: Tensor) -> None:
@@ -79,3 +84,64 @@ def checked_normals(normals: Tensor, points: Tensor, weights: Tensor) -> Tensor:
             "but each must have length 1. Use torch.nn.functional.normalize(normals, dim=-1)."
         )
     return normals
+
+
+def checked_subset(indices: Any, points: Tensor, meshes: int) -> Tensor:
+    """As (count,) or (batch, count) positions among the points, on their device."""
+    count = points.shape[-2]
+    every = torch.arange(count, device=points.device)
+    if isinstance(indices, slice):
+        return every[indices]
+    given = copied(indices) if isinstance(indices, np.ndarray) else torch.as_tensor(indices)
+    given = given.to(points.device)
+    if given.dtype == torch.bool and given.shape == (count,):
+        return every[given]
+    is_whole = not (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool)
+    suits = given.dim() == 1 or (given.dim() == 2 and meshes in (1, len(given)))
+    if not suits or not (is_whole or given.numel() == 0):
+        raise IndexError(
+            f"indices is {given.dtype} of shape {tuple(given.shape)}, but points has shape "
+            f"{tuple(points.shape)}. Give integers as (count,) or (batch, count), a slice, or a "
+            "mask with one entry for each point."
+        )
+    given = given.long()
+    if holds_without_waiting((given >= -count) & (given < count)) is False:
+        raise IndexError(
+            f"indices runs from {int(given.min())} to {int(given.max())}, but there are {count} "
+            "points. Indices count from 0."
+        )
+    return every[given]
+
+
+def check_stackable(domains: Sequence[Any], kind: type[Any]) -> None:
+    if not isinstance(domains, Sequence):
+        raise TypeError(f"domains is a {type(domains).__name__}, but it must be a list of Points.")
+    if len(domains) == 0:
+        raise ValueError("domains is empty. Give at least one mesh.")
+    first = domains[0]
+    for index, domain in enumerate(domains):
+        if not isinstance(domain, kind):
+            raise TypeError(
+                f"domains[{index}] is a {type(domain).__name__}, but it must be fh.Points. For a "
+                "grid, use fh.Points(grid.points, grid.weights, grid.bounds)."
+            )
+        if domain._meshes() != 1:
+            raise ValueError(
+                f"domains[{index}] is a batch of {domain._meshes()} meshes, but each entry must be "
+                "one. Give its meshes one by one."
+            )
+        for name, own, wanted, remedy in (
+            ("dimension", domain._dimension, first._dimension, "All must lie in one space"),
+            ("device", domain.points.device, first.points.device, "Move them with .to()"),
+            ("bounds", domain.bounds, first.bounds, "Build all with one box that holds them all"),
+            ("normals", _has_normals(domain), _has_normals(first), "Give them to all or to none"),
+        ):
+            if own != wanted:
+                raise ValueError(
+                    f"domains[{index}] has {name}={own} but domains[0] has {name}={wanted}. "
+                    f"{remedy}."
+                )
+
+
+def _has_normals(domain: Any) -> str:
+    return "None" if domain.normals is None else "a tensor"

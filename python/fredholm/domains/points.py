@@ -14,23 +14,26 @@ from .._common.checks import (
     check_bounds,
     check_flag,
     check_real,
+    holds,
     holds_without_waiting,
     is_exporting_to_onnx,
     widened,
     working_dtype,
 )
 from .._torch_private import may_break_graph, register_pytree
-from .domain import Domain, Gather, Sums, box_from_key, box_key
-from .fitting.first_format import linear_fit
-from .fitting.stencils import differentiated, interpolated
-from .meshes.cells import Cells, kept_cells, read_cells
+from .domain import Domain, box_from_key, box_key
+from .kept import Shelf, shelf_named
+from .meshes.cells import as_digits, as_given, moved_cells, packed
 from .meshes.normals import mesh_normals
+from .meshes.reading import read_cells
 from .meshes.volumes import mesh_weights
 from .point_checks import (
     check_box_has_every_axis,
     check_not_transposed,
     check_points,
+    check_stackable,
     checked_normals,
+    checked_subset,
     checked_weights,
 )
 from .rounding import Rounding, points_rounding
@@ -59,8 +62,8 @@ class Points(Domain):
 
     normals: Tensor | None = None
     _decided: Rounding | None = None
-    _cells: tuple[Cells | None, ...] = (None,)  # shared by all meshes, or one entry for each
-    _has_first_fit: bool = False  # set on domains from old checkpoints
+    _cells: Tensor | None = None  # as meshes/cells.py packs them, with any batch axis of the points
+    _shelves: tuple[tuple[Shelf, int], ...] = ()  # for each mesh, one and its number there
 
     def __init__(
         self,
@@ -96,9 +99,12 @@ class Points(Domain):
         if normals is not None:
             normals = real_tensor("normals", normals, beside=points)
             self.normals = checked_normals(normals, widened(points), weights)
+            self._is_plane_curve = _are_flat(weights, points, normals)
         self._fill(widened(points), weights, box)
         if not torch.compiler.is_compiling():
             self._rounding()  # now, since a compiled function cannot read the points
+            shelf = shelf_named()
+            object.__setattr__(self, "_shelves", tuple([(shelf, k) for k in range(self._meshes())]))
 
     @classmethod
     def from_samples(
@@ -108,22 +114,22 @@ class Points(Domain):
         *,
         fills_box: bool | None = None,
     ) -> "Points":
-        """Weights each point by the volume of its Voronoi cell. The weights are constants.
+        """Weights each point by the size of its Voronoi cell. The weights are constants.
 
-        The cells are cut to `bounds`, or else to the smallest box around the points, and equal
-        points share theirs. In up to three dimensions they are exact and take n log n time. In
-        more they are estimates, at a cost that grows with the square of the number of points.
+        The cells cover what the points cover within `bounds`: holes and empty corners are left
+        out, and a curve or a surface gets lengths or areas. Equal points share their cell. In up to
+        three dimensions this takes n log n time. In more, the cells fill the box and are estimates,
+        at a cost that grows with the square of the number of points.
 
         Args:
-            fills_box: with True, the weights sum to the box's volume. With False, they leave out
-                the space that the points leave empty, such as the hole in a plate. None acts as
-                True, but warns if the points seem to fill only part of the box.
+            fills_box: with True, the weights sum to the volume of `bounds`, or else of the smallest
+                box around the points. With False, even voids that may be chance are left out.
 
         >>> fh.Points.from_samples(torch.tensor([[0.0], [0.25], [1.0]])).weights
         tensor([0.1250, 0.5000, 0.3750])
         >>> square = fh.Grid((41, 41), rule="trapezoid").points
         >>> corner = square[square.amin(1) <= 0.5]  # an L of area 0.75
-        >>> round(fh.Points.from_samples(corner, fills_box=False).weights.sum().item(), 2)
+        >>> round(fh.Points.from_samples(corner).weights.sum().item(), 2)
         0.75
         """
         points = widened(real_tensor("points", points))
@@ -133,7 +139,12 @@ class Points(Domain):
         if fills_box is not None:
             check_flag("fills_box", fills_box)
         box = Points(points, points.new_ones(points.shape[:-1]), bounds).bounds
-        return cls(points, sample_weights(points, box, fills_box=fills_box), bounds)
+        weights, dimension = sample_weights(points, box, fills_box=fills_box)
+        samples = cls(points, weights, bounds)
+        object.__setattr__(
+            samples, "_is_plane_curve", dimension == 1 and _are_flat(weights, points)
+        )
+        return samples
 
     @classmethod
     def from_mesh(
@@ -151,8 +162,9 @@ class Points(Domain):
             vertices: (n, d) or (batch, n, d). Those in no cell become absent points.
             cells: (count, k) indices of simplices, with k = 2 for segments, 3 for triangles and 4
                 for tetrahedra. Or {type: indices}, as in meshio's `cells_dict`, with line,
-                triangle, quad, tetra, hexahedron, wedge, pyramid and their second-order forms,
-                such as triangle6. Only the cells of the highest dimension count.
+                triangle, quad, tetra, hexahedron, wedge, pyramid, their forms up to the third
+                order, polygon, pixel and voxel. Only the cells of the highest dimension count, and
+                a repeated one counts once.
 
         >>> corners = torch.tensor([[0.0, 0.0], [3.0, 0.0], [3.0, 2.0], [0.0, 2.0]])
         >>> fh.Points.from_mesh(corners, torch.tensor([[0, 1, 3]])).weights
@@ -160,15 +172,19 @@ class Points(Domain):
         >>> fh.Points.from_mesh(corners, {"quad": torch.tensor([[0, 1, 2, 3]])}).weights
         tensor([1.5000, 1.5000, 1.5000, 1.5000])
         """
+        masked = _masked_rows(vertices)
         vertices = widened(real_tensor("vertices", vertices))
         check_points("vertices", vertices)
         check_box_has_every_axis("vertices", vertices, bounds)
-        blocks = read_cells(cells, vertices)
+        blocks = read_cells(cells, vertices, masked)
         weights, normals = mesh_weights(vertices, blocks), mesh_normals(vertices, blocks)
         mesh = cls(vertices, weights, bounds)
         # Not through the constructor, which a subclass may have written without normals.
         object.__setattr__(mesh, "normals", normals)
-        object.__setattr__(mesh, "_cells", (kept_cells(blocks),))
+        own = packed(blocks, is_bare=not isinstance(cells, Mapping))
+        object.__setattr__(mesh, "_cells", own.expand(*vertices.shape[:-2], -1))
+        is_curve = blocks[0].dimension == 1
+        object.__setattr__(mesh, "_is_plane_curve", is_curve and _are_flat(weights, vertices))
         return mesh
 
     @classmethod
@@ -182,20 +198,57 @@ class Points(Domain):
         tensor([[1., 0., 0.],
                 [1., 1., 1.]])
         """
-        _check_stackable(domains)
+        check_stackable(domains, Points)
         own = [domain._at(0) for domain in domains]
         columns = zip(*[mesh._leaves() for mesh in own], strict=True)
         leaves = [padded_stack(column, axis=0) for column in columns]
-        cells = tuple([mesh._cells[0] for mesh in own])
-        stacked = own[0]._with_tensors(leaves, cells if any(cells) else (None,))
+        cells = None
+        if given := [mesh._cells for mesh in own if mesh._cells is not None]:
+            none = given[0].new_zeros(1)
+            cells = padded_stack([none if m._cells is None else m._cells for m in own], axis=0)
+        stacked = own[0]._with_tensors(leaves, cells, [k for mesh in own for k in mesh._origins()])
+        object.__setattr__(stacked, "_is_plane_curve", all([m._is_plane_curve for m in own]))
         stacked._rounding()
         return stacked
+
+    @property
+    def cells(self) -> Any:
+        """The cells that `from_mesh` took, as its argument of that name takes them, or None.
+
+        A batch of meshes with different cells gives a list.
+        """
+        if self._cells is None:
+            return None
+        rows = torch.atleast_2d(self._cells)
+        return as_given(rows[0]) if (rows == rows[0]).all() else [as_given(row) for row in rows]
+
+    def subset(self, indices: slice | Sequence[int] | Tensor | np.ndarray) -> "Points":
+        """Some of the points, with their weights, normals and bounds, but without cells.
+
+        `indices` chooses as in `u[..., indices]`. A (batch, count) tensor chooses for each sample.
+
+        >>> line = fh.Points.from_samples(torch.tensor([[0.0], [0.25], [1.0]]))
+        >>> line.subset([2, 0]).weights
+        tensor([0.3750, 0.1250])
+        """
+        chosen = checked_subset(indices, self.points, self._meshes())
+
+        def some(t: Tensor) -> Tensor:
+            if chosen.dim() == 1:
+                return t[..., chosen, :]
+            return t.expand(len(chosen), -1, -1).take_along_dim(chosen[..., None], 1)
+
+        points, weights, *normals = self._leaves()
+        leaves = [some(points), some(weights[..., None])[..., 0], *map(some, normals)]
+        subset = self._with_tensors(leaves, None)
+        subset._rounding()
+        return subset
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor | np.ndarray) -> "Points":
         if self.points.dim() == 2 and self.weights.dim() == 1:
             raise TypeError(
                 f"{self} is one mesh, but only a batch of meshes can be indexed. All samples can "
-                "share it as it is. For some of its points, build new Points."
+                "share it as it is. For some of its points, use .subset()."
             )
         if isinstance(index, np.ndarray):
             index = copied(index)
@@ -272,21 +325,19 @@ class Points(Domain):
             self.normals if self.normals is None or self.normals.dim() == 3 else self.normals[None]
         )
 
-    def _interpolated(self, u: Tensor, query: Domain, gather: Gather) -> Tensor:
-        at = query._precise_points(u.device)
-        if self._has_first_fit:
-            return linear_fit(u, self, at)
-        return interpolated(u, self, query, at, gather)
-
-    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
-        return differentiated(u, self, sums, gather)
+    def _as_points(self, device: torch.device) -> "Points":
+        return self
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        settings = {"bounds": self.bounds, "has_first_fit": self._has_first_fit}
-        return settings, self._named_leaves()
+        cells = {} if self._cells is None else {"cells": as_digits(self._cells)}
+        return {"bounds": self.bounds}, self._named_leaves() | cells
 
     def _named_leaves(self) -> dict[str, Tensor]:
         return dict(zip(("points", "weights", "normals"), self._leaves(), strict=False))
+
+    def _origins(self) -> tuple[tuple[Shelf, int], ...]:
+        """`_shelves`, which a compiled function must not depend on."""
+        return () if torch.compiler.is_compiling() else self._shelves
 
     def _rounding(self) -> Rounding:
         if self._decided is not None:
@@ -318,7 +369,8 @@ class Points(Domain):
         return torch.where(present[:, None], u, 0)
 
     def _meshes(self) -> int:
-        return torch.broadcast_shapes((1,), self.points.shape[:-2], self.weights.shape[:-1])[0]
+        sizes = (*self.points.shape[:-2], *self.weights.shape[:-1])
+        return next(iter([size for size in sizes if size != 1]), 1)
 
     def _of_samples(self, rows: Tensor) -> "Points":
         return self if self._meshes() == 1 else self._at(rows)
@@ -332,25 +384,30 @@ class Points(Domain):
             elif t.dim() == axes and isinstance(rows, int):
                 t = t[0]
             leaves.append(t)
-        cells = self._cells
-        if len(cells) > 1:
+        cells, origins = self._cells, self._origins()
+        if cells is not None and cells.dim() == 2:
+            cells = cells.expand(meshes, -1)[_on_cpu(rows)]
+        if origins:
             places = [rows] if isinstance(rows, int) else torch.arange(meshes)[rows.cpu()].tolist()
-            cells = tuple([cells[place] for place in places]) or (None,)
-        return self._with_tensors(leaves, cells)
+            origins = tuple([origins[place] for place in places])
+        return self._with_tensors(leaves, cells, origins)
 
     def _leaves(self) -> list[Tensor]:
         return [self.points, self.weights, *([] if self.normals is None else [self.normals])]
 
     def _moved(self, leaves: list[Tensor]) -> "Points":
-        moved = self._with_tensors(leaves, self._cells)
+        cells = None if self._cells is None else moved_cells(self._cells, leaves[0].device)
+        moved = self._with_tensors(leaves, cells, self._origins())
         if moved.points.dtype == self.points.dtype:
             object.__setattr__(moved, "_decided", self._decided)
         return moved
 
-    def _with_tensors(self, leaves: Iterable[Tensor], cells: tuple[Cells | None, ...]) -> "Points":
-        domain = unchecked_points(leaves, self._box)
-        object.__setattr__(domain, "_cells", cells)
-        object.__setattr__(domain, "_has_first_fit", self._has_first_fit)
+    def _with_tensors(
+        self, leaves: list[Tensor], cells: Tensor | None, shelves: Sequence[tuple[Shelf, int]] = ()
+    ) -> "Points":
+        domain = unchecked_points(leaves, cells, self._box, is_plane_curve=self._is_plane_curve)
+        if shelves and len(shelves) == domain._meshes():
+            object.__setattr__(domain, "_shelves", tuple(shelves))
         return domain
 
     def _check_serves(self, u: Tensor, name: str, role: str) -> None:
@@ -394,47 +451,40 @@ def _on_cpu(index: Any) -> Any:
     return index.cpu() if isinstance(index, Tensor) else index
 
 
-def _check_stackable(domains: Sequence[Points]) -> None:
-    if not isinstance(domains, Sequence):
-        raise TypeError(f"domains is a {type(domains).__name__}, but it must be a list of Points.")
-    if len(domains) == 0:
-        raise ValueError("domains is empty. Give at least one mesh.")
-    first = domains[0]
-    for index, domain in enumerate(domains):
-        if not isinstance(domain, Points):
-            raise TypeError(
-                f"domains[{index}] is a {type(domain).__name__}, but it must be fh.Points. For a "
-                "grid, use fh.Points(grid.points, grid.weights, grid.bounds)."
-            )
-        if domain._meshes() != 1:
-            raise ValueError(
-                f"domains[{index}] is a batch of {domain._meshes()} meshes, but each entry must be "
-                "one. Give its meshes one by one."
-            )
-        for name, own, wanted, remedy in (
-            ("dimension", domain._dimension, first._dimension, "All must lie in one space"),
-            ("device", domain.points.device, first.points.device, "Move them with .to()"),
-            ("bounds", domain.bounds, first.bounds, "Build all with one box that holds them all"),
-            ("normals", _has_normals(domain), _has_normals(first), "Give them to all or to none"),
-        ):
-            if own != wanted:
-                raise ValueError(
-                    f"domains[{index}] has {name}={own} but domains[0] has {name}={wanted}. "
-                    f"{remedy}."
-                )
+def _masked_rows(vertices: Any) -> np.ndarray | None:
+    if torch.compiler.is_compiling() or not np.ma.is_masked(vertices) or vertices.ndim < 2:
+        return None
+    return vertices.mask.any(-1).reshape(-1, vertices.shape[-2]).any(0)
 
 
-def _has_normals(domain: Points) -> str:
-    return "None" if domain.normals is None else "a tensor"
+def _are_flat(weights: Tensor, *vectors: Tensor) -> bool | None:
+    """Whether they have a third coordinate, which is 0 at all present points."""
+    if vectors[0].shape[-1] != 3:
+        return False
+    return holds((torch.stack([t[..., 2] for t in vectors]) == 0).all(0) | (weights == 0))
 
 
-def unchecked_points(leaves: Iterable[Any], box: str) -> Points:
+def unchecked_points(
+    leaves: Sequence[Any], cells: Any, box: str = "", *, is_plane_curve: bool | None = False
+) -> Points:
     domain = Points.__new__(Points)
     points, weights, *normals = leaves
     if normals:
         (domain.normals,) = normals
+    domain._cells, domain._is_plane_curve = cells, is_plane_curve
     domain._fill(points, weights, box_from_key(box) or None)
     return domain
 
 
-register_pytree(Points, lambda domain: (domain._named_leaves(), domain._box), unchecked_points)
+def _flattened(domain: Points) -> tuple[dict[str, Tensor], list[Any]]:
+    cells = {} if domain._cells is None else {"_cells": domain._cells}
+    return domain._named_leaves() | cells, [domain._box, bool(cells), domain._is_plane_curve]
+
+
+def _unflattened(leaves: Iterable[Any], context: list[Any]) -> Points:
+    (box, has_cells, is_plane_curve), own = context, list(leaves)
+    cells = own.pop() if has_cells else None
+    return unchecked_points(own, cells, box, is_plane_curve=is_plane_curve)
+
+
+register_pytree(Points, _flattened, _unflattened)

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch import distributed as dist
 
 from .collectives import broadcast, summed
-from .domain import Domain, Gather, Sums
-from .points import Points, unchecked_points
+from .domain import Domain
+from .points import Points
 from .rounding import Rounding
 
 
@@ -47,12 +47,12 @@ class Sharded(Domain):
             "requires_grad": [t.requires_grad for t in tensors],
         }
         found: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(found, (local.shape[0], own), group)
+        dist.all_gather_object(found, (local.shape[0], own, local._is_plane_curve), group)
         _check_alike(found)
         self.local, self.group = local, group
-        self._counts = [count for count, _ in found]
+        self._counts = [count for count, *_ in found]
         self.points, self.weights, self.normals = local.points, local.weights, local.normals
-        self.shape = local.shape
+        self.shape, self._is_plane_curve = local.shape, all(is_curve for *_, is_curve in found)
         self.bounds, self._dimension, self._box = local.bounds, local._dimension, local._box
 
     def __repr__(self) -> str:
@@ -76,11 +76,6 @@ class Sharded(Domain):
     def _leaves(self) -> list[Tensor]:
         return self.local._leaves()
 
-    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
-        values, whole = self._fetched(u, range(len(self._counts)))
-        parts = whole._differentiated(values, sums, gather).split(self._counts, 3)
-        return parts[dist.get_rank(self.group)]
-
     def _rounding(self) -> Rounding:
         return self.local._rounding()
 
@@ -96,18 +91,22 @@ class Sharded(Domain):
     def _check_serves(self, u: Tensor, name: str, role: str) -> None:
         self.local._check_serves(u, name, role)
 
+    def _own_part(self, t: Tensor) -> Tensor:
+        """Of values at all ranks' points, on the last axis."""
+        return t.split(self._counts, -1)[dist.get_rank(self.group)]
+
     def _fetched(self, u: Tensor, ranks: range) -> tuple[Tensor, Points]:
         """The function and the points of those ranks together, on every rank."""
         values, *leaves = (
             torch.cat([broadcast(t, axis, self._counts[r], r, self.group) for r in ranks], axis)
             for t, axis in zip((u, *self.local._leaves()), (-1, -2, -1, -2), strict=False)
         )
-        return values, unchecked_points(leaves, self._box)
+        return values, self.local._with_tensors(leaves, None)
 
 
-def _check_alike(found: list[tuple[int, dict[str, Any]]]) -> None:
+def _check_alike(found: list[tuple[int, dict[str, Any], bool]]) -> None:
     """Every rank raises, so that none is left waiting."""
-    for rank, (count, theirs) in enumerate(found):
+    for rank, (count, theirs, _) in enumerate(found):
         if count == 0:
             raise ValueError(f"local has no points on rank {rank}. Give it one of weight 0.")
         for name, value in found[0][1].items():

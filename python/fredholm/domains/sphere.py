@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from scipy import fft
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .._common.arrays import on_host, real_tensor
 from .._common.checks import Bounds, check_counts
 from . import sphere_series
-from .axes.rules import nodes_and_weights
-from .domain import Domain, Gather, Sums
+from .axes import bounded
+from .domain import Domain, Sums, check_function
 from .fixed import FixedDomain
+from .latitudes import RULES, chebyshev_means, checked_degrees, circles_of, course_of, rule_of
 
-_RULES = ("gauss", "clenshaw_curtis", "midpoint")
 _MOST = (1 << 12, 1 << 14)  # latitudes and longitudes
-_SLACK = 0.02  # how far a file's coordinates may be off, as a share of their spacing
 
 
 class Sphere(FixedDomain):
@@ -48,15 +45,15 @@ class Sphere(FixedDomain):
 
     def __init__(self, shape: Sequence[int], *, rule: str) -> None:
         sizes = check_counts("shape", shape)
-        if not isinstance(rule, str) or rule not in _RULES:
-            raise ValueError(f"rule is {rule!r}, but on a sphere it is one of {', '.join(_RULES)}.")
+        if not isinstance(rule, str) or rule not in RULES:
+            raise ValueError(f"rule is {rule!r}, but on a sphere it is one of {', '.join(RULES)}.")
         least = 2 if rule == "clenshaw_curtis" else 1
         if len(sizes) != 2 or not least <= sizes[0] <= _MOST[0] or sizes[1] > _MOST[1]:
             raise ValueError(
                 f"shape is {shape!r}, but it must be (latitudes, longitudes), with {least} to "
                 f"{_MOST[0]} latitudes and at most {_MOST[1]} longitudes."
             )
-        self._fill(sizes, rule, runs_north=False, start=0.0, runs_west=False)
+        self._fill(sizes, f"{rule} south east 0.0")
 
     @classmethod
     def from_coordinates(
@@ -64,34 +61,34 @@ class Sphere(FixedDomain):
     ) -> "Sphere":
         """The sphere with these latitudes and longitudes, in degrees and in the file's own order.
 
-        It recognises the rule, or raises. Both may run either way, and be rounded. The longitudes
-        may start anywhere.
+        Both may run either way, and be rounded. The longitudes may start anywhere, and the last
+        may repeat the first. Latitudes that follow no rule must reach to about one step from each
+        pole; the rule is then "irregular".
 
         >>> fh.Sphere.from_coordinates([-90, -45, 0, 45, 90], [-180, -90, 0, 90]).rule
         'clenshaw_curtis'
         """
-        latitudes, longitudes = _degrees("lat", lat, _MOST[0]), _degrees("lon", lon, _MOST[1])
+        latitudes = checked_degrees("lat", lat, _MOST[0])
+        longitudes = checked_degrees("lon", lon, _MOST[1])
         runs_north = bool(latitudes[0] < latitudes[-1])
-        rule = _rule_of(latitudes[::-1] if runs_north else latitudes)
-        start, runs_west = _start_and_direction(longitudes)
-        sphere, shape = cls.__new__(cls), (len(latitudes), len(longitudes))
-        sphere._fill(shape, rule, runs_north=runs_north, start=start, runs_west=runs_west)
-        return sphere
+        rule = rule_of(latitudes[::-1] if runs_north else latitudes)
+        start, runs_west, is_closed = course_of(longitudes)
+        directions = f"{'north' if runs_north else 'south'} {'west' if runs_west else 'east'}"
+        options = f"{rule} {directions} {start!r}{' closed' * is_closed}"
+        return cls._described((len(latitudes), len(longitudes)), options)
 
-    def _fill(
-        self, shape: tuple[int, ...], rule: str, *, runs_north: bool, start: float, runs_west: bool
-    ) -> None:
-        self.shape, self.rule = shape, rule
-        self._runs_north, self._start, self._runs_west = runs_north, start, runs_west
-        directions = ("north" if runs_north else "south", "west" if runs_west else "east")
-        self._options = f"{rule} {directions[0]} {directions[1]} {start!r}"
+    def _fill(self, shape: tuple[int, ...], options: str) -> None:
+        rule, down, across, start, *closed = options.split()
+        self.rule, _, self._given = rule.partition(":")
+        self._runs_north, self._runs_west = down == "north", across == "west"
+        self.shape, self._options, self._start = shape, options, float(start)
+        self._is_closed = bool(closed)  # then its last longitude repeats its first
         self._freeze()
 
     @classmethod
     def _described(cls, shape: tuple[int, ...], options: str) -> "Sphere":
-        rule, down, across, start = options.split()
-        sphere, runs_north, runs_west = cls.__new__(cls), down == "north", across == "west"
-        sphere._fill(shape, rule, runs_north=runs_north, start=float(start), runs_west=runs_west)
+        sphere = cls.__new__(cls)
+        sphere._fill(shape, options)
         return sphere
 
     @property
@@ -106,6 +103,36 @@ class Sphere(FixedDomain):
     def normals(self) -> Tensor:
         return self.points
 
+    def tangent(self, east: Tensor, north: Tensor) -> Tensor:
+        """Two components, such as winds, as (batch, channels, 3, *shape) Cartesian vectors.
+
+        That is what `fh.divergence` and `fh.curl` take. At a pole, east and north are those of
+        each longitude's own meridian.
+
+        >>> sphere = fh.Sphere((4, 8), rule="gauss")
+        >>> east = sphere.latitudes.deg2rad().cos()[:, None].expand(1, 1, 4, 8)  # a rigid rotation
+        >>> vorticity = fh.curl(sphere.tangent(east, 0 * east), sphere)
+        >>> torch.allclose(vorticity.flatten(), 2 * sphere.points[:, 2])
+        True
+        """
+        check_function(east, self, "east")
+        check_function(north, self, "north")
+        if (east.shape, east.device) != (north.shape, north.device):
+            raise ValueError(
+                f"east has shape {tuple(east.shape)} on {east.device}, but north has "
+                f"{tuple(north.shape)} on {north.device}. Give both alike."
+            )
+        theta, phi = self._colatitudes(east.device)[:, None], self._longitudes(east.device)
+        ways = (
+            -phi.sin(),
+            phi.cos(),
+            -theta.cos() * phi.cos(),
+            -theta.cos() * phi.sin(),
+            theta.sin(),
+        )
+        a, b, c, d, e = (t.to(torch.result_type(east, north)) for t in ways)
+        return torch.stack([a * east + c * north, b * east + d * north, e * north], 2)
+
     def __repr__(self) -> str:
         turns = ", south to north" * self._runs_north + ", westward" * self._runs_west
         start = f", from the longitude {self._start:g}" if self._start else ""
@@ -114,120 +141,166 @@ class Sphere(FixedDomain):
     def _normals(self, device: torch.device) -> Tensor:
         return self._own_points(device)
 
+    def _open(self) -> "Sphere":
+        """Without a longitude that repeats another. `_opened` and `_closed` move functions."""
+        shape = (self.shape[0], self.shape[1] - 1)
+        return (
+            self._described(shape, self._options.removesuffix(" closed"))
+            if self._is_closed
+            else self
+        )
+
+    def _opened(self, u: Tensor) -> Tensor:
+        if not self._is_closed:
+            return u
+        return torch.cat([u[..., :1] / 2 + u[..., -1:] / 2, u[..., 1:-1]], -1)
+
+    def _closed(self, u: Tensor) -> Tensor:
+        return torch.cat([u, u[..., :1]], -1) if self._is_closed else u
+
     def _circles(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The height and the radius of each circle of latitude, and the weight of its points."""
-        heights, radii, weights = _circles(self.rule, self.shape[0])
-        return -heights if self._runs_north else heights, radii, weights / self.shape[1]
+        if self._given:
+            heights, radii = self._irregular_circles()
+            weights = self._irregular_weights(heights, radii)
+        else:
+            heights, radii, weights = circles_of(self.rule, self.shape[0])
+            heights = -heights if self._runs_north else heights
+        return heights, radii, weights / (self.shape[1] - self._is_closed)
+
+    def _irregular_circles(self) -> tuple[np.ndarray, np.ndarray]:
+        degrees = np.array(self._given.split(","), float)[:: -1 if self._runs_north else 1]
+        return np.sin(np.radians(degrees)), np.sin(np.radians(90 - np.abs(degrees)))
+
+    def _irregular_weights(self, heights: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        """The integrals of the interpolant if those are positive, or else the areas of bands."""
+        cosines = self._series(torch.device("cpu")).matrices[0].numpy()
+        weights, angles = (
+            4 * np.pi * chebyshev_means(len(cosines)) @ cosines,
+            np.arctan2(radii, heights),
+        )
+        first = np.pi * self._runs_north
+        walls = np.cos(np.r_[first, (angles[1:] + angles[:-1]) / 2, np.pi - first])
+        bands = 2 * np.pi * np.abs(np.diff(walls))
+        return weights if (weights > bands / 100).all() else bands
 
     def _colatitudes(self, device: torch.device) -> Tensor:
         return self._table("colatitudes", torch.float64, device, self.shape[:1])
 
     def _longitudes(self, device: torch.device) -> Tensor:
-        steps = torch.arange(self.shape[1], dtype=torch.float64, device=device) / self.shape[1]
+        steps = torch.arange(self.shape[1], dtype=torch.float64, device=device)
+        steps = steps / (self.shape[1] - self._is_closed)
         return (self._start / 360 + (-steps if self._runs_west else steps)) * (2 * math.pi)
 
     def _tabulated(self, kind: str) -> np.ndarray:
-        heights, radii, weights = self._circles()
+        cpu = torch.device("cpu")
         if kind == "weights":
-            return weights.repeat(self.shape[1])
+            shares = np.ones(self.shape[1])
+            shares[[0, -1]] /= 1 + self._is_closed
+            return np.outer(self._circles()[2], shares).ravel()
+        if kind == "edges":  # in height, ascending, of cells whose areas are the weights
+            weights = self._circles()[2][:: 1 if self._runs_north else -1]
+            return np.r_[0, weights.cumsum()] / weights.sum()
+        if kind.startswith("gauss"):
+            gauss = usual_sphere((int(kind.split()[1]), 1), "gauss")
+            return self._series(cpu).down_to(gauss._colatitudes(cpu)).numpy()
+        heights, radii = self._irregular_circles() if self._given else self._circles()[:2]
         if kind == "points":
-            phi, radii = self._longitudes(torch.device("cpu")).numpy(), radii[:, None]
-            each = np.broadcast_arrays(radii * np.cos(phi), radii * np.sin(phi), heights[:, None])
-            return np.stack(each, 2).reshape(-1, 3)
+            phi = self._closed(self._open()._longitudes(cpu)).numpy()
+            each = (radii[:, None] * np.cos(phi), radii[:, None] * np.sin(phi), heights[:, None])
+            return np.stack(np.broadcast_arrays(*each), 2).reshape(-1, 3)
         colatitudes = np.arctan2(radii, heights)
         if kind == "colatitudes":
             return colatitudes
-        return sphere_series.coefficient_matrices(colatitudes, is_pole=radii == 0)
+        return sphere_series.coefficient_matrices(colatitudes, radii == 0, self._terms())
+
+    def _terms(self) -> int:
+        """Of its series along a meridian."""
+        return self.shape[0] * (2 if self._given else 1)
 
     def _series(self, device: torch.device) -> sphere_series.Series:
-        count = self.shape[0]
-        matrices = self._table("series", torch.float64, device, (2, count, count))
+        """For opened functions."""
+        matrices = self._table("series", torch.float64, device, (2, self._terms(), self.shape[0]))
         return sphere_series.Series(matrices, self._start / 360, -1 if self._runs_west else 1)
 
-    def _interpolated(self, u: Tensor, query: Domain, gather: Gather) -> Tensor:
-        series = self._series(u.device)
-        if isinstance(query, Sphere):
-            return series.on_circles(u, query._colatitudes(u.device), query._longitudes(u.device))
-        return series.at_points(u, query._precise_points(u.device))
+    def _for_analysis(self, u: Tensor, degree: int) -> tuple[Tensor, "Sphere", int]:
+        """The function on an open sphere that integrates it exactly against the harmonics below a
+        degree, and that degree: the given one, if the latitudes resolve it.
+        """
+        u, count = self._opened(u), self.shape[0]
+        degree = min(degree, count - (self.rule == "clenshaw_curtis"))
+        if self.rule == "gauss" or (2 * degree - 1 <= count and not self._given):
+            return u, self._open(), degree
+        enough = (self._terms() + degree + 1) // 2
+        down = self._table(f"gauss {enough}", u.dtype, u.device, (2, enough, count))
+        options = f"gauss south {'west' if self._runs_west else 'east'} {self._start!r}"
+        gauss = self._described((enough, u.shape[3]), options)
+        return sphere_series.along_meridians(u, down), gauss, degree
 
-    def _differentiated(self, u: Tensor, sums: Sums, gather: Gather) -> Tensor:
+    def _interpolated(self, u: Tensor, query: Domain, method: str) -> Tensor:
+        own, u, device = self._open(), self._opened(u), u.device
+        if method == "conservative":
+            assert isinstance(query, Sphere)
+            return query._closed(own._cell_means(u, query._open()))
+        if isinstance(query, Sphere):
+            angles = (query._colatitudes(device), query._longitudes(device))
+            if method == "auto":
+                return own._series(device).on_circles(u, *angles)
+            return bounded.on_products(*own._as_product(u, *angles, method), method)
+        points = query._precise_points(device)
+        if method == "auto":
+            return own._series(device).at_points(u, points)
+        return bounded.at_points(
+            *own._as_product(u, *sphere_series.angles_of(points), method), method
+        )
+
+    def _as_product(
+        self, u: Tensor, colatitudes: Tensor, longitudes: Tensor, method: str
+    ) -> tuple[Tensor, list[bounded.Line], list[Tensor]]:
+        """The arguments of `bounded`. For a linear one, a pole has the mean of the last circle."""
+        nodes, way = self._colatitudes(u.device), -1 if self._runs_west else 1
+        if self._runs_north:
+            nodes, colatitudes = math.pi - nodes, math.pi - colatitudes
+        if method == "linear" and self.rule != "clenshaw_curtis":
+            first, last = (u[:, :, k, None].double().mean(3, keepdim=True) for k in (0, -1))
+            first, last = (t.to(u.dtype).expand(-1, -1, -1, u.shape[3]) for t in (first, last))
+            u, nodes = (
+                torch.cat([first, u, last], 2),
+                pad(pad(nodes, (1, 0)), (0, 1), value=math.pi),
+            )
+        around = bounded.periodic_line(self.shape[1], 0, self.shape[1], u.device, edges=False)
+        turns = way * (longitudes / (2 * math.pi) - self._start / 360)
+        at = [colatitudes, turns - turns.detach().floor()]
+        return u, [bounded.line_of(nodes, u.shape[2]), around], at
+
+    def _cell_means(self, u: Tensor, query: "Sphere") -> Tensor:
+        def bands(sphere: Sphere) -> bounded.Line:
+            count = sphere.shape[0]
+            line = bounded.line_of(
+                sphere._table("edges", torch.float64, u.device, (count + 1,)), count
+            )
+            return line if sphere._runs_north else bounded.Line(line.places, line.owners.flip(0))
+
+        u = bounded.cell_means(u, 2, bands(self), bands(query), query.shape[0])
+        way, count = -1 if self._runs_west else 1, query.shape[1]
+        start = way * (query._start - self._start) / 360
+        places, owners = bounded.periodic_line(count, 0, count - 1, u.device, edges=True)
+        owners = owners if query._runs_west == self._runs_west else -owners % count
+        cells = bounded.periodic_edges(self.shape[1], start - 1 / count, start + 1, u.device)
+        return bounded.cell_means(u, 3, cells, bounded.Line(start + places, owners), count)
+
+    def _differentiated(self, u: Tensor, sums: Sums) -> Tensor:
         """On a sphere without poles, which has room for the degree that each derivative adds."""
         order = max([sum(e) for exponents in sums for e in exponents])
-        finer = usual_sphere((self.shape[0] + order, self.shape[1] + 2 * order + 2), "midpoint")
+        finer = usual_sphere((self._terms() + order, self.shape[1] + 2 * order + 2), "midpoint")
         angles = (finer._colatitudes(u.device), finer._longitudes(u.device))
         found = finer._series(u.device).derivatives(
-            self._interpolated(u.double(), finer, gather), sums, *angles
+            self._interpolated(u.double(), finer, "auto"), sums, *angles
         )
-        out = finer._interpolated(found.flatten(1, 2), self, gather)
+        out = finer._interpolated(found.flatten(1, 2), self, "auto")
         return out.unflatten(1, found.shape[1:3]).flatten(3).to(u.dtype)
 
 
 def usual_sphere(shape: tuple[int, ...], rule: str) -> Sphere:
     """`Sphere(shape, rule=rule)` without checks or limits."""
     return Sphere._described(shape, f"{rule} south east 0.0")
-
-
-def _circles(rule: str, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """From north to south, and exactly symmetric. The weights are those of whole circles."""
-    if rule == "midpoint":  # Fejér's rule, from the means of the Chebyshev polynomials
-        moments = np.zeros(count)
-        moments[::2] = 1 / (1 - np.arange(0, count, 2.0) ** 2)
-        shares = fft.dct(moments, 3) / count
-    else:
-        nodes, shares = nodes_and_weights(rule, count)
-    if rule == "gauss":
-        heights, radii = 1 - 2 * nodes, 2 * np.sqrt(nodes * (1 - nodes))
-    else:
-        places = np.arange(count) + 0.5 * (rule == "midpoint")
-        angles = np.pi * places / (count - (rule == "clenshaw_curtis"))
-        heights, radii = np.cos(angles), np.sin(angles)
-    own = np.minimum(np.arange(count), np.arange(count)[::-1])
-    signs = np.sign(count - 1 - 2 * np.arange(count))
-    return signs * heights[own], radii[own], 4 * np.pi * shares[own]
-
-
-def _degrees(name: str, given: Any, most: int) -> np.ndarray:
-    given = given if isinstance(given, Tensor | np.ndarray) else np.asarray(given)
-    values = on_host((given if isinstance(given, Tensor) else real_tensor(name, given)).double())
-    if values.ndim != 1 or not 1 <= len(values) <= most or not np.isfinite(values).all():
-        raise ValueError(
-            f"{name} has shape {values.shape}, but it must be one row of 1 to {most} finite "
-            "numbers. Of a table of coordinates, pass one column or row."
-        )
-    return values
-
-
-def _rule_of(latitudes: np.ndarray) -> str:
-    """For degrees from north to south."""
-    count, errors = len(latitudes), {}
-    for rule in _RULES if count > 1 else _RULES[:1]:
-        heights, radii, _ = _circles(rule, count)
-        errors[rule] = np.abs(np.degrees(np.arctan2(heights, radii)) - latitudes).max()
-    best = min(errors, key=errors.__getitem__)
-    if errors[best] > _SLACK * 180 / count:
-        hint = " If they are radians, convert them." if np.abs(latitudes).max() < 1.6 else ""
-        raise ValueError(
-            f"lat has {count} values between {latitudes.min():g} and {latitudes.max():g}, which "
-            f"are no latitudes of the whole sphere: the nearest rule, {best}, differs by "
-            f"{errors[best]:.3g} degrees.{hint} For a region or other latitudes, use fh.Points."
-        )
-    return best
-
-
-def _start_and_direction(longitudes: np.ndarray) -> tuple[float, bool]:
-    step = 360 / len(longitudes)
-    for runs_west in (False, True):
-        steps = np.arange(len(longitudes)) * (-step if runs_west else step)
-        errors = (longitudes - longitudes[0] - steps + 180) % 360 - 180
-        if np.abs(errors).max() <= _SLACK * step:
-            start = float(longitudes[0] + errors.mean())
-            tidy = round(2 * start / step) * step / 2  # what a rounded start stands for
-            is_rounded = abs(tidy - start) <= 2 * np.abs(errors).max() + 1e-5
-            return tidy if is_rounded else start, runs_west
-    is_closed = abs((longitudes[-1] - longitudes[0] + 180) % 360 - 180) < _SLACK * step
-    remedy = "Its last one repeats its first, so drop that column"
-    raise ValueError(
-        f"lon has {len(longitudes)} values from {longitudes[0]:g} to {longitudes[-1]:g}, but they "
-        f"must go once around the sphere in equal steps, in degrees. "
-        f"{remedy if is_closed else 'For a region, use fh.Points'}."
-    )

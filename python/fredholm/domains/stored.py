@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.checks import is_readable
 from .._common.constants import built
 from .._common.module import Module, State
 from .._common.saved import decoded, encoded, whole_numbers
-from .domain import Domain, interpolate
-from .fitting.meshes import is_readable
-from .fitting.stencils import plain_gather
+from .domain import Domain
 from .fixed import KINDS
 from .grid import Grid
+from .meshes.cells import from_digits, moved_cells
 from .points import Points
 
 
@@ -20,7 +20,8 @@ class DomainKeeper(Module):
     """A module whose `domain` comes with its checkpoint.
 
     The domain is saved as `domain.settings`, and for `Points` also as `domain.points`,
-    `domain.weights` and any `domain.normals`. They are not buffers, which half() would round.
+    `domain.weights`, and any `domain.normals` and `domain.cells`. They are not buffers, which
+    half() would round.
     """
 
     def __init__(self) -> None:
@@ -30,10 +31,8 @@ class DomainKeeper(Module):
     def _keep_domain(self, domain: Domain | None) -> None:
         if isinstance(domain, Points):
             with torch.inference_mode(False):
-                points, weights = (t.detach().clone() for t in (domain.points, domain.weights))
-                normals = None if domain.normals is None else domain.normals.detach().clone()
-                copy = Points(points, weights, domain.bounds, normals=normals)
-                domain = _with_fit(copy, is_first=domain._has_first_fit)
+                domain = domain._moved([t.detach().clone() for t in domain._leaves()])
+                domain._rounding()
         self.domain = domain
 
     def _domain_on(self, device: torch.device) -> Domain | None:
@@ -76,13 +75,11 @@ def take_domain(state_dict: dict[str, Tensor], prefix: str) -> Domain | None:
         return KINDS[settings["kind"]]._described(tuple(settings["shape"]), settings["options"])
     if "rule" in settings:
         return Grid(**settings)
-    is_first = settings.pop("has_first_fit", True)  # as in each checkpoint that does not say
-    domain = Points(fields["points"], fields["weights"], **settings, normals=fields.get("normals"))
-    return _with_fit(domain, is_first=is_first)
-
-
-def _with_fit(domain: Points, *, is_first: bool) -> Points:
-    object.__setattr__(domain, "_has_first_fit", is_first)
+    points, bounds = fields["points"], settings["bounds"]
+    domain = Points(points, fields["weights"], bounds, normals=fields.get("normals"))
+    if "cells" in fields:
+        cells = from_digits(f"{start}cells", fields["cells"])
+        object.__setattr__(domain, "_cells", moved_cells(cells, points.device))
     return domain
 
 
@@ -119,12 +116,6 @@ class StoredFunctions(DomainKeeper):
                 "function, or load a state_dict."
             )
         return domain
-
-    def on(self, query: Domain, batch: int) -> Tensor:
-        """The functions as (1 or batch, count, *query.shape)."""
-        meshes = 1 if query._meshes() == 1 else batch
-        values = self.values.expand(meshes, *self.values.shape)
-        return interpolate(values, self.own_domain(), query, plain_gather)
 
     def _prepare_for(self, state: State, prefix: str) -> None:
         domain, values = take_domain(state, prefix), state.get(f"{prefix}values")

@@ -1,6 +1,6 @@
 """The ops: checks, registration with torch, native calls and plain-torch twins."""
 
-from .calculus import divergence, gradient, laplacian
+from .calculus import curl, divergence, gradient, laplacian
 from .dispatch.paths import force_path, record_paths
 from .gavurin import gavurin_integral
 from .integral import Neighbors, find_neighbors, kernel_integral
@@ -15,6 +15,7 @@ __all__ = [
     "Sobolev",
     "analyze",
     "blend",
+    "curl",
     "distances",
     "divergence",
     "epsilon_net",

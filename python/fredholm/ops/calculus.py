@@ -1,14 +1,17 @@
-"""Gradients, divergences and Laplacians of sampled functions."""
+"""Gradients, divergences, curls and Laplacians of sampled functions."""
+
+import math
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from .._common.checks import check_real, widened
-from ..domains import Domain
+from .._common.checks import check_real, holds, is_readable, widened
+from ..domains import Domain, Sharded
 from ..domains.domain import Sums, check_domain, check_function
-from ..domains.fitting.polynomials import Exponents, multi_indices
 from .dispatch.torch_state import outside_graph
-from .stencil import stencil
+from .fitting import entry, opaque
+from .fitting.polynomials import Exponents, multi_indices
 
 
 def gradient(u: Tensor, domain: Domain) -> Tensor:
@@ -35,21 +38,39 @@ def divergence(v: Tensor, domain: Domain) -> Tensor:
     >>> fh.divergence(grid.points.T.reshape(1, 1, 2, 2, 2), grid).flatten().float()
     tensor([2., 2., 2., 2.])
     """
-    check_real("v", v)
-    check_domain("domain", domain, sharded=True)
-    d = domain._dimension
-    if tuple(v.shape[2:]) != (d, *domain.shape):
-        raise ValueError(
-            f"v has shape {tuple(v.shape)}, but a vector field on this domain is (batch, channels, "
-            f"{', '.join(map(str, (d, *domain.shape)))}). For one field, pass v[:, None]."
-        )
-    check_function(v[:, :, 0], domain, "v", sharded=True)
+    _check_vectors(v, domain)
     wide, slopes = widened(v), [[e] for e in _along_axes(domain, 1)]
     if domain._rules:  # where each derivative takes a pass of its own
         terms = [_as_function(wide[:, :, k], domain, [e])[:, :, 0] for k, e in enumerate(slopes)]
         return sum(terms[1:], terms[0]).to(v.dtype)
     every = _as_function(wide.flatten(1, 2), domain, slopes).unflatten(1, v.shape[1:3])
     return every.diagonal(0, 2, 3).sum(-1).to(v.dtype)
+
+
+def curl(v: Tensor, domain: Domain) -> Tensor:
+    """Of (batch, channels, d, *domain.shape), in two or three dimensions.
+
+    In space it is shaped like v. In the plane it is a scalar, (batch, channels, *domain.shape). On
+    a surface it is that scalar along the normal, or along the third axis if that is constant.
+
+    >>> grid = fh.Grid((2, 2), rule="gauss")
+    >>> x, y = grid.points.T
+    >>> fh.curl(torch.stack([-y, x]).view(1, 1, 2, 2, 2), grid).flatten().float()
+    tensor([2., 2., 2., 2.])
+    """
+    _check_vectors(v, domain)
+    if (d := domain._dimension) not in (2, 3):
+        raise ValueError(f"domain is {domain}, in {d} dimensions, but a curl needs 2 or 3.")
+    sums = [[e] for e in _along_axes(domain, 1)]
+    slopes = _as_function(widened(v).flatten(1, 2), domain, sums).unflatten(1, v.shape[1:3])
+    pairs = [(1, 0)] if d == 2 else [(2, 1), (0, 2), (1, 0)]
+    turns = torch.stack([slopes[:, :, a, b] - slopes[:, :, b, a] for a, b in pairs], 2)
+    if d == 2:
+        return turns[:, :, 0].to(v.dtype)
+    if (normals := outside_graph(_upward)(domain._own(), v.device)) is None:
+        return turns.to(v.dtype)
+    normals = normals.mT.to(turns.dtype).unflatten(2, domain.shape)
+    return (turns * normals[:, None]).sum(2).to(v.dtype)
 
 
 def laplacian(u: Tensor, domain: Domain) -> Tensor:
@@ -73,6 +94,38 @@ def derivatives(u: Tensor, domain: Domain, order: int) -> Tensor:
     return torch.cat([own, _sums(u, domain, sums)], 2) if sums else own
 
 
+def _check_vectors(v: Tensor, domain: Domain) -> None:
+    check_real("v", v)
+    check_domain("domain", domain, sharded=True)
+    if tuple(v.shape[2:]) != (shape := (domain._dimension, *domain.shape)):
+        raise ValueError(
+            f"v has shape {tuple(v.shape)}, but a vector field on this domain is (batch, channels, "
+            f"{', '.join(map(str, shape))}). For one field, pass v[:, None]."
+        )
+    check_function(v[:, :, 0], domain, "v", sharded=True)
+
+
+def _upward(domain: Domain, device: torch.device) -> Tensor | None:
+    """The direction of a surface's curl as (1 or batch, n, 3), or None in a solid."""
+    normals = domain._normals(device)
+    if not domain._is_fitted or (count := math.prod(domain.shape)) == 0:
+        return normals
+    domain = domain._as_points(device)
+    heights = domain._own_points(device)[..., 2:]
+    is_flat = (heights == heights[:, :1]).all(1, keepdim=True)
+    third = torch.eye(3, dtype=heights.dtype, device=device)[2].expand(1, count, 3)
+    if normals is not None:
+        return third.where(is_flat, normals).where(domain._present()[..., None], 0)
+    if holds(is_flat):
+        return third
+    if is_readable(domain._cells, *domain._leaves()) and entry.dimension_of(domain) < 3:
+        raise ValueError(
+            f"domain is {domain}, which lies on a curve or a surface but has no normals to take "
+            "a curl along. Pass normals= to fh.Points, or build it with Points.from_mesh."
+        )
+    return None
+
+
 def _along_axes(domain: Domain, order: int) -> Exponents:
     axes = range(domain._dimension)
     return [tuple([order * (k == axis) for k in axes]) for axis in axes]
@@ -90,5 +143,12 @@ def _as_function(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
 
 def _sums(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
     """Those sums of partial derivatives, as (batch, channels, sums, n)."""
-    run = outside_graph(domain._differentiated) if domain._is_fitted else domain._differentiated
-    return run(u, sums, stencil)
+    out = domain._differentiated(u, sums)
+    return outside_graph(_fitted)(u.flatten(2), domain, sums) if out is None else out
+
+
+def _fitted(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
+    if not domain._is_sharded:
+        return opaque.differentiated(u, domain._as_points(u.device), sums)
+    mesh = cast("Sharded", domain)
+    return mesh._own_part(opaque.differentiated(*mesh._fetched(u, range(len(mesh._counts))), sums))

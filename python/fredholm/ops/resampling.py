@@ -1,30 +1,64 @@
 """Moving functions from one domain to another."""
 
+import torch
 from torch import Tensor
 
-from .._common.checks import holds
+from .._common.checks import holds, widened
 from .._torch_private import is_in_dual_level
 from ..domains import Domain
-from ..domains.domain import check_function, check_query, interpolate
+from ..domains.domain import check_function, check_query
 from .dispatch.torch_state import outside_graph
-from .stencil import stencil
+from .fitting.opaque import interpolated
+
+_METHODS = ("auto", "linear", "nearest", "conservative")
 
 
-def resample(u: Tensor, domain: Domain, query: Domain) -> Tensor:
+def resample(u: Tensor, domain: Domain, query: Domain, *, method: str = "auto") -> Tensor:
     """Interpolates (batch, channels, *domain.shape) to (batch, channels, *query.shape).
 
-    The interpolant follows the domain: trigonometric on a left grid, the global polynomial on Gauss
-    and Clenshaw-Curtis nodes, piecewise cubic on the other grids, a double Fourier series on a
-    `Sphere`, and on `Points` the cubic that is fitted around the nearest one. Beyond the domain it
-    continues: periodically on a left grid, and along the rays from a sphere's centre. Nothing is
-    filtered on the way to a coarser domain. The result is 0 at absent query points.
+    The result is linear in u, and 0 at absent query points. A left grid continues periodically, and
+    a sphere along the rays from its centre. Other grids refuse a query far outside.
+
+    Args:
+        method: auto follows the domain. It is trigonometric on a left grid, the global polynomial
+            on Gauss and Clenshaw-Curtis nodes, piecewise cubic on the other grids, and a double
+            Fourier series on a `Sphere`. On `Points` it is a local cubic, or of a lower degree
+            where that could amplify the data. It filters nothing on the way to a coarser domain.
+            With linear, nearest and conservative, the result keeps to the data's bounds and a NaN
+            stays local. The last one gives the mean over each cell of the query, and keeps the
+            integral. It goes from a `Grid` to a `Grid`, or from a `Sphere` to a `Sphere`.
 
     >>> coarse, fine = fh.Grid(3, rule="gauss"), fh.Grid(3, rule="trapezoid")
     >>> fh.resample(coarse.points.T[None] ** 2 + 1, coarse, fine)
     tensor([[[1.0000, 1.2500, 2.0000]]], dtype=torch.float64)
+    >>> rain, six = torch.tensor([[[0.0, 0, 9, 0, 0, 3]]]), fh.Grid(6, rule="midpoint")
+    >>> fh.resample(rain, six, fh.Grid(2, rule="midpoint"), method="conservative")
+    tensor([[[3., 1.]]])
     """
-    run = outside_graph(interpolate) if domain._is_fitted else interpolate
-    return run(u, domain, query, stencil)
+    run = outside_graph(_resampled) if getattr(domain, "_is_fitted", False) else _resampled
+    return run(u, domain, query, method)
+
+
+def _resampled(u: Tensor, domain: Domain, query: Domain, method: str) -> Tensor:
+    check_function(u, domain)
+    check_query(u, domain, query)
+    if not isinstance(method, str) or method not in _METHODS:
+        raise ValueError(f"method is {method!r}, but it must be one of {', '.join(_METHODS)}.")
+    if method == "conservative" and not (
+        (domain._rules and query._rules) or (domain._has_circles and query._has_circles)
+    ):
+        raise ValueError(
+            f"method is 'conservative', which needs two grids or two spheres, but domain is "
+            f"{domain} and query is {query}. Use 'linear', which also keeps the data's bounds."
+        )
+    if query is domain or (query._is_fixed and query == domain):
+        return u
+    if 0 in u.shape[:2]:
+        return u.reshape(*u.shape[:2], *query.shape)
+    with torch.autocast(u.device.type, enabled=False):
+        if (out := domain._interpolated(wide := widened(u), query, method)) is None:
+            out = interpolated(wide.flatten(2), domain._as_points(u.device), query, method)
+    return query._masked(out.reshape(*u.shape[:2], *query.shape)).to(u.dtype).contiguous()
 
 
 def moved(u: Tensor, domain: Domain, query: Domain) -> Tensor:

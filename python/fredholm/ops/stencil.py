@@ -7,11 +7,24 @@ import torch
 from torch import Tensor
 
 from .._common.tiles import tiles
-from ..domains.fitting.stencils import plain_gather
 from .dispatch import backend, probe
 from .dispatch.choice import Choice
 from .dispatch.probe import Probe
 from .dispatch.registration import Op, Shape, define, expect
+
+
+def plain_gather(values: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """out[i, t] = sum_k weights[i, k, t] (values[indices[i, 1 + k]] - values[indices[i, 0]]).
+
+    `values` is (points, rows), and the result (stencils, outputs, rows).
+    """
+
+    def some(piece: slice) -> Tensor:
+        near = values[indices[piece]]
+        return ((near[:, 1:] - near[:, :1])[:, :, None] * weights[piece, :, :, None]).sum(1)
+
+    entries = weights.shape[1] * weights.shape[2] * values.shape[1]
+    return torch.cat([some(piece) for piece in tiles(len(indices), entries)])
 
 
 def _check(indices: Tensor, weights: Tensor) -> None:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fredholm as fh
-from fredholm.ops.integral.search.cell_list import CellList
+from fredholm.ops.search.cell_list import CellList
 from oracles import assert_close
 
 

@@ -7,8 +7,8 @@ import fredholm as fh
 from fredholm.ops.dispatch import backend
 from fredholm.ops.integral.pairs import Pairs
 from fredholm.ops.integral.radial_native import Layout
-from fredholm.ops.integral.search.cell_list import CellList, surely_near
-from fredholm.ops.integral.search.kd_tree import kd_order, kd_order_by_sorting
+from fredholm.ops.search.cell_list import CellList, surely_near
+from fredholm.ops.search.kd_tree import kd_order, kd_order_by_sorting
 from oracles import assert_close
 
 SHAPES = ["one at 1e6", "one at -1e12", "a hundred strays", "far clusters"]
@@ -52,7 +52,7 @@ def test_the_work_of_a_radius_search(shape, dimension):
 
 @pytest.mark.parametrize("dimension", [1, 3, 5])
 def test_pairs_are_found_across_every_fold_of_the_cells(dimension, device, monkeypatch):
-    monkeypatch.setattr("fredholm.ops.integral.search.cell_list._MAX_CELLS", 3)
+    monkeypatch.setattr("fredholm.ops.search.cell_list._MAX_CELLS", 3)
     points = torch.randn(400, dimension).double() * 2
     points[:100] += 1e9
     points[100:120, 0] = 1e305

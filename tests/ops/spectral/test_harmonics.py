@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 
 import fredholm as fh
 from fredholm.bases import Fourier, Harmonics
+from fredholm.ops.spectral.modes import gram_bound
 from oracles import assert_close, assert_matches, harmonics
 
 F64 = torch.float64
@@ -41,8 +42,11 @@ def stirred(model):
 @st.composite
 def problems(draw):
     degree = draw(st.integers(1, 14))
-    shape = (draw(st.integers(2, 40)), draw(st.integers(2 * degree - 1, 40)))
-    usual = fh.Sphere(shape, rule=draw(st.sampled_from(RULES)))
+    rule = draw(st.sampled_from(RULES))
+    least = max(2, degree if rule == "gauss" else 2 * degree - 1)  # for which analysis is a sum
+    usual = fh.Sphere(
+        (draw(st.integers(least, 40)), draw(st.integers(2 * degree - 1, 40))), rule=rule
+    )
     lat, lon = usual.latitudes, usual.longitudes + draw(st.sampled_from([0, -180, 17.5]))
     turned = [t.flip(0) if draw(st.booleans()) else t for t in (lat, lon)]
     leading = (draw(st.integers(1, 2)), draw(st.integers(1, 19)))
@@ -167,7 +171,21 @@ def test_a_model_compiles_whole_and_exports():
         assert_close(other(u, SPHERE), model(u, SPHERE))
 
 
-@pytest.mark.parametrize("domain", [SPHERE, fh.Sphere((4, 9), rule="clenshaw_curtis")], ids=str)
+COARSE = [
+    fh.Sphere((4, 9), rule="clenshaw_curtis"),
+    fh.Sphere.from_coordinates([90, 45, 0, -45], [0, 60, 120, 180, 240, 300, 360]),
+]
+
+
+@pytest.mark.parametrize("domain", COARSE, ids=str)
+def test_the_bound_of_a_projection_is_its_norm(domain):
+    basis, count, roots = Harmonics(3), len(domain.points), domain.weights.sqrt()
+    each = torch.diag(1 / roots).view(count, 1, *domain.shape)
+    matrix = fh.synthesize(fh.analyze(each, basis, domain), basis, domain).view(count, -1) * roots
+    assert gram_bound(basis, domain, each) == pytest.approx(torch.linalg.matrix_norm(matrix, 2))
+
+
+@pytest.mark.parametrize("domain", [SPHERE, *COARSE], ids=str)
 @pytest.mark.parametrize("coupling", ["convolution", "diagonal", "dense", "low_rank"])
 def test_a_bijective_layer_inverts_and_knows_its_determinant(coupling, domain):
     layer = stirred(fh.nn.BijectiveFiniteRank(2, Harmonics(3), coupling))

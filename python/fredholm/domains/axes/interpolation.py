@@ -3,20 +3,110 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..._common.checks import holds
+from ..._common.checks import holds, holds_without_waiting
 from ..._common.tiles import cat_tiles
-from . import refinement
+from . import bounded, refinement
+from .rules import cell_count
 from .stencils import Axis, apply_local, dense_weights, local_weights
 
 _LONG = 512
+_MOST_OUTSIDE = 2  # mean cells beyond the bounds
 
 
-def between_grids(u: Tensor, axes: Sequence[Axis], queries: Sequence[Axis]) -> Tensor:
-    for place, (axis, query) in enumerate(zip(axes, queries, strict=True), 2):
-        u = _along_axis(u.movedim(place, -1), axis, query).movedim(-1, place)
+def between_grids(u: Tensor, axes: Sequence[Axis], queries: Sequence[Axis], method: str) -> Tensor:
+    pairs = list(zip(axes, queries, strict=True))
+    for number, (axis, query) in enumerate(pairs):
+        margin = 0 if query.rule != "midpoint" else (query.high - query.low) / (2 * query.size)
+        low, high = _reach(axis)
+        if axis.rule != "left" and (query.low + margin < low or query.high - margin > high):
+            raise ValueError(_outside(number, axis, f"the bounds ({query.low:g}, {query.high:g})"))
+    if method in ("linear", "nearest"):
+        at = [_wrapped(axis, _places(axis, query, u.device)) for axis, query in pairs]
+        return bounded.on_products(u, [_nodes(axis, u.device) for axis in axes], at, method)
+    for place, (axis, query) in enumerate(pairs, 2):
+        if method == "conservative":
+            u = _cell_means(u, place, axis, query)
+        else:
+            u = _along_axis(u.movedim(place, -1), axis, query).movedim(-1, place)
     return u
+
+
+def grid_at_points(
+    u: Tensor, axes: Sequence[Axis], points: Tensor, present: Tensor | None, method: str
+) -> Tensor:
+    """Where the points cannot be read without a wait, one far outside gives NaN."""
+    unit = []
+    for number, (axis, x) in enumerate(zip(axes, points.unbind(2), strict=True)):
+        if axis.rule != "left":
+            low, high = _reach(axis)
+            is_far = (x < low) | (x > high)
+            if (
+                holds_without_waiting(~(is_bad := is_far if present is None else is_far & present))
+                is False
+            ):
+                place = x.expand_as(is_bad)[is_bad][0].item()
+                raise ValueError(_outside(number, axis, f"a point at {place:g}"))
+            x = x.masked_fill(is_far if present is None else is_far & present.any(), math.nan)
+        unit.append((x - axis.low) / (axis.high - axis.low))
+    if method == "auto":
+        return _at_points(u, axes, [_held(*pair) for pair in zip(axes, unit, strict=True)])
+    unit = [_wrapped(*pair) for pair in zip(axes, unit, strict=True)]
+    return bounded.at_points(u, [_nodes(axis, u.device) for axis in axes], unit, method)
+
+
+def _reach(axis: Axis) -> tuple[float, float]:
+    margin = _MOST_OUTSIDE * (axis.high - axis.low) / axis.size
+    return axis.low - margin, axis.high + margin
+
+
+def _outside(number: int, axis: Axis, what: str) -> str:
+    return (
+        f"query has {what} on axis {number}, far outside the domain's bounds ({axis.low:g}, "
+        f"{axis.high:g}). Give both in the same units, or leave out or clamp those points."
+    )
+
+
+def _held(axis: Axis, x: Tensor) -> Tensor:
+    """A polynomial continues only as far as it cannot amplify much. Its value then stays."""
+    if axis.rule == "left":
+        return x
+    margin = axis.size**-2 if axis.is_global else 0.5 / cell_count(axis.rule, axis.size)
+    return x.clamp(-margin, 1 + margin)
+
+
+def _wrapped(axis: Axis, x: Tensor) -> Tensor:
+    return x - x.detach().floor() if axis.rule == "left" else x
+
+
+def _places(axis: Axis, query: Axis, device: torch.device) -> Tensor:
+    """The query's nodes, where the axis runs from 0 to 1."""
+    offsets = query.low - axis.low + (query.high - query.low) * query.nodes(device)
+    return offsets / (axis.high - axis.low)
+
+
+def _nodes(axis: Axis, device: torch.device) -> bounded.Line:
+    if axis.rule == "left":
+        return bounded.periodic_line(axis.size, 0, axis.size, device, edges=False)
+    return bounded.line_of(axis.nodes(device), axis.size)
+
+
+def _cell_means(u: Tensor, place: int, axis: Axis, query: Axis) -> Tensor:
+    """A node's cell is as long as its weight, so that `fh.integrate` gives the same on both."""
+
+    def edges(own: Axis, low: float, high: float) -> bounded.Line:
+        if own.rule == "left":
+            return bounded.periodic_edges(own.size, low, high, u.device)
+        weights = own.unit._measure(u.new_empty(0, dtype=torch.float64)).flatten()
+        return bounded.line_of(pad(weights.cumsum(0), (1, 0)), own.size)
+
+    low, high = [(end - axis.low) / (axis.high - axis.low) for end in (query.low, query.high)]
+    places, owners = edges(query, 0, 1)
+    wanted = bounded.Line(low + (high - low) * places.clamp(0, 1), owners)
+    return bounded.cell_means(u, place, edges(axis, low, high), wanted, query.size)
 
 
 def _along_axis(u: Tensor, axis: Axis, query: Axis) -> Tensor:
@@ -25,8 +115,7 @@ def _along_axis(u: Tensor, axis: Axis, query: Axis) -> Tensor:
             return u
         if axis.rule == "left":
             return refinement.periodic(u, query.size)
-    offsets = query.low - axis.low + (query.high - query.low) * query.nodes(u.device)
-    x = offsets / (axis.high - axis.low)
+    x = _held(axis, _places(axis, query, u.device))
     if not axis.is_global:
         return apply_local(u, *local_weights(axis, x))
     if _is_long(axis, x):
@@ -44,8 +133,7 @@ def _is_long(axis: Axis, x: Tensor) -> bool:
     return axis.rule == "left" or bool(holds((x >= -1e-15) & (x <= 1 + 1e-15)))
 
 
-def grid_at_points(u: Tensor, axes: Sequence[Axis], points: Tensor) -> Tensor:
-    unit = [(points[..., a] - axis.low) / (axis.high - axis.low) for a, axis in enumerate(axes)]
+def _at_points(u: Tensor, axes: Sequence[Axis], unit: Sequence[Tensor]) -> Tensor:
     batch, channels, *shape = u.shape
     if len(axes) == 1 and _is_long(axes[0], unit[0]):
         return refinement.refined_at(u, axes[0].rule, unit[0])
@@ -71,5 +159,5 @@ def grid_at_points(u: Tensor, axes: Sequence[Axis], points: Tensor) -> Tensor:
 
     if any(axis.is_global for axis in axes):
         entries = batch * (channels * math.prod(shape[:-1]) + max(shape))
-        return cat_tiles(contract, points.shape[1], entries, 2)
-    return cat_tiles(gather, points.shape[1], batch * channels * 4 ** len(axes), 2)
+        return cat_tiles(contract, unit[0].shape[1], entries, 2)
+    return cat_tiles(gather, unit[0].shape[1], batch * channels * 4 ** len(axes), 2)

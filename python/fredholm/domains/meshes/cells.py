@@ -1,45 +1,22 @@
-"""Which vertices of a mesh share a cell, read from the forms in which users have that."""
+"""The cells of a mesh, and their form as one tensor.
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+In that form they are a leaf of their `Points`, which every transform of torch can carry. It holds
+floats, since `torch.func.grad` takes no integers: a mark, whether the cells came as a bare array,
+their dimension and the number of blocks; each block's corners, nodes and cells; and all indices.
+Zeros pad it, and stand for a mesh without cells.
+"""
 
-import numpy as np
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ..._common.arrays import index_tensor, on_host
-from ..._common.checks import holds
-from .elements import ELEMENTS, FROM_GMSH_ORDER
+from ..._common.saved import whole_numbers
+from .elements import ELEMENTS
 
-# By how a name starts, so that the types that cannot be measured have one too.
-_DIMENSIONS = {
-    0: ("vertex", "empty"),
-    1: ("line", "VTK_LAGRANGE_CURVE"),
-    2: ("triangle", "quad", "polygon", "pixel", "VTK_LAGRANGE_TRIANGLE", "VTK_LAGRANGE_QUAD"),
-}
-_SIMPLICES = {2: "line", 3: "triangle", 4: "tetra"}
-
-
-class Cells(NamedTuple):
-    """The cells of a mesh's highest dimension.
-
-    Attributes:
-        dimension: their own, such as 2 for a surface in space.
-        blocks: for each type of cell, (count, nodes per cell) int64 indices on the host.
-    """
-
-    dimension: int
-    blocks: tuple[np.ndarray, ...]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """By default `torch.load` takes no arrays, and a worker would open a file for a tensor."""
-        blocks = [(block.tobytes(), block.dtype.str, block.shape) for block in self.blocks]
-        return cells_of_bytes, (self.dimension, blocks)
-
-
-def cells_of_bytes(dimension: int, blocks: list[tuple[bytes, str, tuple[int, ...]]]) -> Cells:
-    arrays = [np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in blocks]
-    return Cells(dimension, tuple(arrays))
+_MARK = 65537  # which shows if a map over the leaves has scaled or rounded them
+_DIGIT_BITS = 5
+_KINDS = {(e.dimension, e.corners, e.nodes): kind for kind, e in ELEMENTS.items()}
 
 
 class Block(NamedTuple):
@@ -49,101 +26,54 @@ class Block(NamedTuple):
     dimension: int
     indices: Tensor  # (count, nodes per cell), on the device of the vertices
 
+    @property
+    def corners(self) -> int:
+        return self.dimension + 1 if self.kind == "simplex" else ELEMENTS[self.kind].corners
 
-def read_cells(cells: Any, vertices: Tensor) -> list[Block]:
-    """The checked cells of the highest dimension, from simplices or from {type: indices}."""
-    if not isinstance(cells, Mapping):
-        return [_simplices(index_tensor("cells", cells), vertices)]
-    for kind in cells:
-        if not isinstance(kind, str):
-            raise TypeError(
-                f"cells has the key {kind!r}, but it must be meshio's name of a type of cell, such "
-                "as 'triangle'."
-            )
-    dimensions = {kind: _dimension_of(kind) for kind, own in cells.items() if _has_any(own)}
-    highest = max([0, *dimensions.values()])
-    if highest == 0:
+
+def packed(blocks: list[Block], *, is_bare: bool) -> Tensor:
+    like = blocks[0].indices
+    sizes = [size for b in blocks for size in (b.corners, b.indices.shape[1], b.indices.shape[0])]
+    head = [_MARK, int(is_bare), blocks[0].dimension, len(blocks), *sizes]
+    parts = [like.new_full((1,), number) for number in head]
+    return moved_cells(torch.cat([*parts, *[b.indices.flatten() for b in blocks]]), like.device)
+
+
+def moved_cells(cells: Tensor, device: torch.device) -> Tensor:
+    return cells.to("cpu" if device.type == "mps" else device).double()
+
+
+def unpacked(cells: Tensor | None) -> list[Block]:
+    """Of one mesh. The list is empty if it has no cells."""
+    if cells is None or (head := cells[:4].tolist())[0] == 0:
+        return []
+    if head[0] != _MARK:
         raise ValueError(
-            f"cells has no lines, faces or solids under its keys {list(cells)}. For points without "
-            "cells, use Points.from_samples."
+            f"the cells of these Points begin with {head[0]}, not {_MARK}, so a map over their "
+            "pytree has changed them. Use Points.to, or build the mesh again with from_mesh."
         )
-    return [
-        _named(kind, cells[kind], vertices) for kind, own in dimensions.items() if own == highest
-    ]
+    dimension, start, blocks = int(head[2]), 4 + 3 * int(head[3]), []
+    for corners, nodes, count in cells[4:start].long().view(-1, 3).tolist():
+        indices = cells[start : start + count * nodes].detach().long().view(count, nodes)
+        blocks.append(Block(_KINDS.get((dimension, corners, nodes), "simplex"), dimension, indices))
+        start += count * nodes
+    return blocks
 
 
-def kept_cells(blocks: list[Block]) -> Cells | None:
-    """None where indices cannot be read."""
-    if not all([holds(block.indices[:1] >= 0) for block in blocks]):
+def as_given(cells: Tensor) -> Tensor | dict[str, Tensor] | None:
+    """`Points.cells` for one mesh."""
+    if not (blocks := unpacked(cells)):
         return None
-    return Cells(blocks[0].dimension, tuple(on_host(block.indices) for block in blocks))
+    return blocks[0].indices if cells[1] else {block.kind: block.indices for block in blocks}
 
 
-def _has_any(indices: Any) -> bool:
-    return not hasattr(indices, "__len__") or len(indices) > 0
+def as_digits(cells: Tensor) -> Tensor:
+    """For a checkpoint, where small whole floats survive an average and half precision."""
+    numbers = cells.detach().long().cpu()
+    shifts = range(0, int(numbers.max()).bit_length(), _DIGIT_BITS)
+    return torch.stack([numbers >> shift & (1 << _DIGIT_BITS) - 1 for shift in shifts]).float()
 
 
-def _dimension_of(kind: str) -> int:
-    return min([3, *[own for own, starts in _DIMENSIONS.items() if kind.startswith(starts)]])
-
-
-def _simplices(indices: Tensor, vertices: Tensor) -> Block:
-    dimension = vertices.shape[-1]
-    if indices.dim() != 2 or not 2 <= indices.shape[1] <= dimension + 1 or len(indices) == 0:
-        fitting = [
-            f"{{{kind!r}: cells}}"
-            for kind, element in ELEMENTS.items()
-            if indices.shape[1:] == (element.nodes,) and element.dimension <= dimension
-        ]
-        raise ValueError(
-            f"cells has shape {tuple(indices.shape)}, but simplices in {dimension} dimensions are "
-            f"(count, k) with count >= 1 and 2 <= k <= {dimension + 1}. Name the type of other "
-            f"cells, as in {' or '.join(fitting) or '{type: cells}'}."
-        )
-    corners = indices.shape[1]
-    return Block(
-        _SIMPLICES.get(corners, "simplex"), corners - 1, _placed("cells", indices, vertices)
-    )
-
-
-def _named(kind: str, given: Any, vertices: Tensor) -> Block:
-    if kind not in ELEMENTS:
-        raise ValueError(
-            f"cells has the type {kind!r}, but it must be one of {', '.join(ELEMENTS)}. Split such "
-            "cells, or pass your own weights to fh.Points."
-        )
-    name, element = f"cells[{kind!r}]", ELEMENTS[kind]
-    indices = index_tensor(name, given)
-    if indices.dim() != 2 or indices.shape[1] != element.nodes:
-        raise ValueError(
-            f"{name} has shape {tuple(indices.shape)}, but it must be (count, {element.nodes}). "
-            "Give one row of indices per cell."
-        )
-    if element.dimension > vertices.shape[-1]:
-        raise ValueError(
-            f"{name} has {element.dimension} dimensions but vertices has shape "
-            f"{tuple(vertices.shape)}. Pass all coordinates."
-        )
-    indices = _placed(name, indices, vertices)
-    if kind in FROM_GMSH_ORDER:
-        reordered = indices[:, FROM_GMSH_ORDER[kind]]
-        bends = [_bend(kind, own, vertices) for own in (reordered, indices)]
-        indices = torch.where(bends[0] < bends[1], reordered, indices)
-    return Block(kind, element.dimension, indices)
-
-
-def _placed(name: str, indices: Tensor, vertices: Tensor) -> Tensor:
-    count = vertices.shape[-2]
-    if holds((indices >= 0) & (indices < count)) is False:
-        raise ValueError(
-            f"{name} has indices from {int(indices.min())} to {int(indices.max())}, but there are "
-            f"{count} vertices. Indices count from 0, and vertices is (n, d)."
-        )
-    return indices.to(vertices.device)
-
-
-def _bend(kind: str, indices: Tensor, vertices: Tensor) -> Tensor:
-    """How far the nodes lie from those of straight cells, which is far in the wrong order."""
-    element, nodes = ELEMENTS[kind], vertices.detach()[..., indices, :]
-    nodes = nodes - nodes[..., :1, :]
-    return (nodes - element.straight.to(nodes) @ nodes[..., : element.corners, :]).abs().sum()
+def from_digits(name: str, digits: Tensor) -> Tensor:
+    rows = whole_numbers(name, digits, slack=0.4)
+    return torch.stack([row << _DIGIT_BITS * k for k, row in enumerate(rows)]).sum(0).double()

@@ -14,12 +14,16 @@ class Element(NamedTuple):
     dimension: int
     corners: int
     nodes: int
+    order: int
     weights: Tensor  # (q,) of the rule
     slopes: Tensor  # (q, dimension, nodes) of the shape functions
     claims: Tensor  # (q, nodes), never negative: how a cell's volume is divided among its nodes
     node_slopes: Tensor  # (nodes, dimension, nodes), where each node takes its normal
     middle_slopes: Tensor  # (1, dimension, nodes)
     straight: Tensor  # (nodes, corners), which places the nodes of a cell with straight edges
+    places: Tensor  # (nodes, dimension)
+    exponents: Tensor  # (nodes, dimension), of the monomials that span the shape functions
+    coefficients: Tensor  # (monomials, nodes), of the shape functions
 
 
 # Each shape has its corners, and then the corners between which each further node lies. The third
@@ -51,6 +55,8 @@ _SECOND_ORDER = {
     "wedge": (15, 18),
     "pyramid": (13, 14),
 }
+# Formats order these nodes differently, so a mesh's own order is read from its vertices.
+_THIRD_ORDER = {"line": 4, "triangle": 10, "quad": 16, "tetra": 20, "hexahedron": 64, "wedge": 40}
 # meshio leaves these two in Gmsh's order when it reads a Gmsh file, and in VTK's otherwise.
 FROM_GMSH_ORDER = {
     "wedge18": [0, 1, 2, 3, 4, 5, 6, 9, 7, 12, 14, 13, 8, 10, 11, 15, 17, 16],
@@ -97,23 +103,34 @@ def _monomials(x: np.ndarray, exponents: np.ndarray) -> np.ndarray:
 
 
 def _claims(values: np.ndarray, weights: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-    """For second-order cells, whose shape functions integrate to 0 or less at some corners.
+    """For higher orders, whose shape functions integrate to 0 or less at some nodes.
 
     Their squares take their place, which gives Simpson's rule on lines, squares and cubes. A tilt
     then keeps linear functions exact on the pyramid, which has no symmetry that would.
     """
     claims = weights[:, None] * values**2
+    if (integrals := weights @ values).min() > 1e-9:
+        return claims * (integrals / claims.sum(0))
     offsets = nodes - weights @ values @ nodes / weights.sum()
     moments = claims.sum(0) * offsets.T
     return claims * (1 - offsets @ np.linalg.solve(moments @ offsets, moments.sum(1)))
 
 
-def _element(shape: str, count: int) -> Element:
-    corners, between = np.array(_SHAPES[shape][0], dtype=float), _SHAPES[shape][1].split()
-    dimension, order = corners.shape[1], 1 if count == len(corners) else 2
+def _straight(shape: str, corners: np.ndarray, order: int, count: int) -> np.ndarray:
+    if order == 3:  # the corners' shape functions at the other places of a lattice
+        linear = _exponents(shape, corners.shape[1], 1, len(corners))
+        lattice = _exponents(shape, corners.shape[1], order, count) / order
+        rows = _monomials(lattice, linear) @ np.linalg.inv(_monomials(corners, linear))
+        return np.r_[np.eye(len(corners)), rows[rows.max(1) < 0.9]]
     straight = np.eye(count, len(corners))
-    for row, ends in zip(straight[len(corners) :], between, strict=False):
+    for row, ends in zip(straight[len(corners) :], _SHAPES[shape][1].split(), strict=False):
         row[[int(end) for end in ends]] = 1 / len(ends)
+    return straight
+
+
+def _element(shape: str, order: int, count: int) -> Element:
+    corners = np.array(_SHAPES[shape][0], dtype=float)
+    dimension, straight = corners.shape[1], _straight(shape, corners, order, count)
     nodes, exponents = straight @ corners, _exponents(shape, dimension, order, count)
     coefficients = np.linalg.inv(_monomials(nodes, exponents))
 
@@ -128,11 +145,17 @@ def _element(shape: str, count: int) -> Element:
     claims = weights[:, None] * values if order == 1 else _claims(values, weights, nodes)
     own_places = middle.repeat(count, 0) if order == 1 else nodes
     tables = (weights, slopes(x), claims, slopes(own_places), slopes(middle), straight)
-    return Element(dimension, len(corners), count, *[torch.from_numpy(t) for t in tables])
+    arrays = (*tables, nodes, exponents, coefficients)
+    tensors = [torch.from_numpy(np.ascontiguousarray(t)) for t in arrays]
+    return Element(dimension, len(corners), count, order, *tensors)
 
 
 ELEMENTS = {
-    name: _element(shape, count)
+    f"{shape}{count if order > 1 else ''}": _element(shape, order, count)
     for shape, (corners, _) in _SHAPES.items()
-    for name, count in [(shape, len(corners)), *[(f"{shape}{n}", n) for n in _SECOND_ORDER[shape]]]
+    for order, counts in enumerate(
+        ([len(corners)], _SECOND_ORDER[shape], [_THIRD_ORDER.get(shape)]), 1
+    )
+    for count in counts
+    if count is not None
 }

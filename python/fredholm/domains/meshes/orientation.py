@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._common.checks import WAITING
+from ..._common.groups import components, first_equal
 
 
 class _Borders(NamedTuple):
@@ -58,14 +59,17 @@ orientation.register_vmap(_mapped)
 
 
 def _places(vertices: np.ndarray, outlines: np.ndarray) -> np.ndarray:
-    """Joins equal vertices, and those on an open border that differ only by rounding."""
+    """Joins the vertices on open borders that are equal, or differ only by rounding.
+
+    Closed bodies that touch stay apart.
+    """
     from scipy.spatial import KDTree  # which takes a while to import
 
-    order = np.lexsort(vertices.T)
-    is_new = np.r_[True, (vertices[order[1:]] != vertices[order[:-1]]).any(1)]
-    places = np.empty_like(order)
-    places[order] = order[is_new][is_new.cumsum() - 1]
-    borders = _borders(places[outlines], len(vertices))
+    places, borders = np.arange(len(vertices)), _borders(outlines, len(vertices))
+    rim = np.unique(borders.ends[np.bincount(borders.keys)[borders.keys] == 1])
+    if len(rim) > 0:
+        places[rim] = rim[first_equal(torch.from_numpy(vertices[rim] + 0.0).view(torch.int64))]
+        borders = _borders(places[outlines], len(vertices))
     rim = np.unique(borders.ends[np.bincount(borders.keys)[borders.keys] == 1])
     if len(rim) == 0 or not np.isfinite(vertices[outlines]).all():
         return places
@@ -73,7 +77,7 @@ def _places(vertices: np.ndarray, outlines: np.ndarray) -> np.ndarray:
     gap = min(1e-6 * np.abs(vertices[rim]).max(), 1e-2 * spacing)
     groups = _components(len(rim), *KDTree(vertices[rim]).query_pairs(gap, output_type="ndarray").T)
     joined = np.arange(len(vertices))
-    joined[rim] = rim[np.unique(groups, return_index=True)[1]][groups]
+    joined[rim] = rim[groups]
     return joined[places]
 
 
@@ -95,10 +99,7 @@ def _borders(outlines: np.ndarray, vertices: int) -> _Borders:
 
 
 def _components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    from scipy.sparse import coo_matrix, csgraph
-
-    graph = coo_matrix((np.ones(len(first), dtype=bool), (first, second)), shape=(count, count))
-    return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
+    return components(count, torch.from_numpy(first), torch.from_numpy(second)).numpy()
 
 
 def _signs(vertices: np.ndarray, outlines: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ class Polytopes:
         counts = np.bincount(owners, minlength=self.count)
         firsts, finished = counts.cumsum() - counts, []
         axes, slack = np.ascontiguousarray(normals.T), self.slack(normals)
-        for turn in range(counts.max()):
+        for turn in range(counts.max(initial=0)):
             is_done = counts[self.owners] == turn
             if is_done.any():
                 finished.append(self._edges(is_done))

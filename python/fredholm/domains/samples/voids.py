@@ -4,61 +4,79 @@ A cell reaches into a void if it is much longer than is usual around it. Lengths
 not volumes or gaps, so that stretched and graded samples have no voids.
 """
 
+import copy
+
 import numpy as np
 
 from .polytopes import Polytopes
 from .voronoi import Voronoi
 
-_VOID = 2.0  # times the usual reach, beyond which a cell is cut
-_CLEAR_VOID = 3.0  # the same for a warning, which chance must not raise
+VOID = 1.6  # times the usual reach, beyond which a cell is cut
+_CLEAR_VOID = 3.0  # the same for a void that chance does not explain
 _LEAST_RIM = 12  # cells; where samples thin out gradually, only a few are long
+_SLIGHT_VOID = 1.5
+# In cells of the usual size, and as a share of the box. Random samples lose up to half as much.
+_LEAST_LOST, _LEAST_SHARE = 7, 0.005
 _GAPS_AROUND = 16  # on each side of a gap on a line
+_CLEAR_GAP = 5.0  # times the longest gap that is no void
 _VOID_GAP = 20.0  # times their mean; random points have one in about a million gaps
 
 
-def void_share(diagram: Voronoi) -> float:
-    """The share of the box in cells that clearly reach into a void."""
-    usual = _usual_reaches(diagram)
-    # Between clusters, chance leaves spaces as large as the cells that make up most of the box.
-    order = usual.argsort()
-    middle = np.searchsorted(diagram.volumes[order].cumsum(), diagram.volumes.sum() / 2)
-    is_long = diagram.reaches > _CLEAR_VOID * np.maximum(usual, usual[order[middle]])
-    if is_long.sum() < _LEAST_RIM:
-        return 0.0
-    return float(diagram.volumes[is_long].sum() / diagram.volumes.sum())
+def covered_volumes(sites: np.ndarray, extent: np.ndarray, *, is_sure: bool) -> np.ndarray:
+    """The Voronoi volumes in the box from 0 to `extent`. A cell at a void ends at its site.
 
-
-def volumes_without_voids(sites: np.ndarray, extent: np.ndarray) -> np.ndarray:
-    """The Voronoi volumes in the box from 0 to `extent`. A cell at a void ends at its site."""
+    Unless the caller `is_sure` that there are voids, none is left out if all may be chance.
+    """
     # In a wider box, the outside is a void even where the samples come near a face.
     diagram = Voronoi(sites, -extent / 2, 1.5 * extent)
-    usual, volumes = _usual_reaches(diagram), diagram.volumes.copy()
+    graph = (np.arange(len(sites)).repeat(np.diff(diagram.graph.indptr)), diagram.graph.indices)
+    usual = usual_reaches(graph, diagram.reaches, diagram.distances[:, -1])
+    covered, filled, reaches = (
+        t.copy() for t in (diagram.volumes, diagram.volumes, diagram.reaches)
+    )
     room = np.minimum(sites, extent - sites).min(1)
-    for own, cells in diagram.cells(
-        np.flatnonzero(diagram.reaches > np.minimum(_VOID * usual, room))
-    ):
+    for own, cells in diagram.cells(np.flatnonzero(reaches > np.minimum(VOID * usual, room))):
         heights = np.concatenate([extent - sites[own], sites[own]], 1)
         is_near = heights <= usual[own, None]  # there the samples do fill the box
         _cut_by_faces(cells, heights, is_near)
-        _cut_off_voids(cells, usual[own])
+        whole = copy.deepcopy(cells)
+        _cut_by_faces(whole, heights, ~is_near)
+        filled[own], reaches[own] = whole.volumes(), whole.reaches()
+        cut_off_voids(cells, usual[own])
         _cut_by_faces(cells, heights, ~is_near)
-        volumes[own] = cells.volumes()
-    return volumes
+        covered[own] = cells.volumes()
+    return (
+        covered if is_sure or _are_clear(covered, filled, reaches, usual, len(extent)) else filled
+    )
 
 
-def void_share_on_line(gaps: np.ndarray) -> float:
-    """`void_share` for the lengths into which sites divide an interval."""
-    is_long = gaps > _VOID_GAP * gaps[~_is_void_gap(gaps)].max()
-    return float(gaps[is_long].sum() / gaps.sum())
+def _are_clear(
+    covered: np.ndarray, filled: np.ndarray, reaches: np.ndarray, usual: np.ndarray, dimension: int
+) -> bool:
+    """Whether some void has many cells that reach far into it, or all together are large."""
+    # Between clusters, chance leaves spaces as large as the cells that make up most of the box.
+    order = usual.argsort()
+    typical = usual[order[np.searchsorted(filled[order].cumsum(), filled.sum() / 2)]]
+    ratios = reaches / np.maximum(usual, typical)
+    lost = (filled - covered)[ratios > _SLIGHT_VOID].sum()
+    is_large = lost > max(_LEAST_LOST * typical**dimension, _LEAST_SHARE * filled.sum())
+    return bool(is_large or (ratios > _CLEAR_VOID).sum() >= _LEAST_RIM)
 
 
-def lengths_without_voids(gaps: np.ndarray) -> np.ndarray:
-    """`volumes_without_voids` for the lengths into which sites divide an interval."""
+def covered_lengths(gaps: np.ndarray, *, is_sure: bool) -> np.ndarray:
+    """`covered_volumes` for the lengths into which sites divide an interval."""
+    if len(gaps) == 2 or not (is_sure or gaps.max() > _CLEAR_GAP * gaps[~_is_void_gap(gaps)].max()):
+        return filled_lengths(gaps)
     shares = np.where(_is_void_gap(gaps), 0, gaps / 2)
     ends = gaps[[0, -1]]
     shares[[0, -1]] = np.where(ends <= gaps[[1, -2]], ends, 0)
     lengths = shares[:-1] + shares[1:]
     return np.where(lengths > 0, lengths, lengths[lengths > 0].min())  # a lone site stays present
+
+
+def filled_lengths(gaps: np.ndarray) -> np.ndarray:
+    shares = np.r_[gaps[0], gaps[1:-1] / 2, gaps[-1]]
+    return shares[:-1] + shares[1:]
 
 
 def _is_void_gap(gaps: np.ndarray) -> np.ndarray:
@@ -72,19 +90,23 @@ def _is_void_gap(gaps: np.ndarray) -> np.ndarray:
     return (gaps > _VOID_GAP * np.maximum(before, after)) & (len(gaps) > _GAPS_AROUND)
 
 
-def _usual_reaches(diagram: Voronoi) -> np.ndarray:
-    """The reach that each cell would have if there were no void beside it."""
-    own = np.arange(len(diagram.sites)).repeat(np.diff(diagram.graph.indptr))
+def usual_reaches(
+    graph: tuple[np.ndarray, np.ndarray], reaches: np.ndarray, distances: np.ndarray
+) -> np.ndarray:
+    """The reach that each cell would have without a void beside it, from the pairs of neighbours
+    and each site's distance to its last near one.
+    """
+    own, others = graph
 
     def around(extreme: np.ufunc, values: np.ndarray) -> np.ndarray:
         extremes = values.copy()
-        extreme.at(extremes, own, values[diagram.graph.indices])
+        extreme.at(extremes, own, values[others])
         return extremes
 
     # Two steps lead from any rim, even from a corner, to a cell that is enclosed.
-    enclosed = around(np.minimum, around(np.minimum, diagram.reaches))
+    enclosed = around(np.minimum, around(np.minimum, reaches))
     # The space beside a cluster is no void if sparser samples lie beyond it.
-    return around(np.maximum, np.maximum(enclosed, diagram.distances[:, -1]))
+    return around(np.maximum, np.maximum(enclosed, distances))
 
 
 def _cut_by_faces(cells: Polytopes, heights: np.ndarray, is_chosen: np.ndarray) -> None:
@@ -94,7 +116,7 @@ def _cut_by_faces(cells: Polytopes, heights: np.ndarray, is_chosen: np.ndarray) 
     cells.cut(owners, np.concatenate([axes, -axes])[faces], heights[is_chosen])
 
 
-def _cut_off_voids(cells: Polytopes, usual: np.ndarray) -> None:
+def cut_off_voids(cells: Polytopes, usual: np.ndarray) -> None:
     """A site beside a void lies on the region's boundary, so the first cut passes through it."""
     owners, directions = _far_corners(cells, usual)
     towards = np.zeros((cells.count, directions.shape[1]))
@@ -112,5 +134,5 @@ def _far_corners(cells: Polytopes, usual: np.ndarray) -> tuple[np.ndarray, np.nd
     """Their owners, and unit vectors towards them."""
     owners, corners = cells.corners()
     lengths = np.linalg.norm(corners, axis=1)
-    is_far = lengths > _VOID * usual[owners] + 2 * cells.slack(np.ones(corners.shape[1]))
+    is_far = lengths > VOID * usual[owners] + 2 * cells.slack(np.ones(corners.shape[1]))
     return owners[is_far], corners[is_far] / lengths[is_far, None]

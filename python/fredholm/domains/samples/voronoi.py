@@ -16,7 +16,8 @@ _CELLS_AT_ONCE = {2: 4096, 3: 1024}  # so that their edges stay in the cache
 _RESOLVED = 1e-5  # of the box's diagonal; Qhull sees only the squares of distances
 _JOGGLE = 1e-5  # of the gap to the nearest site; it breaks the ties that make Qhull slow
 _MOST_ASPECT = 1e3  # of a cell whose neighbours the joggle cannot change
-_SUSPECT_OVERLAP = 1e-8  # of the box's volume
+_LONG_OVERLAP = 1e-4  # of longer ones. Near a circle's middle, the tree would take quadratic time.
+_SUSPECT_OVERLAP = 1e-9  # of the box's volume
 _MOST_OVERLAP = 1e-5
 
 
@@ -43,10 +44,13 @@ class Voronoi:
         self.graph += self._nearest(np.flatnonzero(is_crowded))
         self._measure()
         # A missed neighbour makes a cell too large, and nothing makes one too small.
-        box = (high - low).prod()
-        if self.volumes.sum() > (1 + _SUSPECT_OVERLAP) * box:
+        box, is_long = (high - low).prod(), self.reaches > _MOST_ASPECT * self._gaps
+        excess, long = self.volumes.sum() - box, self.volumes[is_long].sum()
+        if excess > _SUSPECT_OVERLAP * box + _LONG_OVERLAP * long:
             self._is_unsure[:] = True
             self._measure()
+        elif excess > _SUSPECT_OVERLAP * box:
+            self.volumes[is_long] *= 1 - excess / long
         if self.volumes.sum() > (1 + _MOST_OVERLAP) * box:
             raise ValueError(
                 f"points has cells that are up to {(self.reaches / self._gaps).max():.0e} times as "
@@ -61,7 +65,7 @@ class Voronoi:
             cells, around = Polytopes(self.sites[own], self._low, self._high), self.graph[own]
             owners = np.arange(len(own)).repeat(np.diff(around.indptr))
             cells.cut(owners, *self._bisectors(own[owners], around.indices))
-            is_open = self._is_unsure[own] | (cells.reaches() > _MOST_ASPECT * self._gaps[own])
+            is_open = self._is_unsure[own]
             while is_open.any():
                 is_open = self._cut_by_nearer_sites(cells, own, is_open)
             yield own, cells

@@ -12,7 +12,7 @@ from ..dispatch.registration import Op, Shape, define, expect
 from ..dispatch.torch_state import may_vary
 from ..integral.blocks import NO_BLOCKS, Blocks
 from ..integral.pairs import Pairs
-from ..integral.search.radius import reverse_graph
+from ..search.radius import reverse_graph
 from . import cuda
 from .lowering import lowered
 from .probe import PROBE

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._common.checks import is_exporting_to_onnx
+from ..._common.checks import is_exporting_to_onnx, is_readable
 from ...domains import Domain, Points
-from ...domains.fitting.meshes import is_readable, kept_for
+from ...domains.kept import kept_for
 from ..dispatch.torch_state import is_transformed
-from .search.radius import usual_size
+from ..search.radius import usual_size
 from .sides import Side, count_samples
 
 _ROUNDINGS = 4  # of the usual coordinate

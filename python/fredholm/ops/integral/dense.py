@@ -12,10 +12,10 @@ from ..._common.tiles import map_tiles
 from ...kernels.description import Softmax
 from ...kernels.on_parts import matrix_on_parts
 from ..modules import pinned
+from ..search.radius import reach_of
 from .abel import abel_weights
 from .geometry import Geometry
 from .plans.base import Plan
-from .search.radius import reach_of
 from .sides import count_samples
 
 

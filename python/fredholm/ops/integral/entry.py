@@ -12,7 +12,7 @@ from ...kernels.kernel import Kernel, check_kernel
 from ..dispatch.precision import requested_precision, without_autocast
 from ..modules import snapshot
 from .geometry import Reach, Tolerance
-from .search.neighbors import Neighbors
+from .neighbors import Neighbors
 from .select import leaves_graph, prepare
 from .sharded import sum_shards
 from .sides import extreme_volume

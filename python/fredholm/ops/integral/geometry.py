@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._common.checks import working_dtype
+from ..._common.checks import holds, working_dtype
 from ...domains import Domain
 from ...domains.points import filled
 from ...domains.rounding import nan_if_merged
@@ -14,8 +14,8 @@ from ...kernels.description import Description
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
 from .coincidence import joined
+from .neighbors import Neighbors, neighbors_of, sides_for
 from .pairs import Pairs
-from .search.neighbors import Neighbors, neighbors_of, sides_for
 from .sides import Side, centred, side_of
 
 
@@ -126,6 +126,8 @@ def geometry_of(
     causal, radius, neighbors = reach.causal, reach.radius, reach.neighbors
     sources = side_of(domain, like, volume)
     queries = sources if query is domain else side_of(query, like)
+    if description.layer is not None:
+        queries, sources = _for_layer(domain, queries, sources)
     if reach.skip_self or description.layer is not None:
         queries, sources = joined(domain, queries, sources)
     if neighbors is not None:
@@ -175,10 +177,27 @@ def geometry_of(
     )
 
 
+def _for_layer(domain: Domain, queries: Side, sources: Side) -> tuple[Side, Side]:
+    """A curve and a query whose third coordinates are all 0 pose a plane problem, so they lose
+    those. Where that has to be guessed, a wrong guess gives NaN.
+    """
+    if domain._is_plane_curve is False or sources.points.shape[2] != 3:
+        return queries, sources
+    is_flat = (sources.points[..., 2] == 0).all() & (queries.points[..., 2] == 0).all()
+    if (known := holds(is_flat)) is False:
+        return queries, sources
+    is_plane, is_shared = bool(domain._is_plane_curve), queries is sources
+    if known is None:
+        sources = sources._replace(weights=sources.weights.where(is_flat == is_plane, torch.nan))
+    if is_plane:
+        queries, sources = (s._replace(points=s.points[..., :2]) for s in (queries, sources))
+    return sources if is_shared else queries, sources
+
+
 def _normals_of(domain: Domain, sources: Side) -> Tensor:
     if (normals := domain._normals(sources.points.device)) is None:
         raise ValueError(
             f"the domain {domain} has no normals, but the double layer needs them. Build it with "
             "Points.from_mesh from a curve or a surface, or pass normals= to Points."
         )
-    return filled(normals, sources.anywhere)
+    return filled(normals[..., : sources.points.shape[2]], sources.anywhere)

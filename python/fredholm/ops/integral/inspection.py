@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from ..._common.checks import is_readable
 from ..._common.nested import tensors_in
 from ..._common.user_code import has_hooks
-from ...domains.fitting.meshes import is_readable
 from ..dispatch.torch_state import is_eager, is_inside_compiled_call
 from ..formula.rules import named
 from .geometry import Geometry

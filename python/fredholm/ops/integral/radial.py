@@ -17,11 +17,11 @@ from ..dispatch import probe
 from ..dispatch.choice import Choice
 from ..dispatch.probe import Probe
 from ..dispatch.registration import Needs, Op, Shape, Tangents, define, expect
+from ..search.radius import reverse_graph
 from . import radial_matmul
 from .pairs import SCHEMA, Pairs
 from .radial_formulas import Parts, RadialFormula
 from .radial_native import run_radial
-from .search.radius import reverse_graph
 
 _PAIR_TENSORS = SCHEMA.count("Tensor")
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..._common.checks import is_readable
 from ..._torch_private import may_break_graph
 from ...domains import Domain
-from ...domains.fitting.meshes import is_readable
 from ...domains.rounding import some_points
 from ...kernels.abel import without_singularity
 from ...kernels.description import Description, Profile

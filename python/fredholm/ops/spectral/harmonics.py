@@ -5,13 +5,15 @@ angles. On points, that series goes through the scattered transforms, which are 
 """
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._common.checks import holds_without_waiting
 from ...bases import Harmonics
-from ...domains import Domain
+from ...domains import Domain, Sphere
 from ...domains.grid import unit_grid
 from ...domains.sphere import usual_sphere
 from ..dispatch.torch_state import may_vary
@@ -27,7 +29,9 @@ _OFF_SPHERE = 1e-2  # files and half precision keep only a few digits
 
 def project_harmonics(u: Tensor, basis: Harmonics, domain: Domain) -> Tensor:
     if domain._has_circles:
-        return project_sphere(u, sphere_spec(basis.degree, domain, "measure"))
+        u, sphere, degree = cast("Sphere", domain)._for_analysis(u, basis.degree)
+        found = project_sphere(u, sphere_spec(degree, sphere, "measure"))
+        return found if degree == basis.degree else pad(found, (0, basis.degree**2 - degree**2))
     points, validity = _checked_points(domain, u)
     if _may_move(points):
         return project_values(u, basis, domain) * validity
@@ -37,9 +41,22 @@ def project_harmonics(u: Tensor, basis: Harmonics, domain: Domain) -> Tensor:
     return torus.to_harmonics(series).view(*u.shape[:2], *basis.shape) * validity
 
 
+def weighted_sums(u: Tensor, basis: Harmonics, domain: Domain) -> Tensor:
+    """A sphere's own quadrature against the harmonics, which analysis improves on."""
+    if (sphere := cast("Sphere", domain)).rule == "irregular":
+        return project_harmonics(u.flatten(2), basis, sphere._as_points(u.device))
+    return project_sphere(sphere._opened(u), sphere_spec(basis.degree, sphere._open(), "measure"))
+
+
 def expand_harmonics(c: Tensor, basis: Harmonics, domain: Domain, query: Domain) -> Tensor:
-    if query._has_circles:
-        return expand_sphere(c, sphere_spec(basis.degree, query, "evaluate"), query.shape)
+    if query._has_circles and (sphere := cast("Sphere", query)).rule != "irregular":
+        own = sphere._open()
+        return sphere._closed(
+            expand_sphere(c, sphere_spec(basis.degree, own, "evaluate"), own.shape)
+        )
+    if query._has_circles:  # the transforms need symmetric latitudes
+        own = usual_sphere((basis.degree, 2 * basis.degree), "midpoint")
+        return own._interpolated(expand_harmonics(c, basis, domain, own), query, "auto")
     points, validity = _checked_points(query, c)
     if _may_move(points):
         return expand_values(c * validity, basis, domain, query)

@@ -3,17 +3,18 @@
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ..._common.checks import holds
 from ..._common.constants import cached_constants, forget, recall, remember
-from ...bases import Basis
+from ...bases import Basis, Harmonics
 from ...domains import Domain
 from ..dispatch.torch_state import is_eager
 from . import analysis
+from .harmonics import weighted_sums
 from .sampling import grid_spec, parse
 
 _WORST_CONDITION = 1e4  # of the Gram matrix
@@ -47,7 +48,11 @@ class Modes:
         return self._whole is None and all(factor is None for factor in self._axes)
 
     def coordinates(self, u: Tensor) -> Tensor:
-        return self._times(analysis.to_coefficients(u, self.basis, self.domain), transposed=True)
+        if _is_exact(self.basis, self.domain) and self._whole is not None:
+            sums = weighted_sums(u, cast("Harmonics", self.basis), self.domain)
+        else:
+            sums = analysis.to_coefficients(u, self.basis, self.domain)
+        return self._times(sums, transposed=True)
 
     def coefficients(self, coordinates: Tensor) -> Tensor:
         """Those in the basis itself."""
@@ -73,6 +78,12 @@ def gram_bound(basis: Basis, domain: Domain, like: Tensor) -> float:
     """The norm of synthesis after analysis, which is 1 for an orthonormal basis."""
     if basis._is_orthonormal_on(domain):
         return 1.0
+    if _is_exact(basis, domain):
+        gram, size = _gram(basis, domain, like)[0], basis.shape[0]
+        u = like.new_zeros(1, size, *domain.shape, dtype=torch.float64)
+        pull = torch.func.vjp(lambda u: analysis.to_coefficients(u, basis, domain), u)[1]
+        rows = (pull(torch.eye(size).to(u)[None])[0] * domain._measure(u).rsqrt())[0].flatten(1)
+        return float(torch.linalg.eigvals(gram @ rows @ rows.T).abs().max().sqrt())
     if _is_separable(basis, domain):
         grams = _axis_grams(*_specs(basis, domain), domain.shape)
     else:
@@ -84,6 +95,11 @@ def degrees(shape: Sequence[int]) -> Tensor:
     """How high each function is, as the sum of its squared places on the axes, flattened."""
     places = torch.meshgrid([torch.arange(n, device="cpu") for n in shape], indexing="ij")
     return torch.stack(places).square().sum(0).flatten()
+
+
+def _is_exact(basis: Basis, domain: Domain) -> bool:
+    """Whether analysis may be more than a sum with the domain's weights."""
+    return basis._form == "harmonics" and domain._has_circles
 
 
 def _is_separable(basis: Basis, domain: Domain) -> bool:

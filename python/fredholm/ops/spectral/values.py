@@ -9,6 +9,7 @@ from ..._common.tiles import map_tiles
 from ...bases.basis import ValuedBasis
 from ...domains import Domain
 from ...domains.domain import rescaled
+from ..resampling import resample
 
 _HIDDEN = 16  # a guess at the temporaries of a user's function, per value that it returns
 
@@ -21,7 +22,7 @@ def project_values(u: Tensor, basis: ValuedBasis, domain: Domain) -> Tensor:
 
 def _sums(weighted: Tensor, basis: ValuedBasis, domain: Domain) -> Tensor:
     with torch.autocast(weighted.device.type, enabled=False):
-        if (samples := basis._sampled(domain, weighted)) is not None:
+        if (samples := _sampled(basis, domain, weighted)) is not None:
             return weighted @ samples.mT
         x = domain._coordinates_for_users(weighted)
         parts = map_tiles(
@@ -36,7 +37,7 @@ def expand_values(
     coefficients: Tensor, basis: ValuedBasis, domain: Domain, query: Domain
 ) -> Tensor:
     with torch.autocast(coefficients.device.type, enabled=False):
-        if (samples := basis._sampled(query, coefficients)) is not None:
+        if (samples := _sampled(basis, query, coefficients)) is not None:
             out = coefficients @ samples
         else:
             x = query._coordinates_for_users(coefficients)
@@ -47,3 +48,12 @@ def expand_values(
             )
             out = torch.cat(list(parts), 2)
     return out.unflatten(2, query.shape)
+
+
+def _sampled(basis: ValuedBasis, domain: Domain, like: Tensor) -> Tensor | None:
+    """A basis's stored functions on that domain, as (1 or batch, functions, n)."""
+    if (samples := basis._samples(like)) is None:
+        return None
+    values, own = samples
+    values = values.expand(1 if domain._meshes() == 1 else len(like), *values.shape)
+    return resample(values, own, domain).flatten(2).to(like.dtype)

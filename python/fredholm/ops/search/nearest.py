@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...._common.checks import WAITING
-from ...._common.tiles import tiles
-from ...dispatch import backend, faults, paths, trial
+from ..._common.checks import WAITING
+from ..._common.tiles import tiles
+from ..dispatch import backend, faults, paths, trial
 from .cell_list import surely_near
 from .kd_tree import BoxTree, are_one, box_tree, kd_order, levels_above
 from .radius import MAX_EDGES, check_finite, check_shapes, reach_of, unknown_graph
 
-_LEAF = 16  # Nearest::kLeaf
+LEAF = 16  # Nearest::kLeaf
 
 
 class Cloud(NamedTuple):
@@ -128,17 +128,22 @@ class Tree:
     def _arrays(self) -> tuple[Tensor, Tensor, BoxTree]:
         y = _in_leaves(self._sources)
         x = y if self._queries is self._sources else _in_leaves(self._queries)
-        leaves = y.unflatten(1, (-1, _LEAF))
-        low, high = leaves.amin(2), leaves.nan_to_num(posinf=-math.inf).amax(2)
-        return x, y, box_tree(low, high, levels_above(leaves.shape[1]))
+        return x, y, tree_of(y)
+
+
+def tree_of(rows: Tensor) -> BoxTree:
+    """Of points as `_in_leaves` gives them."""
+    leaves = rows.unflatten(1, (-1, LEAF))
+    low, high = leaves.amin(2), leaves.nan_to_num(posinf=-math.inf).amax(2)
+    return box_tree(low, high, levels_above(leaves.shape[1]))
 
 
 def _in_leaves(cloud: Cloud) -> Tensor:
     """The points as csrc/integral/nearest_args.h describes them."""
     points = cloud.points.nan_to_num(0).where(cloud.present[..., None], math.inf)
-    order = kd_order(points, _LEAF)[..., None]
+    order = kd_order(points, LEAF)[..., None]
     rows = torch.cat([points.gather(1, order.expand_as(points)), order.double()], 2)
-    return pad(rows, (0, 0, 0, -rows.shape[1] % _LEAF), value=math.inf).contiguous()
+    return pad(rows, (0, 0, 0, -rows.shape[1] % LEAF), value=math.inf).contiguous()
 
 
 class AllDistances:

@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from ...._common.checks import WAITING
-from ...dispatch import backend, paths, trial
+from ..._common.checks import WAITING
+from ..dispatch import backend, paths, trial
 from .cell_list import AllPairs, CellList, agrees_with_twin, surely_near
 
 MAX_EDGES = 1 << 32

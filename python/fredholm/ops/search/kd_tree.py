@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...dispatch import backend
+from ..dispatch import backend
 
 
 class BoxTree(NamedTuple):

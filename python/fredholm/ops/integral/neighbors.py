@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._common.checks import check_count, check_positive
-from ...._torch_private import register_pytree
-from ....domains import Domain
-from ....domains.domain import check_domain, check_same_space
-from ..sides import Side, count_samples, side_of
-from .nearest import nearest
-from .radius import search
+from ..._common.checks import check_count, check_positive
+from ..._torch_private import register_pytree
+from ...domains import Domain
+from ...domains.domain import check_domain, check_same_space
+from ..search.nearest import nearest
+from ..search.radius import search
+from .sides import Side, count_samples, side_of
 
 _MOST_COUNT = 1 << 62  # an op's integers have 64 bits
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...._common.tiles import exact_distances, tiles
-from ...dispatch import backend, faults
+from ..._common.tiles import exact_distances, tiles
+from ..dispatch import backend, faults
 from .kd_tree import are_one
 
 _MAX_CELLS = 1 << 26  # per axis; a place then errs by less than 1e-7 of a cell

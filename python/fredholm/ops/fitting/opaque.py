@@ -1,0 +1,173 @@
+"""Fits as one op, for compilers and transforms under which the points cannot be read.
+
+The op rebuilds the `Points` from their values, and runs the eager code. Its derivative is the same
+op with one more step, which pulls a vector back through the earlier ones. So all orders exist.
+"""
+
+import ast
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._common.checks import is_fixed, is_readable
+from ..._common.constants import built, isolated, recall, remember
+from ...domains import Domain, Points
+from ...domains.domain import Sums
+from ...domains.points import unchecked_points
+from ..dispatch.choice import Choice
+from ..dispatch.probe import Probe
+from ..dispatch.registration import Op, Shape, define
+from ..dispatch.torch_state import is_eager
+from . import entry
+
+
+def differentiated(u: Tensor, domain: Points, sums: Sums) -> Tensor:
+    if _can_run(domain):
+        return entry.differentiated(u, domain, sums)
+    out = _through_op(u, domain, domain.points.new_zeros(1, 1, 1), sums)
+    return out.view(*u.shape[:2], len(sums), u.shape[2])
+
+
+def interpolated(u: Tensor, domain: Points, query: Domain, method: str) -> Tensor:
+    if domain.shape[0] == 0:
+        raise ValueError("domain has no points, so there is nothing to interpolate.")
+    if _can_run(domain, query):
+        return entry.interpolated(u, domain, query, method)
+    at = query._precise_points(u.device)
+    return _through_op(u, domain, at, method).view(*u.shape[:2], at.shape[1])
+
+
+def _can_run(domain: Points, *others: Domain) -> bool:
+    leaves = [own._leaves()[:2] for own in (domain, *others)]
+    if not is_readable(domain._cells, *[t for own in leaves for t in own]):
+        return False
+    return is_eager() or all(is_fixed(own[0]) for own in leaves if own)
+
+
+def _through_op(u: Tensor, domain: Points, at: Tensor, task: Sums | str) -> Tensor:
+    meshes = domain._meshes()
+    columns = [domain._present().expand(meshes, -1).long()]
+    if domain._cells is not None:
+        columns.append(domain._cells.to(u.device).expand(meshes, -1).long())
+    points = domain.points.expand(meshes, -1, -1)
+    settings = repr((task, u.dtype == torch.float64, points.dtype == torch.float64))
+    tensors = (u.double().flatten(), points.double(), at.double(), torch.cat(columns, 1))
+    return _fitted(*tensors, [u.shape[0], u.shape[1]], settings, "").to(u.dtype)
+
+
+def _sizes(
+    points: Tensor, at: Tensor, rows: Sequence[int], settings: str, steps: str
+) -> list[tuple[int, int]]:
+    """Of the payload and of the output, before each step and after the last.
+
+    A step is a digit whose bits say in which of the payload, the points and `at` it differentiates.
+    """
+    task, count = ast.literal_eval(settings)[0], points.shape[1]
+    each = at.shape[1] if isinstance(task, str) else len(task) * count
+    sizes = [(math.prod(rows) * count, math.prod(rows) * each)]
+    for step in steps:
+        parts = (sizes[-1][0], points.numel(), at.numel())
+        sizes.append((sum(sizes[-1]), sum(_chosen(parts, step))))
+    return sizes
+
+
+def _chosen(parts: Sequence[Any], step: str) -> list[Any]:
+    return [part for bit, part in enumerate(parts) if int(step) >> bit & 1]
+
+
+def _shape(_: Tensor, points: Tensor, at: Tensor, __: Tensor, *options: Any) -> Shape:
+    return (_sizes(points, at, *options)[-1][1],)
+
+
+def _evaluated(
+    payload: Tensor,
+    points: Tensor,
+    at: Tensor,
+    indices: Tensor,
+    rows: Sequence[int],
+    settings: str,
+    steps: str,
+) -> Tensor:
+    if steps:
+        size = _sizes(points, at, rows, settings, steps)[-2][0]
+        inputs = [payload[:size], points, at]
+        for k in _chosen(range(3), steps[-1]):
+            inputs[k] = inputs[k].view_as(inputs[k]).requires_grad_()
+        out = _evaluated(inputs[0], inputs[1], inputs[2], indices, rows, settings, steps[:-1])
+        wanted, grads = _chosen(inputs, steps[-1]), payload[size:]
+        out = out + 0 * wanted[0].flatten()[0].nan_to_num(0, 0, 0)  # it may depend on none of them
+        pulled = torch.autograd.grad(out, wanted, grads, create_graph=True, materialize_grads=True)
+        return torch.cat([t.flatten() for t in pulled])
+    task, *are_double = ast.literal_eval(settings)
+    u, points = (
+        t if own else t.float() for t, own in zip((payload, points), are_double, strict=True)
+    )
+    u, domain = u.view(*rows, points.shape[1]), _rebuilt(points, indices)
+    if not isinstance(task, str):
+        return entry.differentiated(u, domain, task).double().flatten()
+    query = _rebuilt(at, indices.new_ones(at.shape[:2]))
+    return entry.interpolated(u, domain, query, task).double().flatten()
+
+
+def _rebuilt(points: Tensor, indices: Tensor) -> Points:
+    """The same `Points` for the same values, so that their stencils are kept."""
+
+    def build(points: Tensor) -> Points:
+        count = points.shape[1]
+        cells = indices[:, count:].double() if indices.shape[1] > count else None
+        return unchecked_points([points, indices[:, :count].to(points.dtype)], cells)
+
+    if points.requires_grad:
+        return build(points)
+    digests = [hashlib.sha1(t.cpu().numpy().tobytes()).digest() for t in (points, indices)]
+    if (found := recall(key := (_rebuilt, points.shape, points.device, *digests))) is None:
+        found = remember(key, built(build, points.clone(), device=points.device), points.device)
+    return found
+
+
+def _computed(*args: Any) -> Tensor:
+    """In a thread of its own, where autograd works again."""
+
+    def run() -> Tensor:
+        return _evaluated(*[t.detach().clone() for t in args[:4]], *args[4:]).detach()
+
+    return isolated(run, device=args[0].device)
+
+
+def _step(needs: Sequence[bool]) -> str:
+    return str(sum([1 << bit for bit in range(3) if needs[bit]]))
+
+
+def _vjp(needs: Sequence[bool], grad: Tensor, payload: Tensor, *rest: Any) -> list[Tensor | None]:
+    pulled = _fitted(torch.cat([payload, grad]), *rest[:-1], rest[-1] + _step(needs))
+    inputs = (payload, *rest[:2])
+    parts = iter(pulled.split([t.numel() for t in _chosen(inputs, _step(needs))]))
+    return [next(parts).view(t.shape) if needs[k] else None for k, t in enumerate(inputs)] + [None]
+
+
+def _jvp(tangents: Sequence[Tensor | None], payload: Tensor, *rest: Any) -> Tensor:
+    """A pulled vector is linear in the given one, and its derivative in that pushes forward."""
+    given = payload.new_zeros(_shape(payload, *rest))
+    moves = [t.flatten() for t in tangents[:3] if t is not None]
+    steps = rest[-1] + _step([t is not None for t in tangents]) + "1"
+    return _fitted(torch.cat([payload, given, *moves]), *rest[:-1], steps)[len(payload) :]
+
+
+class _Fitted(Choice):
+    def __call__(self, *args: Any) -> Tensor:
+        return _computed(*args).clone()
+
+
+_fitted: Op = define(
+    "fitted(Tensor payload, Tensor points, Tensor at, Tensor indices, SymInt[] rows, str settings, "
+    "str steps) -> Tensor",
+    shapes=_shape,
+    compute=_Fitted("fitted", _evaluated, {}, Probe(lambda *args: args, data=(0,))),
+    vjp=_vjp,
+    jvp=_jvp,
+    waits=True,
+)
