@@ -94,7 +94,7 @@ class Locator {
     for (int face = 0; face < l_.face_count; ++face) {
       Vector place;
       double square = 0;
-      if (!descend(l_.faces.as<double>() + 12 * face, place, square)) continue;
+      if (!descend(l_.faces.as<double>() + Index{12} * face, place, square)) continue;
       if (face == 0 && l_.is_solid) square = 0;
       if (square < least) {
         best = place;
@@ -144,14 +144,14 @@ class Locator {
     Vector value;
     for (int a = 0; a < 3; ++a) slopes[a] = {};
     for (int t = 0; t < l_.nodes; ++t) {
-      const Index* e = l_.exponents.as<Index>() + 3 * t;
+      const Index* e = l_.exponents.as<Index>() + Index{3} * t;
       double dx = 0, dy = 0, dz = 0;
       const double x = power(place.x, e[0], dx), y = power(place.y, e[1], dy);
       const double z = power(place.z, e[2], dz);
       const Vector gradient{dx * y * z, x * dy * z, x * y * dz};
       value.add(x * y * z, map_[t]);
       for (int a = 0; a < 3; ++a) {
-        slopes[a].add(gradient.dot(Vector::at(directions + 3 * a)), map_[t]);
+        slopes[a].add(gradient.dot(Vector::at(directions + Index{3} * a)), map_[t]);
       }
     }
     return value;
@@ -163,7 +163,7 @@ class Locator {
     for (int turn = 0; turn < kMostSteps; ++turn) {
       Vector slopes[3], ways[3], step;
       Vector left = evaluate(place, face + 3, slopes);
-      for (int a = 0; a < 3; ++a) ways[a] = Vector::at(face + 3 + 3 * a);
+      for (int a = 0; a < 3; ++a) ways[a] = Vector::at(face + 3 + Index{3} * a);
       // Gram-Schmidt keeps the digits of a thin cell, which normal equations would lose.
       for (int a = 0; a < 3 && ways[a].dot(ways[a]) > 0; ++a) {
         const double size = slopes[a].dot(slopes[a]);
@@ -186,7 +186,7 @@ class Locator {
 
   [[nodiscard]] FH_INLINE bool is_inside(const Vector& place) const {
     for (int w = 0; w < l_.wall_count; ++w) {
-      const double* wall = l_.walls.as<double>() + 4 * w;
+      const double* wall = l_.walls.as<double>() + Index{4} * w;
       if (!(Vector::at(wall).dot(place) + wall[3] < kSlack)) return false;
     }
     return true;

@@ -9,7 +9,7 @@ namespace {
 template <class Args>
 struct RowKernel {
   static constexpr int kThreads = 64;
-  static constexpr int kResident = 4;
+  static constexpr int kResident = 8;
 
   Args args;
 

@@ -11,6 +11,7 @@ import standin
 from every_op import CALLS
 from fredholm._common import constants
 from fredholm._common.checks import is_readable
+from fredholm.domains import kept
 from fredholm._common.nested import tensors_in, with_each
 from fredholm.ops.dispatch import backend, faults, replay
 
@@ -80,6 +81,7 @@ def test_with_all_kernels_disabled_none_runs_and_the_values_stay(name, where, mo
     expected = CALLS[name]("cpu")() if where == "cpu" else None
     monkeypatch.setattr(faults, "DISABLED", frozenset(faults.names))
     replay.known.clear()
+    kept._kept.clear()
     call = backend.call
 
     def only_recording(kernel, like, *args, **options):

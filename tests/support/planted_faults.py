@@ -10,13 +10,13 @@ from fredholm._check import cases
 from fredholm.ops.dispatch import backend
 
 
-def plant(after):
+def plant(after, *, on_cards_alone=False):
     """Runs after[kernel](*arguments) whenever that kernel has run."""
     call = backend.call
 
     def planted(kernel, like, *args, **options):
         result = call(kernel, like, *args, **options)
-        if kernel in after:
+        if kernel in after and (like.is_cuda or not on_cards_alone):
             after[kernel](*args)
         return result
 
@@ -45,7 +45,10 @@ def on_the_processor(*args):
 def with_an_illegal_address(*args):
     standin.activate()
     keep_cases(["gradient", "the 5 nearest in 2 dimensions with radius=None"])
-    plant({"stencil": lambda *_: standin.poison(), "nearest": lambda *_: standin.poison()})
+    plant(
+        {"stencil": lambda *_: standin.poison(), "nearest": lambda *_: standin.poison()},
+        on_cards_alone=True,
+    )
     _check.work(*args)
 
 

@@ -17,7 +17,7 @@ from ...domains import Domain, Points
 from ...domains.domain import Sums
 from ...domains.kept import Kept, are_equal, kept_for
 from ...domains.meshes.cells import unpacked
-from ..search.index import nearby_together
+from ..search.index import home, nearby_together
 from .derivatives import derivative_stencils
 from .interpolation import entries_for_each, interpolation_stencils
 from .sites import Sites
@@ -141,8 +141,10 @@ def _sites(domain: Points, kept: Kept) -> list[Sites]:
 
 
 def _from_shelf(origin: Any, points: Tensor, present: Tensor, cells: Tensor | None) -> Sites:
-    device = points.device
-    results, key = ({}, None) if origin is None else (origin[0].results, (origin[1], device))
+    device = home(points.device)
+    results, key = (
+        ({}, None) if origin is None else (origin[0].results, (origin[1], points.device, device))
+    )
     if (found := results.get(key)) is not None:
         sites, own = found
         given = (points.to(sites.device), present.to(sites.device))

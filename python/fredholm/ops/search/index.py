@@ -37,8 +37,12 @@ def nearby_together(points: Tensor) -> Tensor:
     """The order of (..., n, d) points that `Index` needs, and that makes queries faster."""
     if points.numel() == 0:
         return points.new_empty(points.shape[:-1], dtype=torch.int64)
-    meshes = points.reshape(-1, *points.shape[-2:]).to(home(points.device))
-    return kd_order(meshes, LEAF).to(points.device).view(points.shape[:-1])
+    meshes = points.reshape(-1, *points.shape[-2:])
+    return (
+        kd_order(meshes if meshes.is_cuda else meshes.cpu(), LEAF)
+        .to(points.device)
+        .view(points.shape[:-1])
+    )
 
 
 class Index:
