@@ -190,7 +190,9 @@ def test_points_that_cannot_support_a_fit(points, function):
 
 
 @pytest.mark.parametrize("function", [fh.gradient, fh.laplacian])
-def test_a_mesh_per_sample_with_absent_points(function, where):
+@pytest.mark.parametrize("least_apart", [1, 2048])
+def test_a_mesh_per_sample_with_absent_points(function, where, least_apart, monkeypatch):
+    monkeypatch.setattr(entry, "_LEAST_APART", least_apart)
     t = angles(37)
     own = [torch.rand(50, 2).double(), torch.stack([t.cos(), t.sin()], 1), torch.zeros(0, 2)]
     points, weights = torch.full((3, 50, 2), math.nan).double(), torch.zeros(3, 50).double()

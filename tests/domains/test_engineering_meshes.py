@@ -82,6 +82,16 @@ def test_a_query_beside_a_crack_reads_its_own_side(method, where):
     assert_close(found[0, 0], torch.tensor([1.4, -1.4], dtype=F64), 1e-5)
 
 
+@pytest.mark.parametrize("method", ["auto", "linear", "nearest"])
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_a_cracked_query_reads_the_sides_of_its_own_cells(method, dtype):
+    (mesh, u, _), (other, *_) = cracked(), cracked()
+    arguments = (u, mesh.to(dtype), other.to(dtype))
+    whole = torch.compile(fh.resample, fullgraph=True, backend="eager")
+    for function in (fh.resample, whole):
+        assert_close(function(*arguments, method=method), u, 1e-6)
+
+
 class Slopes(torch.nn.Module):
     def forward(self, u, mesh):
         return fh.gradient(u, mesh)

@@ -92,6 +92,14 @@ def test_grids_agree_with_scipy(rule, method, where):
         assert_close(found.flatten(), torch.from_numpy(theirs(inner.points)))
 
 
+@pytest.mark.parametrize(("method", "most"), [("auto", 0.02), ("linear", 0.03)])
+def test_along_a_bare_helix(method, most):
+    t, at = 12 * torch.rand(400, dtype=F64), torch.linspace(0.3, 11.7, 999, dtype=F64)
+    mesh, query = (bare(torch.stack([s.cos(), s.sin(), s / 5], 1)) for s in (t, at))
+    found = fh.resample((2 * t).sin()[None, None], mesh, query, method=method)
+    assert (found - (2 * at).sin()).abs().max() < most
+
+
 def test_a_periodic_axis_wraps():
     grid, u = fh.Grid(4, rule="left"), torch.tensor([[[1.0, 2, 4, 8]]])
     query = bare(torch.tensor([[0.9375], [-0.125], [3.25]]))

@@ -11,8 +11,8 @@ import standin
 from every_op import CALLS
 from fredholm._common import constants
 from fredholm._common.checks import is_readable
-from fredholm.domains import kept
 from fredholm._common.nested import tensors_in, with_each
+from fredholm.domains import kept
 from fredholm.ops.dispatch import backend, faults, replay
 
 

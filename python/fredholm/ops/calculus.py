@@ -101,6 +101,8 @@ def _check_vectors(v: Tensor, domain: Domain) -> None:
         raise ValueError(
             f"v has shape {tuple(v.shape)}, but a vector field on this domain is (batch, channels, "
             f"{', '.join(map(str, shape))}). For one field, pass v[:, None]."
+            + " For east and north components, use the sphere's tangent()."
+            * domain._has_circles
         )
     check_function(v[:, :, 0], domain, "v", sharded=True)
 

@@ -14,6 +14,8 @@ from torch import Tensor
 Nearest = Callable[[Tensor, int], Tensor]
 
 _CONE = 0.65  # the least cosine between a probe's direction and that of the point it finds
+_ONWARD = 0.3  # the greatest cosine between the ways to a point's two neighbours on a curve
+_MOST_BEHIND = 24  # nearer points, after which a curve is taken to end
 _PATIENCE = 4  # how much farther a probe goes than those that have found something
 
 
@@ -51,3 +53,17 @@ def probed(points: Tensor, nearest: Nearest, own: Tensor, axes: Tensor, enough: 
         is_hit = (unit(points[near] - x[row]) * directions[place]).sum(1) > _CONE
         found[place], when[place] = near.where(is_hit, own[row]), step[row].where(is_hit, math.inf)
         step = 2 * step
+
+
+def curve_segments(x: Tensor, nearest: Nearest) -> Tensor:
+    """(count, 2). A point is joined to its nearest, and to the nearest on its other side."""
+    own, pairs = torch.arange(len(x), device=x.device), []
+    for count in (2, _MOST_BEHIND):
+        near = nearest(x[own], count + 1)[:, 1:]
+        ways = unit(x[near] - x[own, None])
+        has_other, other = ((ways * ways[:, :1]).sum(2) < _ONWARD).max(1, keepdim=True)
+        ends = torch.cat([near[:, :1], near.gather(1, other)], 1)
+        pairs.append((ends.minimum(own[:, None]) * len(x) + ends.maximum(own[:, None])).flatten())
+        own = own[~has_other[:, 0]]
+    keys = torch.cat(pairs).unique()
+    return torch.stack([keys // len(x), keys % len(x)], 1)

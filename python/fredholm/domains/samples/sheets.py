@@ -5,26 +5,16 @@ import torch
 from torch import Tensor
 
 from .polytopes import Polytopes
-from .probes import Nearest, common_directions, probed, unit
+from .probes import Nearest, common_directions, curve_segments, probed, unit
 from .voids import VOID, cut_off_voids, usual_reaches
 
 _AROUND = 24
-_ONWARD = 0.3  # the greatest cosine between the ways to a point's two neighbours on a curve
 _STEEPEST = 0.75  # the sine of the rise to a point that can be on the same sheet
 _AT_ONCE = 4096
 
 
 def curve_lengths(x: Tensor, nearest: Nearest) -> np.ndarray:
-    """A point is joined to its nearest, and to the nearest on its other side."""
-    own, pairs = torch.arange(len(x), device=x.device), []
-    for count in (2, _AROUND):
-        near = nearest(x[own], count + 1)[:, 1:]
-        ways = unit(x[near] - x[own, None])
-        has_other, other = ((ways * ways[:, :1]).sum(2) < _ONWARD).max(1, keepdim=True)
-        ends = torch.cat([near[:, :1], near.gather(1, other)], 1)
-        pairs.append((ends.minimum(own[:, None]) * len(x) + ends.maximum(own[:, None])).flatten())
-        own = own[~has_other[:, 0]]
-    first, second = np.divmod(np.unique(torch.cat(pairs).numpy()), len(x))
+    first, second = curve_segments(x, nearest).numpy().T
     halves = np.linalg.norm(x.numpy()[first] - x.numpy()[second], axis=1) / 2
     return np.bincount(first, halves, len(x)) + np.bincount(second, halves, len(x))
 

@@ -60,6 +60,8 @@ class Voronoi:
     def cells(self, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Polytopes]]:
         """Yields some of the chosen indices at a time, with their cells."""
         size = _CELLS_AT_ONCE[self.sites.shape[1]]
+        # Each neighbour takes a turn of all cells at hand, so those with very many go together.
+        chosen = chosen[(np.diff(self.graph.indptr)[chosen] // 32).argsort(kind="stable")]
         for start in range(0, len(chosen), size):
             own = chosen[start : start + size]
             cells, around = Polytopes(self.sites[own], self._low, self._high), self.graph[own]

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._common.arrays import on_host
 from ...domains.meshes.cells import Block
 from ...domains.meshes.reference import linear_weights, outline, shape_functions, shape_slopes
+from ...domains.samples.probes import curve_segments
 from .sites import Sites
 
 _JOGGLE = 1e-7  # of the gap to the nearest point; it breaks the ties that make Qhull slow
@@ -66,7 +67,7 @@ def _newton_step(kind: str, offsets: Tensor, places: Tensor, ways: Tensor) -> Te
 
 
 def triangulated(sites: Sites) -> Sites:
-    """Bare points with Delaunay's cells, in the least plane that holds them."""
+    """Bare points with Delaunay's cells, in the least plane that holds them, or as a polyline."""
     if "triangulated" not in sites.results:
         if len(sites.axes) > 3:
             raise ValueError(
@@ -91,6 +92,8 @@ def _delaunay(sites: Sites) -> Tensor:
     x = x if m == x.shape[1] else x @ axes[:m].T
     if m == 1:
         return x[:, 0].argsort().unfold(0, 2, 1)
+    if sites.dimension == 1:
+        return curve_segments(sites.points, sites.index.nearest)
     gaps = sites.offsets(sites.index.nearest(sites.points, 2))[:, 1].norm(dim=1, keepdim=True)
     draws = torch.Generator("cpu").manual_seed(0)
     joggle = torch.rand(x.shape, generator=draws, dtype=x.dtype, device="cpu").to(x.device)

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._common.checks import is_fixed
 from ..._common.constants import isolated
@@ -20,11 +21,13 @@ from ...domains.meshes.cells import unpacked
 from ..search.index import home, nearby_together
 from .derivatives import derivative_stencils
 from .interpolation import entries_for_each, interpolation_stencils
+from .joins import into_own_cells
 from .sites import Sites
 from .stencils import Stencils, joined
 
 _MOST_SHELVED = 1 << 22  # points on a device, of all meshes that keep their results for batches
 _MOST_KEPT = (1 << 25, 1 << 28)  # weights for one query, at its first use and at a later one
+_LEAST_APART = 2048  # points of a mesh, from which a call for each is cheaper than joining them
 _KEPT_GRIDS = 4
 _LEAST_CHUNK, _MOST_CHUNKS = 1 << 16, 16  # each chunk's backward passes over all values
 
@@ -44,13 +47,19 @@ def differentiated(u: Tensor, domain: Points, sums: Sums) -> Tensor:
             sites.results[key] = derivative_stencils(sites, sums, u.dtype).to(u.device, u.dtype)
         return sites.results[key]
 
-    def build() -> tuple[Stencils, Tensor | None]:
+    def build() -> tuple[list[Stencils], Tensor | None]:
         each = [of_mesh(*mesh) for mesh in _meshes(domain, kept)]
-        return joined(each, count, count), _centres(domain, kept)
+        are_apart = u.is_cpu and count >= _LEAST_APART
+        return each if are_apart else [joined(each, count, count)], _centres(domain, kept)
 
     stencils, centres = kept.get(key, build) if is_fixed(domain.points) else build()
-    meshes = domain._meshes()
-    out = _as_functions(stencils.differences(_as_rows(u, domain, centres, meshes)), u, meshes)
+    values = _as_rows(u, domain, centres, meshes := domain._meshes())
+    if len(stencils) == 1 and len(stencils[0].indices) == len(values):
+        out = stencils[0].differences(values)
+    else:
+        outs = [own.differences(v) for own, v in zip(stencils, values.split(count), strict=True)]
+        out = torch.cat([pad(t, (0, 0, 0, 0, 0, count - len(t))) for t in outs])
+    out = _as_functions(out, u, meshes)
     return out if centres is None else out.gather(3, centres[:, :, None].expand_as(out))
 
 
@@ -69,10 +78,11 @@ def interpolated(u: Tensor, domain: Points, query: Domain, method: str) -> Tenso
 
     def plan(run: Callable[[Tensor], Stencils] = of_chunk) -> tuple[Tensor, Iterable[Stencils]]:
         """Where each place is among the results, and the chunks of those."""
-        order = nearby_together(at.detach())
+        places = at if domain._cells is None else _on_own_sides(at, query)
+        order = nearby_together(places.detach())
         size = max(_LEAST_CHUNK, -(-at.shape[1] // _MOST_CHUNKS))
         ranks = torch.arange(at.shape[1], device=at.device).expand_as(order)
-        chunks = at.take_along_dim(order[..., None], 1).split(size, 1)
+        chunks = places.take_along_dim(order[..., None], 1).split(size, 1)
         return torch.empty_like(order).scatter(1, order, ranks), map(run, chunks)
 
     def whole() -> tuple[Tensor, Iterable[Stencils]]:
@@ -101,6 +111,15 @@ def dimension_of(domain: Points) -> int:
     """Of the first mesh, which may be a curve or a surface."""
     kept = kept_for(domain)
     return kept.get("dimension", lambda: next(_meshes(domain, kept))[0].dimension)
+
+
+def _on_own_sides(at: Tensor, query: Domain) -> Tensor:
+    """Where a query's mesh has a crack too, its cells say which side a vertex reads."""
+    if query._is_fixed or (cells := cast("Points", query)._cells) is None:
+        return at
+    rounding = torch.finfo(query.points.dtype).eps / 2
+    each = zip(at.detach(), torch.atleast_2d(cells).expand(len(at), -1), strict=True)
+    return at + torch.stack([into_own_cells(x, unpacked(own), rounding) for x, own in each])
 
 
 def _for_query(kept: Kept, query: Domain, key: Hashable) -> tuple[dict[Any, Any], Hashable]:

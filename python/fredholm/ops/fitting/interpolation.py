@@ -2,7 +2,7 @@
 
 A safe mean reads the cell that holds a place, or on bare points the nearest few. Corrections then
 raise its order. The result is continuous and passes through the data. Bare points that fill their
-space first try fits around the place itself, which are cheaper.
+space first try fits around the place itself, which are cheaper. A bare curve becomes a polyline.
 """
 
 import math
@@ -23,6 +23,7 @@ from .stencils import Part, Stencils, merged, widened
 from .taylor import spreads
 
 _LEAST_PIVOT = 1e-13
+_MEANS = (8, 6, 10, 18)  # points in a safe mean, by dimension
 
 
 def reads_cells(sites: Sites) -> bool:
@@ -42,7 +43,8 @@ def interpolation_stencils(
     if len(sites) < 2 or len(at) == 0:
         centre = sites.firsts[:1] if len(sites) else sites.firsts.new_zeros(1)
         return Stencils(centre.repeat(len(at), 2), sites.points.new_zeros(len(at), 1, 1))
-    if method == "linear" and not reads_cells(sites):
+    is_curve = method == "auto" and sites.dimension == 1 and len(sites.axes) in (2, 3)
+    if (method == "linear" or is_curve) and not reads_cells(sites):
         return interpolation_stencils(triangulated(sites), at, method, points)
     check_size(sites, degree_of(sites))
     at = sites.scaled(at)
@@ -170,7 +172,7 @@ class _Places:
         return near[:, :count], margin / squares.clamp(min=1e-100)
 
     def _shepard(self, at: Tensor, rows: Tensor) -> Mean:
-        near, inverse = self._around(at[rows], 2 ** min(self._sites.dimension, 4) + 2)
+        near, inverse = self._around(at[rows], _MEANS[min(self._sites.dimension, 4) - 1])
         squares = (self._x[near] - at[rows, None]).square().sum(2)
         ratios = squares[:, :1] / squares[:, 1:].clamp(min=1e-200)
         weights = (1 - squares * inverse).square() * pad(ratios, (1, 0), value=1)

@@ -10,6 +10,7 @@ from ..._common.tiles import tiles
 from ...domains.meshes.cells import Block
 from ...domains.samples.probes import unit
 
+_STEP = 1e-7  # of a cell; the search for a cell forgives less
 _CREASE = math.cos(math.radians(35))  # of the turn from one cell to the next
 
 
@@ -103,3 +104,16 @@ def _borders(points: Tensor, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     parts = inwards.norm(dim=2) * (along.norm(dim=2) / 2 if block.dimension == 2 else 1)
     ends = torch.stack([first.minimum(second), first.maximum(second)], 2)
     return ends.flatten(0, 1), unit(inwards).flatten(0, 1), parts.flatten()
+
+
+def into_own_cells(points: Tensor, blocks: list[Block], rounding: float) -> Tensor:
+    """For each vertex that another coincides with, a tiny step towards its cells, and else 0."""
+    firsts, steps = equal_points(points), torch.zeros_like(points)
+    is_shared = firsts.bincount(minlength=len(points))[firsts] > 1
+    for block in blocks:
+        cells = block.indices.to(points.device)
+        cells = cells[is_shared[cells].any(1)]
+        ways = points[cells].mean(1, keepdim=True) - points[cells]
+        steps.index_add_(0, cells.flatten(), ways.flatten(0, 1))
+    least = 8 * rounding * points.abs().amax(1, keepdim=True)
+    return (_STEP * steps + least * unit(steps)).where(is_shared[:, None], 0)

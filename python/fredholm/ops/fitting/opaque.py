@@ -8,7 +8,7 @@ import ast
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ from . import entry
 def differentiated(u: Tensor, domain: Points, sums: Sums) -> Tensor:
     if _can_run(domain):
         return entry.differentiated(u, domain, sums)
-    out = _through_op(u, domain, domain.points.new_zeros(1, 1, 1), sums)
+    out = _through_op(u, domain, unchecked_points([u.new_zeros(1, 1), u.new_ones(1)], None), sums)
     return out.view(*u.shape[:2], len(sums), u.shape[2])
 
 
@@ -37,26 +37,36 @@ def interpolated(u: Tensor, domain: Points, query: Domain, method: str) -> Tenso
         raise ValueError("domain has no points, so there is nothing to interpolate.")
     if _can_run(domain, query):
         return entry.interpolated(u, domain, query, method)
-    at = query._precise_points(u.device)
-    return _through_op(u, domain, at, method).view(*u.shape[:2], at.shape[1])
+    if query._is_fixed:
+        at = query._precise_points(u.device)[0]
+        query = unchecked_points([at, torch.ones_like(at[:, 0])], None)
+    return _through_op(u, domain, cast("Points", query), method).view(*u.shape[:2], *query.shape)
 
 
 def _can_run(domain: Points, *others: Domain) -> bool:
     leaves = [own._leaves()[:2] for own in (domain, *others)]
-    if not is_readable(domain._cells, *[t for own in leaves for t in own]):
+    if not is_readable(
+        *[getattr(own, "_cells", None) for own in (domain, *others)],
+        *[t for own in leaves for t in own],
+    ):
         return False
     return is_eager() or all(is_fixed(own[0]) for own in leaves if own)
 
 
-def _through_op(u: Tensor, domain: Points, at: Tensor, task: Sums | str) -> Tensor:
+def _through_op(u: Tensor, domain: Points, query: Points, task: Sums | str) -> Tensor:
+    (points, indices), (at, offsets) = _taken_apart(domain), _taken_apart(query)
+    settings = repr((task, *[t.dtype == torch.float64 for t in (u, domain.points, query.points)]))
+    tensors = (u.double().flatten(), points, at, indices, offsets)
+    return _fitted(*tensors, [u.shape[0], u.shape[1]], settings, "").to(u.dtype)
+
+
+def _taken_apart(domain: Points) -> tuple[Tensor, Tensor]:
+    """Each mesh's points, and one row of its presences and its cells."""
     meshes = domain._meshes()
     columns = [domain._present().expand(meshes, -1).long()]
     if domain._cells is not None:
-        columns.append(domain._cells.to(u.device).expand(meshes, -1).long())
-    points = domain.points.expand(meshes, -1, -1)
-    settings = repr((task, u.dtype == torch.float64, points.dtype == torch.float64))
-    tensors = (u.double().flatten(), points.double(), at.double(), torch.cat(columns, 1))
-    return _fitted(*tensors, [u.shape[0], u.shape[1]], settings, "").to(u.dtype)
+        columns.append(domain._cells.to(domain.points.device).expand(meshes, -1).long())
+    return domain.points.expand(meshes, -1, -1).double(), torch.cat(columns, 1)
 
 
 def _sizes(
@@ -79,8 +89,8 @@ def _chosen(parts: Sequence[Any], step: str) -> list[Any]:
     return [part for bit, part in enumerate(parts) if int(step) >> bit & 1]
 
 
-def _shape(_: Tensor, points: Tensor, at: Tensor, __: Tensor, *options: Any) -> Shape:
-    return (_sizes(points, at, *options)[-1][1],)
+def _shape(_: Tensor, points: Tensor, at: Tensor, *rest: Any) -> Shape:
+    return (_sizes(points, at, *rest[2:])[-1][1],)
 
 
 def _evaluated(
@@ -88,6 +98,7 @@ def _evaluated(
     points: Tensor,
     at: Tensor,
     indices: Tensor,
+    offsets: Tensor,
     rows: Sequence[int],
     settings: str,
     steps: str,
@@ -97,19 +108,21 @@ def _evaluated(
         inputs = [payload[:size], points, at]
         for k in _chosen(range(3), steps[-1]):
             inputs[k] = inputs[k].view_as(inputs[k]).requires_grad_()
-        out = _evaluated(inputs[0], inputs[1], inputs[2], indices, rows, settings, steps[:-1])
+        out = _evaluated(
+            inputs[0], inputs[1], inputs[2], indices, offsets, rows, settings, steps[:-1]
+        )
         wanted, grads = _chosen(inputs, steps[-1]), payload[size:]
         out = out + 0 * wanted[0].flatten()[0].nan_to_num(0, 0, 0)  # it may depend on none of them
         pulled = torch.autograd.grad(out, wanted, grads, create_graph=True, materialize_grads=True)
         return torch.cat([t.flatten() for t in pulled])
     task, *are_double = ast.literal_eval(settings)
-    u, points = (
-        t if own else t.float() for t, own in zip((payload, points), are_double, strict=True)
+    u, points, at = (
+        t if own else t.float() for t, own in zip((payload, points, at), are_double, strict=True)
     )
     u, domain = u.view(*rows, points.shape[1]), _rebuilt(points, indices)
     if not isinstance(task, str):
         return entry.differentiated(u, domain, task).double().flatten()
-    query = _rebuilt(at, indices.new_ones(at.shape[:2]))
+    query = _rebuilt(at, offsets)
     return entry.interpolated(u, domain, query, task).double().flatten()
 
 
@@ -124,7 +137,9 @@ def _rebuilt(points: Tensor, indices: Tensor) -> Points:
     if points.requires_grad:
         return build(points)
     digests = [hashlib.sha1(t.cpu().numpy().tobytes()).digest() for t in (points, indices)]
-    if (found := recall(key := (_rebuilt, points.shape, points.device, *digests))) is None:
+    if (
+        found := recall(key := (_rebuilt, points.shape, points.dtype, points.device, *digests))
+    ) is None:
         found = remember(key, built(build, points.clone(), device=points.device), points.device)
     return found
 
@@ -133,7 +148,7 @@ def _computed(*args: Any) -> Tensor:
     """In a thread of its own, where autograd works again."""
 
     def run() -> Tensor:
-        return _evaluated(*[t.detach().clone() for t in args[:4]], *args[4:]).detach()
+        return _evaluated(*[t.detach().clone() for t in args[:5]], *args[5:]).detach()
 
     return isolated(run, device=args[0].device)
 
@@ -146,7 +161,9 @@ def _vjp(needs: Sequence[bool], grad: Tensor, payload: Tensor, *rest: Any) -> li
     pulled = _fitted(torch.cat([payload, grad]), *rest[:-1], rest[-1] + _step(needs))
     inputs = (payload, *rest[:2])
     parts = iter(pulled.split([t.numel() for t in _chosen(inputs, _step(needs))]))
-    return [next(parts).view(t.shape) if needs[k] else None for k, t in enumerate(inputs)] + [None]
+    return [next(parts).view(t.shape) if needs[k] else None for k, t in enumerate(inputs)] + [
+        None
+    ] * 2
 
 
 def _jvp(tangents: Sequence[Tensor | None], payload: Tensor, *rest: Any) -> Tensor:
@@ -163,8 +180,8 @@ class _Fitted(Choice):
 
 
 _fitted: Op = define(
-    "fitted(Tensor payload, Tensor points, Tensor at, Tensor indices, SymInt[] rows, str settings, "
-    "str steps) -> Tensor",
+    "fitted(Tensor payload, Tensor points, Tensor at, Tensor indices, Tensor offsets, "
+    "SymInt[] rows, str settings, str steps) -> Tensor",
     shapes=_shape,
     compute=_Fitted("fitted", _evaluated, {}, Probe(lambda *args: args, data=(0,))),
     vjp=_vjp,
