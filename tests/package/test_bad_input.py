@@ -25,7 +25,7 @@ VALUE_ERRORS = {
     "lengthscale has 3 entries.*2 coordinates": lambda: fh.kernel_integral(
         kernels.Gaussian((1, 2, 3)), U, GRID
     ),
-    "nu is 2": lambda: kernels.Matern(1, 2),
+    "nu is 2.2": lambda: kernels.Matern(1, 2.2),
     "radius is -1": lambda: fh.kernel_integral(GAUSSIAN, U, GRID, radius=-1),
     "radius is nan": lambda: fh.find_neighbors(GRID, math.nan),
     "radius and count are both None": lambda: fh.find_neighbors(GRID),

@@ -59,7 +59,9 @@ class Abel(Kernel):
 
     def _describe(self) -> Description:
         if self._is(Abel):
-            return self.kernel._describe()._replace(exponent=self._exponent)
+            inner = self.kernel._describe()  # a gain cannot join the product weights
+            inner = inner if inner.gain is None else Description(self.kernel)
+            return inner._replace(exponent=self._exponent)
         return Description(self, exponent=self._exponent, holds_singularity=True)
 
     def _exponent(self, like: Tensor) -> Tensor:

@@ -56,11 +56,12 @@ class Description(NamedTuple):
     softmax: Softmax | None = None
     ridges: Ridges | None = None
     layer: str | None = None  # of the potential for Laplace's equation
+    holds_layer: bool = False  # whether such a potential is a part of `kernel`
     reads_normals: bool = False  # whether `kernel` takes those of the sources, as a keyword
     g: Callable[[Tensor], Tensor] | None = None
     exponent: Callable[[Tensor], Tensor] | None = None  # gives it on the device of its argument
     holds_singularity: bool = False  # whether `kernel` has that factor in it after all
-    gain: Tensor | None = None  # (1 or meshes,)
+    gain: Tensor | float | None = None  # one number, or one for each mesh
     is_on_parts: bool = False  # whether functions are complex, and come as `OnParts` has them
 
     @property

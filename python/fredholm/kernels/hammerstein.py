@@ -58,5 +58,6 @@ class Hammerstein(Kernel):
             self,
             exponent=inner.exponent,
             holds_singularity=inner.is_singular,
+            holds_layer=inner.layer is not None or inner.holds_layer,
             reads_normals=inner.reads_normals,
         )

@@ -14,7 +14,16 @@ INPUTS = ("x", "y", "u_x", "u_y")
 
 
 class Kernel(Module):
-    """The base of `fh.kernels`. For your own formula, use `Linear`, `Urysohn` or `Nonlinear`."""
+    """The base of `fh.kernels`. For your own formula, use `Linear`, `Urysohn` or `Nonlinear`.
+
+    Linear kernels add, subtract and multiply, and scale by a number, a tensor or a parameter.
+
+    >>> kernel = 2 * fh.kernels.Gaussian(0.5) - fh.kernels.Cauchy(0.5)
+    >>> kernel(torch.tensor([1.0]), torch.tensor([0.0]))
+    tensor([0.0707])
+    """
+
+    __array_ufunc__ = None  # so that numpy's numbers leave a product to the kernel
 
     _inputs: tuple[str, ...] = ("x", "y")  # what `forward` reads
     _multiplies = True  # whether it gives a factor of u(y), or the whole integrand
@@ -22,6 +31,29 @@ class Kernel(Module):
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Any:
         """The kernel on pairs: arguments broadcast, with features last."""
         raise NotImplementedError
+
+    def __mul__(self, other: "Kernel | complex | Tensor") -> "Kernel":
+        from .algebra import Product, multiple  # which are kernels themselves
+
+        return Product(self, other) if isinstance(other, Kernel) else multiple(self, other)
+
+    def __rmul__(self, factor: complex | Tensor) -> "Kernel":
+        return self.__mul__(factor)
+
+    def __neg__(self) -> "Kernel":
+        return -1 * self
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        from .algebra import Sum
+
+        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __radd__(self, start: int) -> "Kernel":
+        """For `sum`, which starts from 0."""
+        return self if isinstance(start, int) and start == 0 else NotImplemented
+
+    def __sub__(self, other: "Kernel") -> "Kernel":
+        return self + -other if isinstance(other, Kernel) else NotImplemented
 
     @property
     def _is_linear(self) -> bool:

@@ -1,7 +1,12 @@
 """The radial profiles as functions of s = r², in plain torch."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from .._common.bessel import bessel
 
 # In the order of the enum in csrc/common/profile.h.
 PROFILES = ("gaussian", "matern12", "matern32", "matern52", "cauchy", "wendland")
@@ -11,6 +16,13 @@ _SERIES = {
     "matern32": (-1 / 2, 1 / 3, -1 / 8, 1 / 30),
     "matern52": (-1 / 6, 0.0, 1 / 24, -1 / 45),
     "wendland": (-10.0, 20.0, -15.0, 4.0),
+}
+
+
+_EULER = 0.5772156649015329
+_ELEMENTARY: dict[str, Any] = {
+    "lt": lambda a, b: a < b,
+    "select": lambda c, a, b: torch.where(c.bool(), a, b),
 }
 
 
@@ -53,3 +65,38 @@ def profile_slope(name: str, s: Tensor) -> Tensor:
     if name == "matern12":
         return torch.where(r == 0, 0, -torch.exp(-r) / (2 * torch.where(r == 0, 1, r)))
     return -torch.exp(-r) * (1 / 2 if name == "matern32" else (1 + r) / 6)
+
+
+def matern(nu: float, s: Tensor) -> Tensor:
+    """For a whole or half-whole nu of at least 1. Each step to the next nu adds positive terms."""
+    is_near = s < torch.finfo(s.dtype).eps ** 0.5
+    near, far = torch.where(is_near, s, 0), torch.where(is_near, 1, s).clamp(max=1e6)
+    t = far.sqrt()
+    if nu % 1 == 0:
+        order, lower = 2.0, t * _bessel_k(1, t)
+        value = lower if nu == 1 else lower + far / 2 * _bessel_k(0, t)
+    else:
+        order, lower = 1.5, torch.exp(-t)
+        value = (1 + t) * lower
+    for step in range(max(0, int(nu - order))):
+        lower, value = value, value + far * lower / (4 * (order + step) * (order + step - 1))
+    # Near 0, autograd through t loses the derivatives. The series keeps them.
+    if nu > 2:
+        series = 1 - near / (4 * (nu - 1)) * (1 - near / (8 * (nu - 2)))
+    else:
+        log = torch.where(near > 0, near, 4).log() + (2 * _EULER - math.log(4))
+        series = 1 + near / 4 * (
+            log - 1 + near / 8 * (log - 2.5) if nu == 1 else -1 - near / 8 * (log - 1.5)
+        )
+    return torch.where(is_near, series, value)
+
+
+def _bessel_k(order: int, t: Tensor) -> Tensor:
+    """torch's own has no derivative, but the tracer of formulas knows it."""
+    if type(t) is not Tensor and not torch.compiler.is_compiling():
+        return getattr(torch.special, f"modified_bessel_k{order}")(t)
+
+    def call(name: str, *args: Any) -> Tensor:
+        return (_ELEMENTARY.get(name) or getattr(torch, name))(*args)
+
+    return bessel(call, "k", order, t, is_double=t.dtype == torch.float64)

@@ -11,9 +11,11 @@ from .._common.checks import check_positive, check_real, holds, holds_without_wa
 from .._common.module import unless_tensor
 from .description import Description, Profile
 from .kernel import Kernel
-from .profiles import profile
+from .profiles import PROFILES, matern, profile
 
 Lengthscale = float | Sequence[float] | Tensor
+
+_MOST_NU = 100  # above it, exp(-t) leaves float32 where the kernel has not yet vanished
 
 
 class Radial(Kernel):
@@ -125,10 +127,11 @@ class Gaussian(Radial):
 
 
 class Matern(Radial):
-    """The Matérn kernel of smoothness `nu`, 0.5, 1.5 or 2.5, times u(y).
+    """The Matérn kernel of smoothness `nu`, times u(y). `nu` is 0.5, 1, 1.5, 2, ... up to 100.
 
-    With t = sqrt(2 nu) |(x - y) / lengthscale|, it is exp(-t) times 1, 1 + t or 1 + t + t² / 3. For
-    nu = 0.5, the gradient at x = y is taken as 0.
+    With t = sqrt(2 nu) |(x - y) / lengthscale|, it is t^nu K_nu(t), scaled to be 1 at t = 0. For
+    0.5, 1.5 and 2.5, that is exp(-t) times 1, 1 + t and 1 + t + t² / 3. For nu = 0.5, the gradient
+    at x = y is taken as 0.
 
     >>> fh.kernels.Matern(1.0, 0.5)(torch.tensor([1.0]), torch.tensor([0.0]))
     tensor([0.3679])
@@ -136,12 +139,13 @@ class Matern(Radial):
 
     def __init__(self, lengthscale: Lengthscale, nu: float) -> None:
         super().__init__(lengthscale)
-        if nu not in (0.5, 1.5, 2.5):
+        if not 0.5 <= check_positive("nu", nu) <= _MOST_NU or 2 * nu % 1 != 0:
             raise ValueError(
-                f"nu is {nu!r}, but it must be 0.5, 1.5 or 2.5. Gaussian is the smooth limit."
+                f"nu is {nu!r}, but it must be one of 0.5, 1, 1.5, 2, ... up to {_MOST_NU}. "
+                "Gaussian is the smooth limit."
             )
         self.nu = float(nu)
-        self._profile = f"matern{int(2 * nu)}2"
+        self._profile = name if (name := f"matern{int(2 * nu)}2") in PROFILES else None
         self._gain = math.sqrt(2 * nu)
 
     def extra_repr(self) -> str:
@@ -149,6 +153,9 @@ class Matern(Radial):
 
     def _meaning(self) -> dict[str, Any]:
         return super()._meaning() | {"nu": self.nu}
+
+    def _value(self, s: Tensor) -> Tensor:
+        return matern(self.nu, s) if self._profile is None else super()._value(s)
 
 
 class Cauchy(Radial):

@@ -55,7 +55,9 @@ def test_forcing_the_formula_changes_no_value(name):
 
 
 def test_only_kernels_know_their_classes():
-    classes = "|".join([*set(fh.kernels.__all__) - {"Kernel"}, "Radial", "Scaled"])
+    classes = "|".join(
+        [*set(fh.kernels.__all__) - {"Kernel"}, "Radial", "Scaled", "Sum", "Product"]
+    )
     asks = re.compile(rf"(isinstance|is_exactly|_is)\([^()]*(?<!nn\.)\b({classes})\b")
     root = Path(fh.kernels.__file__).resolve().parents[1]
     files = [path for path in root.rglob("*.py") if path.parent.name != "kernels"]

@@ -55,9 +55,10 @@ def kernel_bound(
     `spreads`, u may have one channel from which the kernel makes several.
     """
     check_bounded(kernel)
-    description, factor = kernel._describe(), like.new_ones(())
+    description = kernel._describe()
+    factor = _gain(description, like)
     if (g := description.g) is not None:
-        factor, spreads = network_bound(g, like), _gives_one_channel(g, spreads)
+        factor, spreads = factor * network_bound(g, like), _gives_one_channel(g, spreads)
     ones, weights = like.new_ones(domain._meshes(), 1, *domain.shape), domain._measure(like)
     if description.profile is not None and description.profile.is_bump:
         rows = kernel_integral(description.kernel, ones, domain, radius=radius)
@@ -75,11 +76,22 @@ def steepest(kernel: Kernel, domain: Domain, like: Tensor, spreads: bool = False
     """The largest slope on any pair of points."""
     check_bounded(kernel)
     description = kernel._describe()
+    factor = float(_gain(description, like))
     if (g := description.g) is not None:
-        inner = steepest(description.kernel, domain, like, _gives_one_channel(g, spreads))
-        return times(float(network_bound(g, like)), inner)
+        factor, spreads = (
+            times(factor, float(network_bound(g, like))),
+            _gives_one_channel(g, spreads),
+        )
     slopes = _slopes(description, domain, like, spreads)
-    return float(slopes) if isinstance(slopes, Tensor) else largest(slopes, domain, like)
+    return times(
+        factor, float(slopes) if isinstance(slopes, Tensor) else largest(slopes, domain, like)
+    )
+
+
+def _gain(description: Description, like: Tensor) -> Tensor:
+    if isinstance(gain := description.gain, Tensor):
+        return gain.to(like).abs().max()
+    return like.new_full((), 1 if gain is None else abs(gain))
 
 
 def largest(function: Callable[[Tensor, Tensor], Tensor], domain: Domain, like: Tensor) -> float:

@@ -87,7 +87,9 @@ def weight_of(layer: OperatorLayer, domain: Domain, like: Tensor) -> Tensor:
 
 
 def causal_geometry(integral: KernelIntegral, domain: Domain, like: Tensor) -> Geometry:
-    return geometry_of(integral.kernel._describe(), domain, domain, like, Reach(causal=True))
+    return geometry_of(
+        integral.kernel._describe()._replace(gain=None), domain, domain, like, Reach(causal=True)
+    )
 
 
 def weight_ratio(integral: KernelIntegral, domain: Domain, like: Tensor) -> float:

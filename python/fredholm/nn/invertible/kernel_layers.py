@@ -10,8 +10,8 @@ from ..._common.checks import check_count, check_positive, check_real, widened
 from ..._common.module import kind_of
 from ..._common.user_code import current
 from ...domains import Domain
+from ...kernels.algebra import Scaled
 from ...kernels.kernel import Kernel, check_kernel
-from ...kernels.scaled import Scaled
 from ...ops import kernel_integral
 from ...solvers import ConvergenceError, logdet, solve
 from ...solvers.determinant import check_method

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._common.bessel import bessel
 from ..._torch_private import untraced
-from .bessel import bessel
 
 
 class Scope:

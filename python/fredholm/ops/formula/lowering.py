@@ -5,7 +5,7 @@ They stay whole until a program runs, since their derivatives and bounds are bet
 
 import functools
 
-from .bessel import bessel
+from ..._common.bessel import bessel
 from .graph import Node, apply, exactly, in_order, is_half_power, select
 from .program import parsed, text_of
 

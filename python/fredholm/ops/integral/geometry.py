@@ -126,9 +126,9 @@ def geometry_of(
     causal, radius, neighbors = reach.causal, reach.radius, reach.neighbors
     sources = side_of(domain, like, volume)
     queries = sources if query is domain else side_of(query, like)
-    if description.layer is not None:
+    if has_layer := description.layer is not None or description.holds_layer:
         queries, sources = _for_layer(domain, queries, sources)
-    if reach.skip_self or description.layer is not None:
+    if reach.skip_self or has_layer:
         queries, sources = joined(domain, queries, sources)
     if neighbors is not None:
         queries, sources = sides_for(neighbors, queries, sources)
@@ -148,8 +148,10 @@ def geometry_of(
             order, shares = own.chunk(2, 2)
             own = torch.cat([order, shares.clamp(min=1e-9)], 2)
         keys = Pairs(own, other)
-    if description.gain is not None:
-        weights = description.gain.view(-1, 1, 1) * weights
+    if (gain := description.gain) is not None:
+        weights = weights * (
+            gain.reshape(-1, 1, 1).to(weights) if isinstance(gain, Tensor) else gain
+        )
     sources = Side(sources.points, weights, *sources[2:])
 
     may_centre = description.is_number_of_gap
