@@ -390,12 +390,9 @@ def test_raw_ops_refuse_mismatched_tensors(name):
             op(*tensors[:i], tensors[i].half(), *tensors[i + 1 :], *options, REVISION)
 
 
-def test_opcheck_of_the_graph_ops():
+def test_opcheck_of_a_search_with_a_count_and_a_radius():
     x, present = torch.rand(2, 5, 2), torch.ones(2, 5, dtype=torch.bool)
-    torch.library.opcheck(torch.ops.fredholm.search, (x, x, present, present, 0.4))
-    for radius in (None, 0.4):
-        torch.library.opcheck(torch.ops.fredholm.nearest, (x, x, present, present, 3, radius))
-    torch.library.opcheck(torch.ops.fredholm.reverse_graph, (GRAPH.offsets, GRAPH.indices, 3))
+    torch.library.opcheck(torch.ops.fredholm.nearest, (x, x, present, present, 3, 0.4))
 
 
 def test_per_sample_gradients_of_a_model():

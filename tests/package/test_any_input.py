@@ -68,8 +68,6 @@ CALLS = {
     "solve": lambda u, d: fh.solve(smooth(), u, d).value,
     "logdet": lambda u, d: fh.logdet(smooth(), d, u),
 }
-# These need enough points, or a solution.
-MAY_REFUSE = ("resample", "gradient", "divergence", "curl", "laplacian", "logdet", "solve")
 # They take no function on a domain.
 OTHERS = {"certify", "collate", "force_path", "quadrature_nodes", "record_paths"}
 
@@ -87,6 +85,15 @@ LAYOUTS = {
 def test_every_public_function_is_covered():
     public = {name for name in fh.__all__ if inspect.isfunction(getattr(fh, name))}
     assert public == {name.split()[0] for name in CALLS} | OTHERS
+
+
+def has_no_answer(name, shape, kind):
+    """For valid functions on a lattice of that shape."""
+    if name == "curl" and len(shape) == 1:
+        return True
+    least = {"gradient": 2, "divergence": 2, "curl": 2, "laplacian": 3}.get(name, 0)
+    spanned = [n for n in shape if n > 1 or kind != "points"]  # points drop a constant axis
+    return min(spanned or [1]) < least
 
 
 def is_clear(error):
@@ -118,8 +125,7 @@ def test_the_twins_answer_or_a_clear_error(name, batch, channels, shape, kind, l
     )
     if kind == "points":
         domain = fh.Points(domain.points, domain.weights, bounds=(0, 1))
-        shape = domain.shape
-    u = torch.randn(batch, channels, *shape)
+    u = torch.randn(batch, channels, *(domain.shape if kind == "points" else shape))
     if bad is not None:
         u.view(-1)[-1:] = bad
     u = LAYOUTS[layout](u.to(dtype))
@@ -130,9 +136,12 @@ def test_the_twins_answer_or_a_clear_error(name, batch, channels, shape, kind, l
         if not is_clear(error):
             raise
         is_valid = dtype in TOLERANCE and kind != "other size" and bad is None and u.numel() > 0
-        assert not is_valid or name in MAY_REFUSE, error
+        assert not is_valid or has_no_answer(name, shape, kind), error
         return
     torch.testing.assert_close(u, before, equal_nan=True, rtol=0, atol=0)
+    if dtype.is_complex:
+        assert out.is_complex()
+        return
     assert dtype in TOLERANCE
     with fh.force_path("reference"):
         expected = CALLS[name](u.double().contiguous(), domain)

@@ -1,6 +1,7 @@
 """What every op owes on a card: any stream, deterministic algorithms, and CUDA graphs."""
 
 import contextlib
+import math
 import threading
 
 import pytest
@@ -95,3 +96,26 @@ def test_with_all_kernels_disabled_none_runs_and_the_values_stay(name, where, mo
     assert all(t.isfinite().all() for t in found)
     for ours, theirs in zip(found, expected or (), strict=expected is not None):
         assert (1.0 * ours - theirs).norm() <= 2e-3 * (1.0 * theirs).norm() + 1e-6
+
+
+@pytest.mark.slow
+def test_every_op_passes_opcheck(monkeypatch):
+    """On the smallest arguments that the calls give it."""
+    call, found = torch._ops.OpOverload.__call__, {}
+
+    def noted(op, *args, **options):
+        if op.namespace == "fredholm" and is_readable(*tensors_in(args)):
+            size = sum(t.numel() for t in tensors_in(args))
+            if 0 < size < found.get(op, (math.inf,))[0]:
+                found[op] = size, with_each(torch.Tensor, lambda t: t.detach().clone(), args)
+        return call(op, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch._ops.OpOverload, "__call__", noted)
+        for prepare in CALLS.values():
+            prepare("cpu")()
+    assert registered() - {op.name() for op in found} == {"fredholm::domain_table"}
+    table = ("points", [3, 1], "grid", [3], "left|0.0,1.0", torch.float32, torch.device("cpu"))
+    found[torch.ops.fredholm.domain_table.default] = 0, table
+    for op, (_, args) in found.items():
+        torch.library.opcheck(op, args)

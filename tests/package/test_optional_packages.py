@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import pywt
 
 import fredholm as fh
 
@@ -24,7 +25,6 @@ def test_only_wavelets_need_pywavelets_and_they_say_so():
 
 
 def test_the_names_of_wavelets_are_those_of_pywavelets():
-    pywt = pytest.importorskip("pywt")
     families = ("haar", "db", "sym", "coif")
     names = {name for family in families for name in pywt.wavelist(family)}
     assert set(fh.bases.wavelet._NAMES) == names

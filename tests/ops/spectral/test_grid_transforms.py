@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+import pywt
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -135,7 +136,6 @@ def test_long_sums_keep_float32_accuracy(device):
 @pytest.mark.parametrize("name", ["haar", "db2", "db7", "sym5", "coif2"])
 @pytest.mark.parametrize(("nodes", "modes"), [(64, 64), (32, 11), (4, 7), (1, 1)])
 def test_wavelets_match_pywavelets(path, name, nodes, modes):
-    pywt = pytest.importorskip("pywt")
     levels = [
         pywt.wavedec(row, name, "periodization", nodes.bit_length() - 1) for row in np.eye(nodes)
     ]

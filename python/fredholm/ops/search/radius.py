@@ -5,6 +5,7 @@ device once, to learn the number of pairs. Its checks are read in the same copy.
 """
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -98,6 +99,12 @@ def search_with_rim(
     count, most = pending.wait(on_rim.sum(), (pending.counts * on_rim).max())
     rim = on_rim.to(torch.uint8).argsort(descending=True, stable=True)[:count]
     return *pending.graph(), rim, most
+
+
+@search_with_rim.register_fake
+def _(x: Tensor, y: Tensor, radius: float, doubt: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+    (offsets, indices), unknown = unknown_graph(x[None]), torch.library.get_ctx().new_dynamic_size
+    return offsets, indices, offsets.new_empty(unknown()), cast("int", unknown())
 
 
 class _Search:
