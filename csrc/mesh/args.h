@@ -28,7 +28,7 @@ struct Stencil {
 };
 
 // Weighted least-squares fits of polynomials, as weights on the differences from a centre's value.
-// All numbers are doubles. python/fredholm/ops/fitting/polynomials.py has the formulas.
+// All numbers are doubles. python/fredholm/ops/fitting/least_squares.py has the formulas.
 struct Fit {
   // The columns of `options`. The place of the fit follows them.
   enum Option : std::uint8_t { kSoftening, kInverseReach, kTolerance, kTerms, kOptions };

@@ -1,5 +1,6 @@
 """What `resample` promises for any data, and its methods that keep the bounds."""
 
+import copy
 import math
 
 import numpy as np
@@ -56,8 +57,22 @@ def test_it_is_continuous_in_the_query(kind):
 def test_the_native_fit_agrees_with_its_twin(kind):
     mesh, x = with_a_gap(200, kind), 1.2 * torch.rand(300, 2, dtype=F64) - 0.1
     u = torch.randn(1, 2, mesh.shape[0], dtype=F64)
-    twin = fh.resample(u, mesh, beside(mesh, x.clone().requires_grad_()))
+    with fh.force_path("reference"):
+        twin = fh.resample(u, copy.deepcopy(mesh), beside(mesh, x.clone()))
     assert_close(fh.resample(u, mesh, beside(mesh, x)), twin, 1e-8)
+
+
+@pytest.mark.parametrize("kind", ["bare", "cells", "tilted"])
+def test_derivatives_in_the_query_where_degrees_fade(kind):
+    mesh, x = with_a_gap(200, kind), 1.2 * torch.rand(40, 2, dtype=F64) - 0.1
+    u = torch.randn(1, 1, mesh.shape[0], dtype=F64)
+
+    def function(x):
+        return fh.resample(u, mesh, beside(mesh, x))
+
+    options = {"eps": 1e-8, "atol": 1e-4, "fast_mode": True}
+    assert torch.autograd.gradcheck(function, x.requires_grad_(), **options)
+    assert torch.autograd.gradgradcheck(function, x, **options)
 
 
 def test_chunks_that_are_not_kept_give_the_same(monkeypatch):

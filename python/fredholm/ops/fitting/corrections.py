@@ -13,8 +13,9 @@ from torch.nn.functional import pad
 
 from ..._common.tiles import tiles
 from .cell_means import Mean
+from .least_squares import fit
 from .patches import round_patches, width_of, winners
-from .polynomials import fit, monomials, terms_of
+from .polynomials import monomials, terms_of
 from .sites import Sites
 from .stencils import Part
 from .taylor import Patches, Taylor, chart_of, in_rows

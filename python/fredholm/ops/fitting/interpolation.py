@@ -16,8 +16,8 @@ from ...domains.meshes.cells import Block
 from ..search.index import RIVALRY
 from .cell_means import Mean, cell_means, triangulated
 from .corrections import WIDER, corrections, degree_of
+from .least_squares import fit, smooth_step
 from .patches import check_size, width_of
-from .polynomials import fit, smooth_step
 from .sites import Sites
 from .stencils import Part, Stencils, merged, widened
 from .taylor import spreads

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...domains.samples.probes import unit
-from .polynomials import fit, monomials, powers, terms_of
+from .least_squares import fit
+from .polynomials import monomials, powers, terms_of
 
 _LEAST_PIVOT = 1e-12
 _FLAT_PIVOT = 1e-4  # up to which a power of a flat axis is left out
