@@ -202,3 +202,14 @@ def test_a_checkpoint_keeps_its_sphere():
     loaded.load_state_dict(basis.state_dict())
     c, query = torch.randn(1, 1, 3), fh.Sphere((9, 9), rule="midpoint")
     assert torch.equal(fh.synthesize(c, loaded, query), fh.synthesize(c, basis, query))
+
+
+@pytest.mark.slow
+def test_vorticity_in_a_whole_graph():
+    sphere, winds = fh.Sphere((6, 12), rule="gauss"), torch.randn(2, 1, 1, 6, 12)
+
+    def vorticity(east, north):
+        return fh.curl(sphere.tangent(east, north), sphere)
+
+    compiled = torch.compile(vorticity, fullgraph=True, backend="eager")
+    assert_close(compiled(*winds), vorticity(*winds))

@@ -130,7 +130,7 @@ class Sphere(FixedDomain):
             -theta.cos() * phi.sin(),
             theta.sin(),
         )
-        a, b, c, d, e = (t.to(torch.result_type(east, north)) for t in ways)
+        a, b, c, d, e = (t.to(torch.promote_types(east.dtype, north.dtype)) for t in ways)
         return torch.stack([a * east + c * north, b * east + d * north, e * north], 2)
 
     def __repr__(self) -> str:
