@@ -13,13 +13,26 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.polynomial import chebyshev
 from scipy import special
+from torch import Tensor
 
 Call = Callable[..., Any]  # from an operation's name and its operands
 
 _SPLIT = {"j": 4.0, "y": 4.0, "k": 2.0}
 _NODES = 40
+_OWN_NAMES: dict[str, Call] = {"select": lambda condition, a, b: torch.where(condition != 0, a, b)}
+
+
+def bessel_of_tensor(kind: str, a: Tensor, order: int) -> Tensor:
+    """With all digits in any precision, since autograd's derivatives lose some."""
+
+    def call(op: str, *operands: Any) -> Tensor:
+        tensors = [t if isinstance(t, Tensor) else a.new_full((), t) for t in operands]
+        return (_OWN_NAMES.get(op) or getattr(torch, op))(*tensors)
+
+    return bessel(call, kind, order, a, is_double=True)
 
 
 def bessel(call: Call, kind: str, order: int, x: Any, *, is_double: bool) -> Any:

@@ -1,12 +1,11 @@
 """The radial profiles as functions of s = r², in plain torch."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._common.bessel import bessel
+from .._common.bessel import bessel_of_tensor
 
 # In the order of the enum in csrc/common/profile.h.
 PROFILES = ("gaussian", "matern12", "matern32", "matern52", "cauchy", "wendland")
@@ -20,10 +19,6 @@ _SERIES = {
 
 
 _EULER = 0.5772156649015329
-_ELEMENTARY: dict[str, Any] = {
-    "lt": lambda a, b: a < b,
-    "select": lambda c, a, b: torch.where(c.bool(), a, b),
-}
 
 
 def _root(s: Tensor, name: str) -> Tensor:
@@ -95,8 +90,4 @@ def _bessel_k(order: int, t: Tensor) -> Tensor:
     """torch's own has no derivative, but the tracer of formulas knows it."""
     if type(t) is not Tensor and not torch.compiler.is_compiling():
         return getattr(torch.special, f"modified_bessel_k{order}")(t)
-
-    def call(name: str, *args: Any) -> Tensor:
-        return (_ELEMENTARY.get(name) or getattr(torch, name))(*args)
-
-    return bessel(call, "k", order, t, is_double=t.dtype == torch.float64)
+    return bessel_of_tensor("k", t, order)

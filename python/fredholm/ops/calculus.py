@@ -39,12 +39,11 @@ def divergence(v: Tensor, domain: Domain) -> Tensor:
     tensor([2., 2., 2., 2.])
     """
     _check_vectors(v, domain)
-    wide, slopes = widened(v), [[e] for e in _along_axes(domain, 1)]
     if domain._rules:  # where each derivative takes a pass of its own
+        wide, slopes = widened(v), [[e] for e in _along_axes(domain, 1)]
         terms = [_as_function(wide[:, :, k], domain, [e])[:, :, 0] for k, e in enumerate(slopes)]
         return sum(terms[1:], terms[0]).to(v.dtype)
-    every = _as_function(wide.flatten(1, 2), domain, slopes).unflatten(1, v.shape[1:3])
-    return every.diagonal(0, 2, 3).sum(-1).to(v.dtype)
+    return _jacobian(v, domain).diagonal(0, 2, 3).sum(-1).to(v.dtype)
 
 
 def curl(v: Tensor, domain: Domain) -> Tensor:
@@ -61,8 +60,7 @@ def curl(v: Tensor, domain: Domain) -> Tensor:
     _check_vectors(v, domain)
     if (d := domain._dimension) not in (2, 3):
         raise ValueError(f"domain is {domain}, in {d} dimensions, but a curl needs 2 or 3.")
-    sums = [[e] for e in _along_axes(domain, 1)]
-    slopes = _as_function(widened(v).flatten(1, 2), domain, sums).unflatten(1, v.shape[1:3])
+    slopes = _jacobian(v, domain)
     pairs = [(1, 0)] if d == 2 else [(2, 1), (0, 2), (1, 0)]
     turns = torch.stack([slopes[:, :, a, b] - slopes[:, :, b, a] for a, b in pairs], 2)
     if d == 2:
@@ -92,6 +90,11 @@ def derivatives(u: Tensor, domain: Domain, order: int) -> Tensor:
     sums = [[e] for e in multi_indices(domain._dimension, order)[1:]]
     own = domain._masked(u).flatten(2)[:, :, None]
     return torch.cat([own, _sums(u, domain, sums)], 2) if sums else own
+
+
+def _jacobian(v: Tensor, domain: Domain) -> Tensor:
+    """(batch, channels, components, axes, *domain.shape), in at least single precision."""
+    return gradient(widened(v).flatten(1, 2), domain).unflatten(1, v.shape[1:3])
 
 
 def _check_vectors(v: Tensor, domain: Domain) -> None:

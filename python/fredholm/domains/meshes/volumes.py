@@ -17,7 +17,7 @@ def mesh_weights(vertices: Tensor, blocks: list[Block]) -> Tensor:
     """For vertices (..., n, d). A mesh without volume raises, or gets NaN where it cannot."""
     weights = vertices.new_zeros(vertices.shape[:-1])
     for block in blocks:
-        shares = node_shares(vertices, block).to(vertices.dtype)
+        shares = _shares(vertices, block).to(vertices.dtype)
         weights = weights.index_add(-1, block.indices.flatten(), shares.flatten(-2))
     is_finite = holds(weights.isfinite())
     if is_finite is None:
@@ -43,7 +43,7 @@ def tangents(slopes: Tensor, offsets: Tensor) -> Tensor:
     return (offsets.mT @ table.T).mT.unflatten(-2, slopes.shape[:2])
 
 
-def node_shares(vertices: Tensor, block: Block) -> Tensor:
+def _shares(vertices: Tensor, block: Block) -> Tensor:
     """Of each cell's size: (..., count, nodes per cell)."""
     count, nodes = block.indices.shape
     if nodes == block.dimension + 1:
@@ -117,7 +117,7 @@ def _has_volume(vertices: Tensor, blocks: list[Block]) -> Tensor:
         scale = nodes.abs().amax(-2, keepdim=True).clamp_min(torch.finfo(nodes.dtype).tiny)
         scaled = (nodes / scale).flatten(-3, -2)
         own = torch.arange(block.indices.numel(), device=nodes.device).view_as(block.indices)
-        sizes = node_shares(scaled, block._replace(indices=own)).sum(-1)
+        sizes = _shares(scaled, block._replace(indices=own)).sum(-1)
         longest = offsets_in_cells(scaled, own).abs().amax((-1, -2))
         noise = torch.finfo(nodes.dtype).eps * longest ** (block.dimension - 1)
         found.append(sizes > 4 * noise / math.factorial(block.dimension))

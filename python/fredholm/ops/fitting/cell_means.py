@@ -77,8 +77,8 @@ def triangulated(sites: Sites) -> Sites:
         cells = sites.firsts[_delaunay(sites).to(sites.device)]
         m = cells.shape[1] - 1
         block = Block(("line", "triangle", "tetra")[m - 1], m, cells)
-        is_used = torch.zeros_like(sites.given[1]).index_fill(0, cells.flatten(), value=True)
-        sites.results["triangulated"] = Sites(sites.given[0], is_used, [block], splits=False)
+        is_used = torch.zeros_like(sites.present).index_fill(0, cells.flatten(), value=True)
+        sites.results["triangulated"] = Sites(sites.given, is_used, [block], splits=False)
     return sites.results["triangulated"]
 
 

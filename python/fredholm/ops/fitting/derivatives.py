@@ -23,7 +23,7 @@ def derivative_stencils(
     sites: Sites, sums: Sums, dtype: torch.dtype, points: Tensor | None = None
 ) -> Stencils:
     """For all the mesh's points. They are differentiable in `points`, if those are given."""
-    order, count = max(sum(e) for exponents in sums for e in exponents), len(sites.given[0])
+    order, count = max(sum(e) for exponents in sums for e in exponents), len(sites.given)
     check_size(sites, order + 1)
     table = _Table(sites, sums, order, dtype, points)
     has_own = table.fill()
@@ -31,7 +31,7 @@ def derivative_stencils(
     if len(bad := takers[~has_own[lenders]].unique()) > 0:
         raise ValueError(
             f"domain cannot support a derivative of order {order} at {len(bad)} of its {count} "
-            f"points, such as number {int(bad[0])} at {sites.given[0][bad[0]].tolist()}. Around "
+            f"points, such as number {int(bad[0])} at {sites.given[bad[0]].tolist()}. Around "
             f"it, too few points spread in all {sites.dimension} directions by more than their "
             "rounding. Refine the mesh, give its points in float64, or build it with "
             "Points.from_mesh, whose cells say what is a neighbour."
@@ -60,8 +60,10 @@ class _Table:
         self, sites: Sites, sums: Sums, order: int, dtype: torch.dtype, points: Tensor | None
     ) -> None:
         self._sites, self._sums, self._order, self._dtype = sites, sums, order, dtype
-        self._points = None if points is None else points.to(sites.device).double() / sites.unit
-        count, self._width = len(sites.given[0]), width_of(sites.dimension, order + 1)
+        self._points = None  # of the sites, along all axes, if they may move
+        if points is not None:
+            self._points = (points.to(sites.device).double() / sites.unit)[sites.firsts]
+        count, self._width = len(sites.given), width_of(sites.dimension, order + 1)
         self._indices = torch.arange(count, device=sites.device)[:, None].repeat(1, 1 + self._width)
         self._weights = sites.points.new_zeros(count, self._width, len(sums), dtype=dtype)
         self._shares, self._parts = sites.points.new_zeros(count), list[Part]()
@@ -69,22 +71,19 @@ class _Table:
     def fill(self) -> Tensor:
         """Gives for each point whether it has a stencil."""
         sites, own = self._sites, torch.arange(len(self._sites), device=self._sites.device)
-        axes = sites.axes if self._points is None else range(self._points.shape[1])
-        combinations = self._combinations(sites, list(axes))
+        combinations = self._combinations()
         with torch.no_grad():
             found = winners(sites, own, self._order + 1, self._order, straightens=True)
             found = found if self._points is None else iter(list(found))
         for won in found:
-            indices, targets = sites.firsts.take(won.patches.indices), won.rows
-            indices, weights = widened(
-                indices, self._weights_of(sites, won, combinations), self._width
-            )
+            indices = sites.firsts.take(won.patches.indices)
+            indices, weights = widened(indices, self._weights_of(won, combinations), self._width)
             if sites.shares is None and self._points is None:
                 self._indices.index_copy_(0, rows := indices[:, 0], indices)
                 self._weights.index_copy_(0, rows, weights.to(self._dtype))
                 self._shares[rows] = 1
                 continue
-            shares = torch.ones_like(targets) if sites.shares is None else sites.shares[targets]
+            shares = torch.ones_like(won.rows) if sites.shares is None else sites.shares[won.rows]
             self._shares.index_add_(0, indices[:, 0], shares.double())
             self._parts.append(Part(indices, weights * shares[:, None, None], indices[:, 0]))
         return self._shares > 0
@@ -103,8 +102,10 @@ class _Table:
         rest = Part(*[t[~is_first] for t in (indices, weights, targets)])
         return Stencils(self._indices, table, merged([rest]))
 
-    def _combinations(self, sites: Sites, axes: list[int]) -> Tensor:
-        """Of the coefficients along those axes. A derivative along any other is 0."""
+    def _combinations(self) -> Tensor:
+        """Of the coefficients along the fit's axes. A derivative along any other is 0."""
+        sites = self._sites
+        axes = sites.axes if self._points is None else range(self._points.shape[1])
         terms = {e: t for t, e in enumerate(terms_of(len(axes), self._order))}
         combinations = [[0.0] * len(self._sums) for _ in terms]
         for output, exponents in enumerate(self._sums):
@@ -114,13 +115,12 @@ class _Table:
                     combinations[terms[own]][output] += factor * sites.unit ** -sum(e)
         return sites.points.new_tensor(combinations)
 
-    def _weights_of(self, sites: Sites, won: Winners, combinations: Tensor) -> Tensor:
+    def _weights_of(self, won: Winners, combinations: Tensor) -> Tensor:
         if self._points is None:
             return won.taylor.weights(combinations).index_select(0, won.places)
-        patches, d = won.patches, self._points.shape[1]
+        sites, patches, d = self._sites, won.patches, self._points.shape[1]
         if len(sites.axes) < d:  # the points may leave their plane
             frames = torch.eye(d, dtype=torch.float64, device=sites.device)[:, sites.axes]
             frames = frames if patches.frames is None else frames @ patches.frames
             patches = patches._replace(frames=frames.expand(len(won.rows), -1, -1))
-        x = self._points[sites.firsts]
-        return Taylor(x, patches, won.degree, self._order).weights(combinations)
+        return Taylor(self._points, patches, won.degree, self._order).weights(combinations)

@@ -168,7 +168,7 @@ def _from_shelf(origin: Any, points: Tensor, present: Tensor, cells: Tensor | No
         sites, own = found
         given = (points.to(sites.device), present.to(sites.device))
         used = cells if cells is None or own is None else cells[: len(own)]
-        if all(map(are_equal, (*given, used), (*sites.given[:2], own))):
+        if all(map(are_equal, (*given, used), (sites.given, sites.present, own))):
             return sites
     sites = Sites(points, present, unpacked(cells))
     if origin is not None and _shelved.get(device, 0) + len(points) <= _MOST_SHELVED:

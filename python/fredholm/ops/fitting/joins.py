@@ -42,11 +42,16 @@ def joined_vertices(points: Tensor, blocks: list[Block], rounding: float) -> Ten
     return components(len(points), *torch.cat(pairs, 1))
 
 
+def padded(lists: Tensor, count: int) -> Tensor:
+    """Each row with its first entry again, until it has that many."""
+    spare = count - lists.shape[1]
+    return lists if spare == 0 else torch.cat([lists, lists[:, :1].expand(-1, spare)], 1)
+
+
 def as_table(blocks: list[Block]) -> Tensor:
     """All cells, with the first node again in those that have fewer."""
     most = max(block.indices.shape[1] for block in blocks)
-    each = [block.indices for block in blocks]
-    return torch.cat([torch.cat([t, t[:, :1].expand(-1, most - t.shape[1])], 1) for t in each])
+    return torch.cat([padded(block.indices, most) for block in blocks])
 
 
 def sectors(points: Tensor, blocks: list[Block]) -> tuple[list[Block], Tensor, Tensor] | None:

@@ -29,10 +29,11 @@ def layer_patches(
     m, levels = sites.dimension, max(3, degree)
     height = degree + 1 + degree % 2
     count = min(1 + (width + 1 - height) // levels, height if m == 2 else width)
-    rows = (sites.table(_beside, 4 * m - 3)[own] != own[:, None]).any(1).nonzero()[:, 0]
+    beside = sites.table(_beside, 4 * m - 3)
+    rows = (beside[own] != own[:, None]).any(1).nonzero()[:, 0]
     if len(rows) == 0:
         return
-    around, steps = sites.table(_beside, 4 * m - 3).in_steps(own[rows], 3 * count)
+    around, steps = beside.in_steps(own[rows], 3 * count)
     around = _distinct(sites, around)
     offsets, way = sites.offsets(around), unit(_column_edges(sites, own[rows])[:, :1])
     across = across_sheets(offsets - offsets @ way.mT @ way, m - 1)
@@ -40,7 +41,7 @@ def layer_patches(
     feet[:, 2 * height :] = feet[:, 2 * height :].where(~across.any(1, keepdim=True), feet[:, :1])
     columns, signs, is_parallel = _columns(sites, feet, height)
     is_foot = feet != feet[:, :1]
-    is_thin = (sites.table(_beside, 4 * m - 3)[feet] != feet[..., None]).any(2) & is_parallel
+    is_thin = (beside[feet] != feet[..., None]).any(2) & is_parallel
     is_layered = (is_thin & is_foot).sum(1) >= _LAYERED_SHARE * is_foot.sum(1)
     if not sites.blocks:  # two near points are no column
         is_layered &= signs[:, 0, 2] != 0

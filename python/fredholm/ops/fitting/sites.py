@@ -13,7 +13,7 @@ from ...domains.meshes.elements import ELEMENTS
 from ...domains.samples.dimension import dimension_of
 from ...domains.samples.probes import common_directions, probed
 from ..search.index import Graph, Index, Locator, home, nearby_together
-from .joins import as_table, equal_points, joined_vertices, sectors
+from .joins import as_table, equal_points, joined_vertices, padded, sectors
 
 _CLOSE = 2  # the nearest points that are one step away, besides those that probes find
 _MOST_ADJACENT = 128
@@ -23,6 +23,7 @@ class Sites:
     """Near sites have near numbers. A vertex at a crease has one for each side, if `splits`.
 
     Attributes:
+        given, present: the mesh's own points, and which of them count.
         points: (sites, axes) in float64, over `unit`, and without the axes that are constant.
         axes: the others.
         firsts: for each site, the first of the mesh's points that lies there.
@@ -37,8 +38,8 @@ class Sites:
         self, points: Tensor, present: Tensor, blocks: list[Block], *, splits: bool = True
     ) -> None:
         self.device, self.rounding = home(points.device), torch.finfo(points.dtype).eps / 2
-        self.given = points.detach().to(self.device, copy=True), present.to(self.device), blocks
-        (x, present, _), self.results = self.given, dict[Hashable, Any]()
+        x, present = points.detach().to(self.device, copy=True), present.to(self.device)
+        self.given, self.present, self.results = x, present, dict[Hashable, Any]()
         numbers = torch.arange(len(x), device=self.device)
         self.firsts, x = numbers[present], x[present].double()
         low, high = x.aminmax(dim=0) if len(x) else x.new_zeros(2, x.shape[1])
@@ -101,10 +102,7 @@ class Sites:
         """With cells, only those that near cells join to it."""
         if self.blocks:
             return self.graph.nearest(self.points, own, self.points[own], count)
-        found = self.index.nearest(self.points[own], count)
-        if found.shape[1] == count:
-            return found
-        return torch.cat([found, own[:, None].expand(-1, count - found.shape[1])], 1)
+        return padded(self.index.nearest(self.points[own], count), count)
 
     def in_steps(self, own: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """With the number of steps to each."""

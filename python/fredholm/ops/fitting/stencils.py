@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..stencil import stencil
+from .joins import padded
 
 
 class Part(NamedTuple):
@@ -81,4 +82,4 @@ def merged(parts: Sequence[Part]) -> list[Part]:
 def widened(indices: Tensor, weights: Tensor, width: int) -> tuple[Tensor, Tensor]:
     if (spare := width - weights.shape[1]) == 0:
         return indices, weights
-    return torch.cat([indices, indices[:, :1].expand(-1, spare)], 1), pad(weights, (0, 0, 0, spare))
+    return padded(indices, 1 + width), pad(weights, (0, 0, 0, spare))

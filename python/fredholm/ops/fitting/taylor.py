@@ -113,20 +113,19 @@ class Taylor:
         scores, is_missing = growth.amax(1) / _GOOD, ~(self._pivots > options[:, 2:3])
         if is_flat is None and m > 1:  # or the ball holds many layers, which may differ a lot
             scores = scores.where(spreads(local[:, 1 : 4 * m - 3]), scores.clamp(min=2))
-        if is_flat is not None:
-            is_missing &= ~self._flat_powers(is_flat, self._degree)
         if self._unbent is not None and self._frames is not None:
             stretch = self._unbent[:, :m, :m].square().sum((1, 2)) / m
             scores = scores * stretch.sqrt().clamp(min=1)
         if is_flat is not None:
-            scores = scores.maximum(self._misfit())
+            is_missing &= ~_flat_powers(is_flat, self._degree)
+            scores = scores.maximum(self._misfit(is_flat))
         if frames is not None and m < offsets.shape[2]:  # a surface must not turn too far
             along = _squares(offsets @ frames)
             tangents = (_squares(offsets) - along) / (along + options[:, :1])
             scores = scores.maximum((3 * tangents.amax(1)).square())
         return scores.nan_to_num(math.inf, math.inf).masked_fill(is_missing.any(1), math.inf)
 
-    def _misfit(self) -> Tensor:
+    def _misfit(self, is_flat: Tensor) -> Tensor:
         """The errors for monomials in space, in units of the radius. A rough chart misses the
         lowest, and a lopsided thin patch takes a high one along it for a low one across.
         """
@@ -141,14 +140,9 @@ class Taylor:
         count = found.shape[1]
         errors = found - torch.eye(*found.shape[1:], device=y.device)
         errors = errors.abs() * sizes[:, :count, None] / sizes[:, None]
-        if (is_flat := self._patches.is_flat) is not None:
-            errors = errors * ~self._flat_powers(is_flat, degree)[:, None]
+        errors = errors * ~_flat_powers(is_flat, degree)[:, None]
         low, high = errors[..., :count].amax((1, 2)), errors[..., count:].amax((1, 2))
         return (low / _GOOD_MISFIT).maximum(high / _GOOD_LEAK)
-
-    def _flat_powers(self, is_flat: Tensor, degree: int) -> Tensor:
-        is_power = is_flat.new_tensor(terms_of(is_flat.shape[1], degree), dtype=torch.int64) > 1
-        return (is_flat[:, None] & is_power).any(2)
 
     def are_resolved(self, centres: Tensor, rounding: float) -> Tensor:
         """Whether the patches are wider than the points' rounding, and so more than copies."""
@@ -163,6 +157,11 @@ def in_rows(local: Tensor) -> tuple[Tensor, Tensor]:
     """(rows, lines, m) as the points and the indices of `fit`."""
     numbers = torch.arange(local.shape[0] * local.shape[1], device=local.device)
     return local.flatten(0, 1), numbers.view(local.shape[:2])
+
+
+def _flat_powers(is_flat: Tensor, degree: int) -> Tensor:
+    is_power = is_flat.new_tensor(terms_of(is_flat.shape[1], degree), dtype=torch.int64) > 1
+    return (is_flat[:, None] & is_power).any(2)
 
 
 def _squares(vectors: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._common.bessel import bessel
+from ..._common.bessel import bessel_of_tensor
 from ..._torch_private import untraced
 
 
@@ -34,16 +34,6 @@ LEAVES = {
     "source": Scope.SOURCE,
     "dot": Scope.PAIR,  # of a block of the query's and a block of the source's
 }
-
-
-def _on_tensors(op: str, *operands: Any) -> Tensor:
-    like = next(t for t in operands if isinstance(t, Tensor))
-    return OPERATIONS[op](*[t if isinstance(t, Tensor) else like.new_full((), t) for t in operands])
-
-
-def _bessel(kind: str, a: Tensor, order: int) -> Tensor:
-    """With all digits in any precision, since autograd's derivatives lose some."""
-    return bessel(_on_tensors, kind, order, a, is_double=True)
 
 
 # What each operation means. The order of a Bessel function is a constant, and comes as an integer.
@@ -84,7 +74,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     # Quotients in derivatives. Further factors join the dividend, which keeps them in range.
     "ratio": torch.div,
     "over_root": lambda a, b: torch.where(b == 0, 0, a / torch.where(b == 0, 1, b)),
-    **{f"bessel_{kind}": functools.partial(_bessel, kind) for kind in "jyk"},
+    **{f"bessel_{kind}": functools.partial(bessel_of_tensor, kind) for kind in "jyk"},
 }
 _COMMUTATIVE = ("add", "mul", "max", "min", "eq", "ne")
 # "spread" copies a value to every pair, for a back end that needs it so.
