@@ -268,6 +268,12 @@ def test_samples_that_fill_their_box_sum_to_its_volume(name, dimension):
         assert weights_of(FILLING[name](count, dimension)).sum().item() == pytest.approx(1)
 
 
+@pytest.mark.parametrize("dimension", [1, 2, 3])
+def test_many_clusters_among_enough_other_points_fill_their_box(dimension):
+    points = clustered(1000, dimension, clusters=20, spread=0.005)
+    assert weights_of(points).sum().item() == pytest.approx(1)
+
+
 ERRORS = {
     r"points has shape \(2, 50\).*points.mT": lambda: weights_of(random(2, 50)),
     r"points has shape \(4, 3, 50\)": lambda: weights_of(random(4, 3, 50)),
