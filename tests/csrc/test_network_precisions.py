@@ -12,9 +12,9 @@ import torch.nn.functional as F
 
 import emulator
 from fredholm.ops.dispatch import backend
-from fredholm.ops.integral import network_native
-from fredholm.ops.integral.network_sum import NetworkSum
-from fredholm.ops.integral.pairs import Pairs
+from fredholm.ops.network import native as network_native
+from fredholm.ops.network.arguments import NetworkSum
+from fredholm.ops.pairs import Pairs
 from precisions import HALVES, assert_as_close_as, on_tensor_cores, rounded
 
 pytestmark = pytest.mark.parametrize("device", ["emulator", "cuda"], indirect=True)
@@ -43,9 +43,9 @@ def problem(widths, layout, *, sizes=(2, 5, 19, 1), activation="gelu", pairs=Non
         torch.randn(samples, sources, widths[0]),
         torch.randn(samples, sources, groups, *([widths[-1]] if layout == "per_feature" else [])),
         torch.cat([matrix.flatten() for matrix in matrices]) if matrices else None,
-        pairs or Pairs(),
+        *(pairs or Pairs())[:5],
         widths,
-        [activation] * len(matrices) + [last],
+        " ".join([activation] * len(matrices) + [last]),
         [SLOPE] * len(widths),
     )
 
@@ -70,7 +70,7 @@ def formula(s, grad, precision):
         if matrix is not None:
             z = z @ rounded(matrix[:-1], precision) + matrix[-1]
         z = rounded(ACTIVATIONS[name](rounded(z, precision)), precision)
-    terms = torch.einsum("sijo,sijgo->sigo", *s.factors(tile, z))
+    terms = torch.einsum("sijo,sijgo->sigo", *s.terms(tile, z))
     out = tile.add_to_queries(terms.new_zeros(s.shape), terms)
     return [out.detach(), *torch.autograd.grad(out, leaves, grad.double())]
 
@@ -79,11 +79,11 @@ def native(s, grad, precision, device, *, need_values=True):
     def moved(tensors):
         return [None if t is None else t.to(device) for t in tensors]
 
-    s = NetworkSum(*moved(s[:4]), Pairs(*moved(s.pairs)), *s[5:])
+    s = NetworkSum(*moved(s[:9]), *s[9:])
     shapes = [(0,) if t is None else t.shape for t in s[:4]]
     shapes[2] = shapes[2] if need_values else (0,)
     out = network_native.forward(s, precision)
-    grads = network_native.backward(shapes, grad.to(device), s, precision, need_values=need_values)
+    grads = network_native.backward(grad.to(device), s, precision, need_values=need_values)
     assert [t.shape for t in (out, *grads)] == [s.shape, *shapes]
     assert all(t.dtype == torch.float32 and t.is_contiguous() for t in (out, *grads))
     return [t.cpu() for t in (out, *grads)][: 4 if s.weights is None else 5]

@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fredholm.ops.activation import activation_code
 from fredholm.ops.dispatch import backend
+from fredholm.ops.pointwise.activation import activation_code
 from precisions import HALVES, assert_as_close_as, on_tensor_cores, rounded
 
 pytestmark = pytest.mark.parametrize("device", ["emulator", "cuda"], indirect=True)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import emulator
 import fredholm as fh
-from fredholm.ops.integral.pairs import Pairs
-from fredholm.ops.integral.radial_native import run_radial
+from fredholm.ops.pairs import Pairs
+from fredholm.ops.radial.native import run_radial
 from integral_oracles import check_radial
 from oracles import assert_close
 

@@ -10,8 +10,8 @@ from torch import nn
 import fredholm as fh
 import oracles
 import partition_oracles
-from fredholm.ops import products
-from fredholm.ops.integral import radial_matmul
+from fredholm.ops.pointwise import products
+from fredholm.ops.radial import matmul as radial_matmul
 from integral_oracles import PAIRS, RADIAL, check_mlp, check_radial
 from oracles import as_function, assert_close, assert_matches, random_points
 

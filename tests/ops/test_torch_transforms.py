@@ -11,17 +11,17 @@ import fredholm as fh
 import oracles
 import partition_oracles
 import slice_oracles
-from fredholm.ops.channels import mapped, normalised
 from fredholm.ops.dispatch.registration import REVISION
 from fredholm.ops.partition.block import slice_block
 from fredholm.ops.partition.slices import pool, spread
+from fredholm.ops.pointwise.channels import mapped, normalised
+from fredholm.ops.pointwise.mlp import mlp
 from fredholm.ops.spectral.block import Block, block
 from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix
-from fredholm.ops.spectral.mlp import mlp
 from fredholm.ops.spectral.sampling import grid_spec
 from fredholm.ops.spectral.sphere import sphere_spec
-from fredholm.ops.spectral.whole import finite_rank, operator_layer
+from fredholm.ops.spectral.whole import Specs, finite_rank, operator_layer
 from integral_oracles import (
     RADIAL,
     dense,
@@ -215,12 +215,12 @@ CASES = {
         [(1, 1, 5, 4), (2, 1), (2,), (1, 2, 3, 3), (1, 2), (1,), (2, 1), (2,), (2, 1)],
     ),
     "finite_rank": (
-        lambda u, matrices: finite_rank(u, matrices, GRID.shape, *SPECS)[0],
+        lambda u, matrices: finite_rank(u, matrices, GRID.shape, Specs(*SPECS))[0],
         of_finite_rank,
         [(2, 1, 5, 4), MATRICES],
     ),
     "operator_layer": (
-        lambda *t: operator_layer(*t, "gelu", 0.0, *SPECS)[0],
+        lambda *t: operator_layer(*t, "gelu", 0.0, Specs(*SPECS))[0],
         lambda u, matrices, w, b: gelu(linear(u, w, b) + of_finite_rank(u, matrices)),
         [(2, 1, 5, 4), MATRICES, (2, 1), (2,)],
     ),
@@ -325,9 +325,9 @@ ON_GRAPH = [None, None, GRAPH.offsets, GRAPH.indices]
 BOTH = [True, True]
 OPS = {
     "radial": (RADIAL_SHAPES, [*ON_GRAPH, "gaussian", False]),
-    "radial_moments": ([(1, 2, 4), *RADIAL_SHAPES], [*[None] * 4, "cauchy"]),
+    "radial_moments": ([(1, 2, 4), *RADIAL_SHAPES], [*[None] * 4, "cauchy", False]),
     "network": (NETWORK_SHAPES, [*[None] * 4, *STAGES, "float32"]),
-    "network_backward": ([(2, 2, 5, 2), *NETWORK_SHAPES], [*ON_GRAPH, *STAGES, True, "float32"]),
+    "network_backward": ([(2, 2, 5, 2), *NETWORK_SHAPES], [*ON_GRAPH, *STAGES, "float32", True]),
     "gap_sum": ([(2, 3, 2), (2, 4, 2), (1, 2), (2, 4, 2, 3)], ["cauchy|G|T", 1e-3, 1]),
     "pool": ([*SLICE_SHAPES, (2, 2, 3, 5), (1, 5)], ["float32"]),
     "spread": ([*SLICE_SHAPES, (2, 2, 4, 3)], ["float32"]),
@@ -338,7 +338,7 @@ OPS = {
     "normalised_backward": ([(2, 3, 4), (2, 3, 4)], []),
     "mapped": ([(2, 3, 4), (5, 3)], ["float32"]),
     "distances": ([(2, 4), (3, 4), (4,)], [2.0]),
-    "distances_backward": ([(2, 3), (2, 4), (3, 4), (4,), (2, 3)], [1.0, True, False]),
+    "distances_backward": ([(2, 3), (2, 3), (2, 4), (3, 4), (4,)], [1.0, True, False]),
     "distance_labels": ([(2, 4), (3, 4), (4,), (2, 3)], []),
     "hats": ([(2, 30), (30,)], []),
     "hats_backward": ([(2, 30), (2, 30), (30,)], []),
@@ -352,7 +352,7 @@ OPS = {
     "expand_sphere": ([(2, 3, 9)], [sphere_spec(3, SPHERE, "evaluate"), [3, 5]]),
     "mix": (CASES["mix"][2], [True, False, True, "float32"]),
     "layer": (CASES["layer"][2], [SPEC, "gelu", 0.0, "float32"]),
-    "layer_backward": ([(1, 2, 5, 4), *CASES["layer"][2]], [SPEC, "gelu", 0.0, True, "float32"]),
+    "layer_backward": ([(1, 2, 5, 4), *CASES["layer"][2]], [SPEC, "gelu", 0.0, "float32", True]),
     "block": (CASES["block"][2], BLOCK_OPTIONS),
     "block_backward": ([(1, 2, 5, 4), *CASES["block"][2]], BLOCK_OPTIONS),
     "finite_rank": ([(2, 1, 5, 4), MATRICES], [[3, 6], *SPECS]),
@@ -363,7 +363,7 @@ OPS = {
         ["gelu", 0.0, *SPECS, BOTH],
     ),
     "mlp": (CASES["mlp"][2], ["silu", 0.0, "float32"]),
-    "mlp_backward": ([(2, 2, 3), *CASES["mlp"][2]], ["silu", 0.0, True, "float32"]),
+    "mlp_backward": ([(2, 2, 3), *CASES["mlp"][2]], ["silu", 0.0, "float32", True]),
 }
 
 

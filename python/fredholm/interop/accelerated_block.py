@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from .._common.checks import widened
 from .._common.constants import isolated
 from .._common.user_code import is_exactly
-from ..ops.activation import activate, recognized
 from ..ops.dispatch.precision import requested_precision
 from ..ops.dispatch.torch_state import is_eager
+from ..ops.pointwise.activation import activate, recognized
 from ..ops.spectral.block import Block, block
 from ..ops.spectral.layer import layer
 from .accelerated_conv import AcceleratedSpectralConv

@@ -18,7 +18,7 @@ from .._common.tiles import tiles
 from .._common.user_code import call_on_copies, is_exactly
 from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, mlp_sum
-from ..ops.integral.pairs import Pairs
+from ..ops.pairs import Pairs
 from ..ops.search.radius import search_with_rim
 
 

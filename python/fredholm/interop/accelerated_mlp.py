@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from .._common.checks import widened
 from .._common.constants import isolated
 from .._common.user_code import is_exactly
-from ..ops.activation import recognized
 from ..ops.dispatch.precision import requested_precision
-from ..ops.spectral.mlp import mlp
+from ..ops.pointwise.activation import recognized
+from ..ops.pointwise.mlp import mlp
 from .small_copies import (
     REFUSALS,
     NotingSettings,

@@ -16,10 +16,10 @@ from .._common.checks import widened
 from .._common.constants import isolated
 from .._common.user_code import is_exactly, overrides
 from ..nn.slice_attention import slice_matrix
-from ..ops.channels import mapped
 from ..ops.dispatch import paths
 from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.partition.slices import pool, spread
+from ..ops.pointwise.channels import mapped
 from ..ops.recomputation import recomputing, transient
 
 __all__ = ["AcceleratedPhysicsAttention", "PhysicsAttentionBase", "obstacle"]

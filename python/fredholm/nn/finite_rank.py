@@ -15,7 +15,7 @@ from ..ops.dispatch.precision import requested_precision
 from ..ops.spectral import analysis
 from ..ops.spectral.groups import groups_of, has_convolution
 from ..ops.spectral.sampling import grid_spec
-from ..ops.spectral.whole import finite_rank
+from ..ops.spectral.whole import Specs, finite_rank
 from .inputs import check_input
 
 _COUPLINGS = ("dense", "low_rank", "diagonal", "convolution")
@@ -107,7 +107,7 @@ class FiniteRank(Module):
             check_query(u, domain, query, sharded=True)
         if specs := self._specs(domain, query):
             x, matrices = widened(u), widened(self.weight)
-            out = finite_rank(x, matrices, query.shape, *specs, requested_precision(u))[0]
+            out = finite_rank(x, matrices, query.shape, Specs(*specs, requested_precision(u)))[0]
             return out if x is u else out.to(u.dtype)
         mixed = self._mixed(widened(u), domain)
         return groups_of(self.basis, self.coupling).synthesized(mixed, domain, query).to(u.dtype)

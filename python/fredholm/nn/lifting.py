@@ -11,7 +11,7 @@ from .._common.module import Module, State
 from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..ops.dispatch.precision import requested_precision
-from ..ops.spectral.mlp import mlp
+from ..ops.pointwise.mlp import mlp
 from .inputs import first_parameter
 
 _SCALING = "coordinate_scaling"  # its key in a checkpoint
@@ -30,7 +30,8 @@ class PointwiseNetwork(nn.Module):
         if (tensors := self._plain_parameters()) is None:
             return self._as_written(u)
         check_parameter(u, tensors[0], "the layer")
-        return mlp(u, *map(widened, tensors), "gelu", 0.0, requested_precision(u))
+        weight1, bias1, weight2, bias2 = map(widened, tensors)
+        return mlp(u, weight1, bias1, weight2, bias2, "gelu", 0.0, requested_precision(u))
 
     def _plain_parameters(self) -> tuple[Tensor, ...] | None:
         """Both weights with their biases, unless a layer must be called as written."""

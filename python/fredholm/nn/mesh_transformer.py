@@ -8,10 +8,10 @@ from .._common.checks import check_count, check_parameter, widened
 from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
-from ..ops.channels import normalised
 from ..ops.dispatch.choice import takes_cpu_kernels
 from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.partition.block import slice_block
+from ..ops.pointwise.channels import normalised
 from ..ops.recomputation import recomputing, transient
 from ..ops.resampling import resample
 from ..ops.spectral.layer import layer
@@ -69,7 +69,8 @@ class SliceBlock(nn.Module):
                 v.flatten(2),
                 domain._scaled_measure(v)[0].flatten(1),
                 own._matrix(),
-                *[widened(torch.stack(tensors)) for tensors in (maps, biases)],
+                widened(torch.stack(maps)),
+                widened(torch.stack(biases)),
                 widened(own.token_weight),
             )
         return out.view(v.shape)

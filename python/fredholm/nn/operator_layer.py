@@ -11,12 +11,12 @@ from .._common.module import Module, activation_name
 from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
-from ..ops.activation import activate, activation_code
 from ..ops.dispatch.precision import requested_precision
+from ..ops.pointwise.activation import activate, activation_code
 from ..ops.resampling import resample
 from ..ops.spectral.analysis import checked_domain
 from ..ops.spectral.layer import layer
-from ..ops.spectral.whole import operator_layer
+from ..ops.spectral.whole import Specs, operator_layer
 from .fields import field
 from .finite_rank import FiniteRank
 from .inputs import channels_of, check_input
@@ -122,7 +122,7 @@ class OperatorLayer(Module):
             if query is None and (specs := fused._specs(domain, domain)):
                 tensors = (x, widened(fused.weight), widened(weight), self._constant(bias, x))
                 pointwise = (self._fused_activation, self.negative_slope)
-                out = operator_layer(*tensors, *pointwise, *specs, requested_precision(x))[0]
+                out = operator_layer(*tensors, *pointwise, Specs(*specs, requested_precision(x)))[0]
                 return self._finished(out, u, domain)
             spec = fused._expansion(domain, target)
             if spec:

@@ -10,10 +10,10 @@ from .._common.checks import check_count, widened
 from .._common.module import Module
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
-from ..ops.channels import mapped
 from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.partition.slices import pool, spread
 from ..ops.partition.tokens import TokenAttention
+from ..ops.pointwise.channels import mapped
 from ..ops.recomputation import recomputing, transient
 from ..ops.resampling import resample
 from .inputs import check_input, required_domain

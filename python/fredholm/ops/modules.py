@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._common.checks import widened
 from .._common.user_code import call_on_copies
 from .._torch_private import stores
-from .activation import recognized
+from .pointwise.activation import recognized
 
 Module = TypeVar("Module", bound=nn.Module)
 

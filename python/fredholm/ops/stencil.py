@@ -1,16 +1,17 @@
 """Weights on the differences of neighbouring values. `plain_gather` gives the formula."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._common.tiles import tiles
 from .dispatch import backend, probe
+from .dispatch.autograd import Gradients, Needs, product_rule
 from .dispatch.choice import Choice
 from .dispatch.probe import Probe
 from .dispatch.registration import Op, Shape, define, expect
+from .dispatch.signature import Size
 
 
 def plain_gather(values: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
@@ -27,24 +28,36 @@ def plain_gather(values: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
     return torch.cat([some(piece) for piece in tiles(len(indices), entries)])
 
 
-def _check(indices: Tensor, weights: Tensor) -> None:
-    if weights.dim() != 3:
-        raise ValueError(
-            f"weights has shape {tuple(weights.shape)}, not (stencils, width, outputs)."
-        )
-    expect("indices", indices, (weights.shape[0], weights.shape[1] + 1))
+class _Stencil(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    weights: Tensor
 
 
-def _shape(values: Tensor, indices: Tensor, weights: Tensor) -> Shape:
-    _check(indices, weights)
-    expect("values", values, (values.shape[0], values.shape[-1]))
-    return (weights.shape[0], weights.shape[2], values.shape[1])
+class _Transposed(NamedTuple):
+    sums: Tensor
+    indices: Tensor
+    weights: Tensor
+    points: Size
 
 
-def _transposed_shape(sums: Tensor, indices: Tensor, weights: Tensor, points: int) -> Shape:
-    _check(indices, weights)
-    expect("sums", sums, (weights.shape[0], weights.shape[2], sums.shape[-1]))
-    return (points, sums.shape[2])
+def _check(a: _Stencil | _Transposed) -> None:
+    shape = tuple(a.weights.shape)
+    if len(shape) != 3:
+        raise ValueError(f"weights has shape {shape}, not (stencils, width, outputs).")
+    expect("indices", a.indices, (shape[0], shape[1] + 1))
+
+
+def _shape(a: _Stencil) -> Shape:
+    _check(a)
+    expect("values", a.values, (a.values.shape[0], a.values.shape[-1]))
+    return (a.weights.shape[0], a.weights.shape[2], a.values.shape[1])
+
+
+def _transposed_shape(a: _Transposed) -> Shape:
+    _check(a)
+    expect("sums", a.sums, (a.weights.shape[0], a.weights.shape[2], a.sums.shape[-1]))
+    return (a.points, a.sums.shape[2])
 
 
 def _run(
@@ -55,15 +68,15 @@ def _run(
     backend.call("stencil", values, (*arrays, *sizes, is_transposed))
 
 
-def _native(values: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+def _native(a: _Stencil) -> Tensor:
+    values, indices, weights = a
     sums = values.new_empty(len(weights), weights.shape[2], values.shape[1])
     _run(values, sums, indices, weights, is_transposed=False)
     return sums
 
 
-def _transposed_native(
-    sums: Tensor, indices: Tensor, weights: Tensor, points: int
-) -> Tensor | None:
+def _transposed_native(a: _Transposed) -> Tensor | None:
+    sums, indices, weights, points = a
     if backend.name_for(sums) == "cuda" and torch.are_deterministic_algorithms_enabled():
         return None
     values = sums.new_zeros(points, sums.shape[2])
@@ -72,7 +85,8 @@ def _transposed_native(
     return values
 
 
-def _transposed_reference(sums: Tensor, indices: Tensor, weights: Tensor, points: int) -> Tensor:
+def _transposed_reference(a: _Transposed) -> Tensor:
+    sums, indices, weights, points = a
     values = sums.new_zeros(points, sums.shape[2])
     for piece in tiles(len(indices), weights[0].numel() * sums.shape[2], points // 8):
         terms = (weights[piece, :, :, None] * sums[piece, None]).sum(2)
@@ -81,14 +95,14 @@ def _transposed_reference(sums: Tensor, indices: Tensor, weights: Tensor, points
     return values
 
 
-def _cut(values: Tensor, indices: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
-    count = probe.fitting(len(indices), weights[0].numel() * values.shape[1])
-    return values, indices[:count], weights[:count]
+def _cut(a: _Stencil) -> _Stencil:
+    count = probe.fitting(len(a.indices), a.weights[0].numel() * a.values.shape[1])
+    return _Stencil(a.values, a.indices[:count], a.weights[:count])
 
 
-def _cut_transposed(sums: Tensor, indices: Tensor, weights: Tensor, points: int) -> tuple[Any, ...]:
-    count = probe.fitting(len(indices), weights[0].numel() * sums.shape[2])
-    return sums[:count], indices[:count], weights[:count], points
+def _cut_transposed(a: _Transposed) -> _Transposed:
+    count = probe.fitting(len(a.indices), a.weights[0].numel() * a.sums.shape[2])
+    return _Transposed(a.sums[:count], a.indices[:count], a.weights[:count], a.points)
 
 
 def _of_weights(sums: Tensor, values: Tensor, indices: Tensor) -> Tensor:
@@ -97,60 +111,41 @@ def _of_weights(sums: Tensor, values: Tensor, indices: Tensor) -> Tensor:
     return torch.stack(each, 1)
 
 
-def _vjp(
-    needs: Sequence[bool], grad: Tensor, values: Tensor, indices: Tensor, weights: Tensor
-) -> tuple[Any, ...]:
-    needs_values, _, needs_weights, *_ = needs
-    return (
-        _transposed(grad, indices, weights, values.shape[0]) if needs_values else None,
-        None,
-        _of_weights(grad, values, indices) if needs_weights else None,
-    )
+def _vjp(a: _Stencil, needs: Needs, grad: Tensor) -> Gradients:
+    values, indices, weights = a
+    return {
+        "values": _transposed(grad, indices, weights, values.shape[0]) if needs.values else None,
+        "weights": _of_weights(grad, values, indices) if needs.weights else None,
+    }
 
 
-def _transposed_vjp(
-    needs: Sequence[bool], grad: Tensor, sums: Tensor, indices: Tensor, weights: Tensor, _: int
-) -> tuple[Any, ...]:
-    needs_sums, _, needs_weights, *_rest = needs
-    return (
-        stencil(grad, indices, weights) if needs_sums else None,
-        None,
-        _of_weights(sums, grad, indices) if needs_weights else None,
-    )
+def _transposed_vjp(a: _Transposed, needs: Needs, grad: Tensor) -> Gradients:
+    return {
+        "sums": stencil(grad, a.indices, a.weights) if needs.sums else None,
+        "weights": _of_weights(a.sums, grad, a.indices) if needs.weights else None,
+    }
 
 
-def _product_rule(
-    op: Op,
-    tangents: Sequence[Tensor | None],
-    data: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    *rest: int,
-) -> Tensor:
-    of_data, _, of_weights = tangents
-    factors = [(of_data, weights), (data, of_weights)]
-    first, *others = [
-        op(a, indices, b, *rest) for a, b in factors if a is not None and b is not None
-    ]
-    return sum(others, first)
-
-
-stencil: Op = define(
-    "stencil(Tensor values, Tensor indices, Tensor weights) -> Tensor",
+stencil: Op[[Tensor, Tensor, Tensor]] = define(
+    "stencil",
+    _Stencil,
     shapes=_shape,
-    compute=Choice("stencil", plain_gather, {"native": _native}, Probe(_cut, data=(0,))),
+    compute=Choice(
+        "stencil", lambda a: plain_gather(*a), {"native": _native}, Probe(_cut, data=("values",))
+    ),
     vjp=_vjp,
-    jvp=lambda *args: _product_rule(stencil, *args),
+    jvp=lambda a, tangents: product_rule(stencil, a, tangents),
 )
-_transposed: Op = define(
-    "stencil_transposed(Tensor sums, Tensor indices, Tensor weights, SymInt points) -> Tensor",
+_transposed: Op[[Tensor, Tensor, Tensor, int]] = define(
+    "stencil_transposed",
+    _Transposed,
     shapes=_transposed_shape,
     compute=Choice(
         "stencil_transposed",
         _transposed_reference,
         {"native": _transposed_native},
-        Probe(_cut_transposed, data=(0,), free=(3,)),
+        Probe(_cut_transposed, data=("sums",), free=("points",)),
     ),
     vjp=_transposed_vjp,
-    jvp=lambda *args: _product_rule(_transposed, *args),
+    jvp=lambda a, tangents: product_rule(_transposed, a, tangents),
 )

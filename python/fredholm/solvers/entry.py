@@ -11,12 +11,12 @@ from ..domains import Domain
 from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
 from ..kernels.on_parts import OnParts, joined_parts, split_parts
-from ..ops.activation import recognized
 from ..ops.dispatch.precision import full_precision
 from ..ops.integral.geometry import Tolerance
 from ..ops.integral.plans.base import Plan
 from ..ops.integral.select import prepare, select_fast
 from ..ops.modules import doubled, snapshot
+from ..ops.pointwise.activation import recognized
 from .adjoint import with_gradient
 from .failure import ConvergenceError, Status
 from .frozen import frozen, frozen_domain

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..ops.integral.causal import CausalOrder
-from ..ops.integral.pairs import Pairs
 from ..ops.integral.plans.base import Plan
+from ..ops.pairs import Pairs
 from .adjoint import solve_transposed
 from .failure import Status
 from .operator import IntegralOperator, Map, Operator, transposed

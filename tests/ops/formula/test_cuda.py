@@ -34,7 +34,7 @@ from fredholm.ops.formula.op import formula
 from fredholm.ops.formula.program import parsed, source_gradient, tangent
 from fredholm.ops.formula.rounding import exact_nodes
 from fredholm.ops.formula.twin import formula_twin
-from fredholm.ops.integral.pairs import Pairs
+from fredholm.ops.pairs import Pairs
 
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12}
 # A block length and whether there is a graph, for each kernel and for both forms of the graph's.

@@ -22,7 +22,7 @@ from fredholm.ops.formula.cuda_source import FINISH, OPERAND_COUNTS, OPTIONS, SU
 from fredholm.ops.formula.graph import apply, exactly
 from fredholm.ops.formula.program import parsed
 from fredholm.ops.formula.twin import formula_twin
-from fredholm.ops.integral.pairs import Pairs
+from fredholm.ops.pairs import Pairs
 from fredholm.ops.summation.gap_kernel import kernel_of, program_of
 
 YUKAWA = KERNELS["yukawa"]

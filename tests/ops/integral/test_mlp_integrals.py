@@ -11,7 +11,7 @@ from torch import nn
 import fredholm as fh
 from fredholm.ops.dispatch import backend
 from fredholm.ops.integral import fused_mlp
-from fredholm.ops.integral.network import network
+from fredholm.ops.network.op import network
 from integral_oracles import PAIRS, check_mlp, sequential
 from oracles import assert_close
 

@@ -5,8 +5,8 @@ import torch
 
 import fredholm as fh
 from fredholm.ops.dispatch import backend
-from fredholm.ops.integral.pairs import Pairs
-from fredholm.ops.integral.radial_native import Layout
+from fredholm.ops.pairs import Pairs
+from fredholm.ops.radial.native import Layout
 from fredholm.ops.search.cell_list import CellList, surely_near
 from fredholm.ops.search.kd_tree import kd_order, kd_order_by_sorting
 from oracles import assert_close

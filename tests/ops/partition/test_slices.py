@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import fredholm as fh
 import slice_oracles
-from fredholm.ops import products
-from fredholm.ops.channels import mapped, normalised
 from fredholm.ops.dispatch import backend
 from fredholm.ops.partition.slices import pool, spread
+from fredholm.ops.pointwise import products
+from fredholm.ops.pointwise.channels import mapped, normalised
 from oracles import assert_close, assert_matches
 
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import fredholm as fh
 import oracles
+from fredholm.ops.pointwise.mlp import mlp
 from fredholm.ops.spectral.block import Block, block
 from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix
-from fredholm.ops.spectral.mlp import mlp
 from fredholm.ops.spectral.sampling import grid_spec
 from oracles import ACTIVATIONS, assert_close, assert_matches, linear
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import fredholm as fh
 from fredholm.kernels.profiles import PROFILES
+from fredholm.ops.blocks import MOST_QUERIES, Blocks
 from fredholm.ops.formula.cuda_source import OPERAND_COUNTS
 from fredholm.ops.formula.graph import ONE, OPERATIONS, exactly, in_order
 from fredholm.ops.formula.lowering import COMPOSITE
-from fredholm.ops.integral.blocks import MOST_QUERIES, Blocks
 from fredholm.ops.summation import direct, passes, polynomials
 from fredholm.ops.summation.gap_kernel import gap, kernel_of, reflected, values_at
 from fredholm.ops.summation.roughness import _Cells

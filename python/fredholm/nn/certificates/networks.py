@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..._common.checks import widened
 from ..._common.user_code import has_hooks, is_exactly
 from ..._torch_private import uncompiled
-from ...ops.activation import recognized
+from ...ops.pointwise.activation import recognized
 
 _STEEPEST = {"gelu": 1.13, "gelu_tanh": 1.13, "silu": 1.1, "sigmoid": 0.25}
 _MOST_DECOMPOSED = 2048

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._common.user_code import is_exactly
 from ...domains import Domain
-from ...ops.activation import recognized
+from ...ops.pointwise.activation import recognized
 from ..kernel_integral import KernelIntegral
 from ..operator_layer import OperatorLayer
 from .certificate import Certificate, proved

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..._common.user_code import is_exactly
 from ...domains import Domain
-from ...ops.activation import recognized
 from ...ops.integral.geometry import Geometry, Reach, geometry_of
+from ...ops.pointwise.activation import recognized
 from ...ops.spectral.groups import groups_of
 from ...ops.spectral.modes import gram_bound
 from ..fields import field

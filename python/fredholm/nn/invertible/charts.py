@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...domains import Domain
 from ...ops import distances, partition_of_unity
-from ...ops.pointwise import linear
+from ...ops.pointwise.linear import linear
 from ...ops.resampling import resample
 from ...solvers.chord import Inverse
 from ..certificates.spaces import noise

@@ -12,7 +12,7 @@ from ...bases import Basis
 from ...domains import Domain
 from ...domains.domain import check_domain, check_one_mesh
 from ...ops.dispatch.precision import full_precision
-from ...ops.pointwise import linear
+from ...ops.pointwise.linear import linear
 from ...ops.spectral.layer import layer
 from ...ops.spectral.modes import Modes
 from ...ops.spectral.sampling import grid_spec

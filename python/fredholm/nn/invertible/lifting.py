@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..._common.checks import check_count, widened
 from ..._common.user_code import current
 from ...domains import Domain
-from ...ops.pointwise import linear
+from ...ops.pointwise.linear import linear
 from ..certificates.certificate import Certificate, proved
 from .base import Invertible, Pushed
 from .bounded import bounded, spread_for

@@ -9,7 +9,7 @@ from ..._common.checks import widened
 from ..._common.module import Module
 from ..._common.user_code import current
 from ...domains import Domain
-from ...ops.pointwise import linear
+from ...ops.pointwise.linear import linear
 from ...ops.spectral.layer import layer
 from ..fields import field
 from .activations import Activation

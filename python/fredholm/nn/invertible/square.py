@@ -10,7 +10,7 @@ from ...ops.integral.dense import OrdinaryTensors, jacobian
 from ...ops.integral.geometry import Reach
 from ...ops.integral.plans.base import Plan
 from ...ops.integral.select import prepare, select_repeated
-from ...ops.pointwise import linear
+from ...ops.pointwise.linear import linear
 from ...solvers.operator import MOST_DENSE, Map
 from ...solvers.setting import eager
 from ..certificates.spaces import MOST_UNKNOWNS

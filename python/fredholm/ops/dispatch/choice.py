@@ -4,65 +4,69 @@ On the CPU, a fixed order decides. On a card, the first call of each kind tries 
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
 from . import backend, faults, paths, trial
 from .probe import Probe
+from .signature import Arguments
 
-Candidate = Callable[..., Any]
 
-
-class Choice:
-    """An op's computation on checked tensors that are not empty, without torch's dispatch.
+class Choice(Generic[Arguments]):
+    """An op's computation on checked tensors that are not empty. Each function takes its arguments.
 
     Args:
-        reference: (*args), the twin in plain torch. It is the last resort.
-        candidates: per path, (*args) gives the output, or None to decline.
+        reference: the twin in plain torch. It is the last resort.
+        candidates: per path, it gives the output, or None to decline.
         probe: how a trial cuts the arguments down.
-        order: (*args) gives the paths worth trying, the likely best first. By default, all.
+        order: it gives the paths worth trying, the likely best first. By default, all.
     """
 
     def __init__(
         self,
         name: str,
-        reference: Candidate,
-        candidates: Mapping[str, Candidate],
-        probe: Probe,
-        order: Callable[..., Sequence[str]] | None = None,
+        reference: Callable[[Arguments], Any],
+        candidates: Mapping[str, Callable[[Arguments], Any]],
+        probe: Probe | None = None,
+        order: Callable[[Arguments], Sequence[str]] | None = None,
     ) -> None:
-        self.name, self.reference, self.probe = name, reference, probe
-        self._candidates, self._order = candidates, order
+        self.name, self.probe = name, probe or Probe(lambda a: a)
+        self._reference, self._candidates, self._order = reference, candidates, order
         if candidates.keys() - {"matmul"}:
             faults.names.add(name)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, a: Arguments) -> Any:
         trials = trial.undecided
-        order = self._paths(args)
+        order = self._paths(a)
         # A kernel that has passed on a slice may still fault at its first full size.
-        with faults.Blaming(self.name, args[0].device, waits=trial.undecided != trials):
+        with faults.Blaming(self.name, a[0].device, waits=trial.undecided != trials):
             for path in order:
-                if (out := self.run(path, args)) is not None:
+                if (out := self.run(path, a)) is not None:
                     paths.record(self.name, path)
                     return out
         paths.record(self.name, "reference")
-        return self.run("reference", args)
+        return self.run("reference", a)
 
-    def run(self, path: str, args: Sequence[Any]) -> Any:
+    def twin(self, a: Arguments) -> Any:
+        """For derivatives, which pass through it."""
+        paths.record(self.name, "reference")
+        return self._reference(a)
+
+    def run(self, path: str, a: Arguments) -> Any:
         """An op's output may neither alias an input, nor be a view, nor have other strides."""
         if path == "reference":
-            with torch.autocast(args[0].device.type, enabled=False):
-                out = self.reference(*args)
+            with torch.autocast(a[0].device.type, enabled=False):
+                out = self._reference(a)
             return _each(lambda t: t.clone(memory_format=torch.contiguous_format), out)
-        out = self._candidates[path](*args)
+        out = self._candidates[path](a)
         if path == "matmul" and out is not None:
             return _each(lambda t: t.contiguous().detach(), out)
         return out
 
-    def _paths(self, args: Sequence[Any]) -> Sequence[str]:
-        like, forced = args[0], paths.forced
+    def _paths(self, a: Arguments) -> Sequence[str]:
+        like, forced = a[0], paths.forced
         if forced == "reference":
             return ()
         is_served = (
@@ -70,7 +74,7 @@ class Choice:
         ) and self.name not in faults.DISABLED
         if not (like.is_cpu or like.is_cuda or forced == "matmul"):
             return ()
-        order = tuple(self._candidates) if self._order is None else self._order(*args)
+        order = tuple(self._candidates) if self._order is None else self._order(a)
         if forced is not None and forced in self._candidates:
             order = (forced, *order)
         if not is_served:
@@ -78,8 +82,8 @@ class Choice:
         if not like.is_cuda or not order:
             return order
         if forced is None:
-            return trial.ranking(self, order, args)
-        trusted = trial.trusted(self, order, args)
+            return trial.ranking(self, order, a)
+        trusted = trial.trusted(self, order, a)
         return [path for path in order if path == forced or path in trusted]
 
 

@@ -8,66 +8,71 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .signature import Arguments, leaves, with_leaves
+
 # The numbers in a slice's largest tensor: more than a card's cache holds, yet quick to move.
 MOST_NUMBERS = 1 << 25
 _NOISE_PERIOD = 65521  # a prime, so that no stride meets it
 
 
 class Probe(NamedTuple):
-    """What a trial must know of an op.
+    """What a trial must know of an op. Each function takes its arguments.
 
     Attributes:
-        cut: (*args) gives the arguments of a smaller call of the same character.
-        data: the arguments that may take any values, unlike points or radii.
-        exact: (*args) gives the sizes that must not be rounded, such as the length of an FFT.
-        jumps: (*args) says whether rounding can flip a term, as in the slope of a ReLU.
+        cut: it gives the arguments of a smaller call of the same character.
+        data: the tensors that may take any values, unlike points or radii.
+        exact: it gives the sizes that must not be rounded, such as the length of an FFT.
+        jumps: it says whether rounding can flip a term, as in the slope of a ReLU.
         free: the arguments whose values say nothing about which path is best.
-        formula: (*args) gives the user's formula, if the kernel is generated from one. Such a
-            kernel is judged on its own, and its formula may be ill-conditioned.
+        formula: it gives the user's formula, if the kernel is generated from one. Such a kernel is
+            judged on its own, and its formula may be ill-conditioned.
     """
 
-    cut: Callable[..., Sequence[Any]]
-    data: Sequence[int]
-    exact: Callable[..., tuple[int, ...]] = lambda *_: ()
-    jumps: Callable[..., bool] = lambda *_: False
-    free: Sequence[int] = ()
-    formula: Callable[..., str | None] = lambda *_: None
+    cut: Callable[[Any], Any]
+    data: Sequence[str] = ()
+    exact: Callable[[Any], tuple[int, ...]] = lambda _: ()
+    jumps: Callable[[Any], bool] = lambda _: False
+    free: Sequence[str] = ()
+    formula: Callable[[Any], str | None] = lambda _: None
 
-    def kind(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
+    def kind(self, a: NamedTuple) -> tuple[Hashable, ...]:
         """Equal for calls that one trial serves."""
         described = [
-            _size_class(a.shape) if isinstance(a, Tensor) else tuple(a) if type(a) is list else a
-            for i, a in enumerate(args)
-            if i not in self.free
+            _size_class(v.shape) if isinstance(v, Tensor) else tuple(v) if type(v) is list else v
+            for name, v in leaves(a)
+            if name not in self.free
         ]
-        return (*self.exact(*args), *described)
+        return (*self.exact(a), *described)
 
-    def sliced(self, args: Sequence[Any]) -> list[Any]:
+    def sliced(self, a: Arguments) -> Arguments:
         """Copies, in which NaN and infinity are 0."""
-        return [
-            a.nan_to_num(0, 0, 0) if isinstance(a, Tensor) and a.is_floating_point() else a
-            for a in self.cut(*args)
-        ]
+        return _with_floats(self.cut(a), lambda t: t.nan_to_num(0, 0, 0))
 
-    def stirred(self, args: Sequence[Any], seed: int) -> list[Any]:
+    def stirred(self, a: Arguments, seed: int) -> Arguments:
         """The data times noise, which keeps its size and its zeros but lets no sum cancel.
 
         Data that are all 0, as the first gradient often is, would prove nothing. They become noise.
         """
         draws = np.random.default_rng(seed)
-        stirred = list(args)
-        for i in self.data:
-            if (t := args[i]) is not None:
-                period = torch.from_numpy(draws.standard_normal(_NOISE_PERIOD)).to(t)
-                noise = period.repeat(t.numel() // _NOISE_PERIOD + 1)[: t.numel()]
-                stirred[i] = (t + ~t.any()).mul_(noise.view(t.shape))
-        return stirred
 
-    def nudged(self, args: Sequence[Any], change: float) -> list[Any]:
+        def stir(name: str, t: Any) -> Any:
+            if t is None or name not in self.data:
+                return t
+            period = torch.from_numpy(draws.standard_normal(_NOISE_PERIOD)).to(t)
+            noise = period.repeat(t.numel() // _NOISE_PERIOD + 1)[: t.numel()]
+            return (t + ~t.any()).mul_(noise.view(t.shape))
+
+        return with_leaves(a, stir)
+
+    def nudged(self, a: Arguments, change: float) -> Arguments:
         """All numbers times 1 + change, which keeps zeros and leaves equal points equal."""
-        return [
-            a * (1 + change) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args
-        ]
+        return _with_floats(a, lambda t: t * (1 + change))
+
+
+def _with_floats(a: Arguments, change: Callable[[Tensor], Tensor]) -> Arguments:
+    return with_leaves(
+        a, lambda _, t: change(t) if isinstance(t, Tensor) and t.is_floating_point() else t
+    )
 
 
 @functools.lru_cache(1024)

@@ -30,6 +30,11 @@ def is_eager() -> bool:
     return not (torch.compiler.is_compiling() or is_transformed())
 
 
+def is_plain_backward() -> bool:
+    """Inside backward: whether nothing will differentiate or batch its results."""
+    return not (torch.is_grad_enabled() or is_transformed())
+
+
 def may_vary(t: Tensor) -> bool:
     """False only if no derivative in `t` can be asked for."""
     if not private.HAS_FUSED_OPS or private.is_in_torch_func() or private.is_legacy_batch(t):

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..._torch_private import occupy_stream
 from . import backend, faults, paths
-from .precision import HALVES
+from .signature import leaves
 
 if TYPE_CHECKING:
     from .choice import Choice
@@ -62,16 +62,16 @@ def is_trusted(op: str, path: str, formula: str | None = None) -> bool:
     return (op, path, formula) not in dropped
 
 
-def trusted(choice: "Choice", order: Sequence[str], args: Sequence[Any]) -> Sequence[str]:
+def trusted(choice: "Choice[Any]", order: Sequence[str], args: NamedTuple) -> Sequence[str]:
     """The paths that have not been dropped for this call."""
-    formula = choice.probe.formula(*args)
+    formula = choice.probe.formula(args)
     return [path for path in order if is_trusted(choice.name, path, formula)]
 
 
-def ranking(choice: "Choice", order: Sequence[str], args: Sequence[Any]) -> Sequence[str]:
+def ranking(choice: "Choice[Any]", order: Sequence[str], args: NamedTuple) -> Sequence[str]:
     """The paths for this call, the best first. `order` is the fixed rule's."""
     like = args[0]
-    precision = backend.precision_for(like, args[-1] if args[-1] in list(HALVES) else "float32")
+    precision = backend.precision_for(like, dict(leaves(args)).get("precision", "float32"))
     is_timed = not torch.are_deterministic_algorithms_enabled()
     kind = (choice.name, like.device, like.dtype, precision, is_timed, choice.probe.kind(args))
     if kind not in outcomes:
@@ -117,12 +117,12 @@ def verified(op: str, like: Tensor, agrees: Callable[[], bool]) -> bool:
 
 
 class _Trial:
-    def __init__(self, choice: "Choice", args: Sequence[Any], precision: str) -> None:
+    def __init__(self, choice: "Choice[Any]", args: NamedTuple, precision: str) -> None:
         self.choice, self.real, self.precision = choice, args, precision
-        self.device, self.formula = args[0].device, choice.probe.formula(*args)
+        self.device, self.formula = args[0].device, choice.probe.formula(args)
 
     def outcome(self, ranked: tuple[str, ...], seconds: dict[str, float]) -> Outcome:
-        shapes = [tuple(a.shape) for a in self.real if isinstance(a, Tensor)]
+        shapes = [tuple(t.shape) for _, t in leaves(self.real) if isinstance(t, Tensor)]
         is_double = self.real[0].dtype == torch.float64
         precision = "float64" if is_double else self.precision.replace("full", "float32")
         return Outcome(self.choice.name, self.device, precision, shapes, ranked, seconds)
@@ -178,7 +178,7 @@ class _Trial:
         tolerance = _DOUBLE_TOLERANCE
         if self.args[0].dtype != torch.float64:
             tolerance = _TOLERANCE[self.precision]
-            if self.choice.probe.jumps(*self.args):  # about that share of the terms flips
+            if self.choice.probe.jumps(self.args):  # about that share of the terms flips
                 tolerance = max(tolerance, 4 * math.sqrt(_ROUNDING[self.precision]))
         pairs = [(out, expected)] if isinstance(out, Tensor) else zip(out, expected, strict=True)
         worst = 0.0

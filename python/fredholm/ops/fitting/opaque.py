@@ -8,7 +8,7 @@ import ast
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,11 +18,22 @@ from ..._common.constants import built, isolated, recall, remember
 from ...domains import Domain, Points
 from ...domains.domain import Sums
 from ...domains.points import unchecked_points
-from ..dispatch.choice import Choice
-from ..dispatch.probe import Probe
-from ..dispatch.registration import Op, Shape, define
+from ..dispatch.autograd import Gradients, Needs, Tangents
+from ..dispatch.registration import Shape, define
+from ..dispatch.signature import Size, with_leaves
 from ..dispatch.torch_state import is_eager
 from . import entry
+
+
+class _Fit(NamedTuple):
+    payload: Tensor  # u, and then the vector of each step, all flat
+    points: Tensor
+    at: Tensor
+    indices: Tensor  # the rest of the domain, and that of the query
+    offsets: Tensor
+    rows: Sequence[Size]
+    settings: str
+    steps: str  # digits, whose bits say in which of the first three each step differentiates
 
 
 def differentiated(u: Tensor, domain: Points, sums: Sums) -> Tensor:
@@ -69,18 +80,13 @@ def _taken_apart(domain: Points) -> tuple[Tensor, Tensor]:
     return domain.points.expand(meshes, -1, -1).double(), torch.cat(columns, 1)
 
 
-def _sizes(
-    points: Tensor, at: Tensor, rows: Sequence[int], settings: str, steps: str
-) -> list[tuple[int, int]]:
-    """Of the payload and of the output, before each step and after the last.
-
-    A step is a digit whose bits say in which of the payload, the points and `at` it differentiates.
-    """
-    task, count = ast.literal_eval(settings)[0], points.shape[1]
-    each = at.shape[1] if isinstance(task, str) else len(task) * count
-    sizes = [(math.prod(rows) * count, math.prod(rows) * each)]
-    for step in steps:
-        parts = (sizes[-1][0], points.numel(), at.numel())
+def _sizes(a: _Fit) -> list[tuple[int, int]]:
+    """Of the payload and of the output, before each step and after the last."""
+    task, count = ast.literal_eval(a.settings)[0], a.points.shape[1]
+    each = a.at.shape[1] if isinstance(task, str) else len(task) * count
+    sizes = [(math.prod(a.rows) * count, math.prod(a.rows) * each)]
+    for step in a.steps:
+        parts = (sizes[-1][0], a.points.numel(), a.at.numel())
         sizes.append((sum(sizes[-1]), sum(_chosen(parts, step))))
     return sizes
 
@@ -89,27 +95,19 @@ def _chosen(parts: Sequence[Any], step: str) -> list[Any]:
     return [part for bit, part in enumerate(parts) if int(step) >> bit & 1]
 
 
-def _shape(_: Tensor, points: Tensor, at: Tensor, *rest: Any) -> Shape:
-    return (_sizes(points, at, *rest[2:])[-1][1],)
+def _shape(a: _Fit) -> Shape:
+    return (_sizes(a)[-1][1],)
 
 
-def _evaluated(
-    payload: Tensor,
-    points: Tensor,
-    at: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    rows: Sequence[int],
-    settings: str,
-    steps: str,
-) -> Tensor:
+def _evaluated(a: _Fit) -> Tensor:
+    payload, points, at, indices, offsets, rows, settings, steps = a
     if steps:
-        size = _sizes(points, at, rows, settings, steps)[-2][0]
+        size = _sizes(a)[-2][0]
         inputs = [payload[:size], points, at]
         for k in _chosen(range(3), steps[-1]):
             inputs[k] = inputs[k].view_as(inputs[k]).requires_grad_()
         out = _evaluated(
-            inputs[0], inputs[1], inputs[2], indices, offsets, rows, settings, steps[:-1]
+            a._replace(payload=inputs[0], points=inputs[1], at=inputs[2], steps=steps[:-1])
         )
         wanted, grads = _chosen(inputs, steps[-1]), payload[size:]
         out = out + 0 * wanted[0].flatten()[0].nan_to_num(0, 0, 0)  # it may depend on none of them
@@ -144,46 +142,42 @@ def _rebuilt(points: Tensor, indices: Tensor) -> Points:
     return found
 
 
-def _computed(*args: Any) -> Tensor:
+def _computed(a: _Fit) -> Tensor:
     """In a thread of its own, where autograd works again."""
 
     def run() -> Tensor:
-        return _evaluated(*[t.detach().clone() for t in args[:5]], *args[5:]).detach()
+        own = with_leaves(a, lambda _, t: t.detach().clone() if isinstance(t, Tensor) else t)
+        return _evaluated(own).detach()
 
-    return isolated(run, device=args[0].device)
+    return isolated(run, device=a.payload.device).clone()
 
 
 def _step(needs: Sequence[bool]) -> str:
     return str(sum([1 << bit for bit in range(3) if needs[bit]]))
 
 
-def _vjp(needs: Sequence[bool], grad: Tensor, payload: Tensor, *rest: Any) -> list[Tensor | None]:
-    pulled = _fitted(torch.cat([payload, grad]), *rest[:-1], rest[-1] + _step(needs))
-    inputs = (payload, *rest[:2])
-    parts = iter(pulled.split([t.numel() for t in _chosen(inputs, _step(needs))]))
-    return [next(parts).view(t.shape) if needs[k] else None for k, t in enumerate(inputs)] + [
-        None
-    ] * 2
+def _vjp(a: _Fit, needs: Needs, grad: Tensor) -> Gradients:
+    step = _step(needs)
+    pulled = _fitted(*a._replace(payload=torch.cat([a.payload, grad]), steps=a.steps + step))
+    inputs = dict(_chosen(list(a._asdict().items())[:3], step))
+    parts = pulled.split([t.numel() for t in inputs.values()])
+    return {name: part.view(t.shape) for (name, t), part in zip(inputs.items(), parts, strict=True)}
 
 
-def _jvp(tangents: Sequence[Tensor | None], payload: Tensor, *rest: Any) -> Tensor:
+def _jvp(a: _Fit, tangents: Tangents) -> Tensor:
     """A pulled vector is linear in the given one, and its derivative in that pushes forward."""
-    given = payload.new_zeros(_shape(payload, *rest))
     moves = [t.flatten() for t in tangents[:3] if t is not None]
-    steps = rest[-1] + _step([t is not None for t in tangents]) + "1"
-    return _fitted(torch.cat([payload, given, *moves]), *rest[:-1], steps)[len(payload) :]
+    payload = torch.cat([a.payload, a.payload.new_zeros(_shape(a)), *moves])
+    steps = a.steps + _step([t is not None for t in tangents]) + "1"
+    return _fitted(*a._replace(payload=payload, steps=steps))[len(a.payload) :]
 
 
-class _Fitted(Choice):
-    def __call__(self, *args: Any) -> Tensor:
-        return _computed(*args).clone()
-
-
-_fitted: Op = define(
-    "fitted(Tensor payload, Tensor points, Tensor at, Tensor indices, Tensor offsets, "
-    "SymInt[] rows, str settings, str steps) -> Tensor",
+_fitted = define(
+    "fitted",
+    _Fit,
     shapes=_shape,
-    compute=_Fitted("fitted", _evaluated, {}, Probe(lambda *args: args, data=(0,))),
+    compute=_computed,
+    twin=_evaluated,
     vjp=_vjp,
     jvp=_jvp,
     waits=True,

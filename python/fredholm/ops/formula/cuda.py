@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from ..blocks import Blocks
 from ..dispatch import backend
-from ..integral.blocks import Blocks
-from ..integral.pairs import Pairs
+from ..pairs import Pairs
 from .cuda_layout import (
     THREADS,
     Launch,

@@ -1,17 +1,18 @@
 """The `formula` op, which runs a program on both sides' rows, (samples, points, numbers)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..blocks import NO_BLOCKS, Blocks
 from ..dispatch import backend, faults
+from ..dispatch.autograd import Gradients
 from ..dispatch.choice import Choice
-from ..dispatch.registration import Op, Shape, define, expect
+from ..dispatch.registration import Shape, define, expect
 from ..dispatch.torch_state import may_vary
-from ..integral.blocks import NO_BLOCKS, Blocks
-from ..integral.pairs import Pairs
+from ..pairs import Pairs
 from ..search.radius import reverse_graph
 from . import cuda
 from .lowering import lowered
@@ -33,10 +34,29 @@ def why_no_back_end(like: Tensor) -> str | None:
     return None if like.is_cpu else f"there are no kernels for {like.device}"
 
 
-def _shape(
-    x: Tensor, y: Tensor, offsets: Tensor | None, indices: Tensor | None, text: str, *rest: Any
-) -> Shape:
-    program, (numbers, _) = parsed(text), rest
+class Formula(NamedTuple):
+    x: Tensor
+    y: Tensor
+    offsets: Tensor | None
+    indices: Tensor | None
+    text: str  # of the program
+    numbers: Sequence[float]
+    is_symmetric: bool = False  # whether the graph is its own reverse
+
+    @property
+    def pairs(self) -> Pairs:
+        return Pairs(offsets=self.offsets, indices=self.indices)
+
+    def exchanged(self, text: str) -> "Formula":
+        """Another program on the same pairs, whose queries are the sources."""
+        graph = (self.offsets, self.indices)
+        if self.offsets is not None and not self.is_symmetric:
+            graph = reverse_graph(*graph, self.y.shape[1])
+        return Formula(self.y, self.x, *graph, text, self.numbers, self.is_symmetric)
+
+
+def _shape(a: Formula) -> Shape:
+    x, y, text, numbers, program = a.x, a.y, a.text, a.numbers, parsed(a.text)
     if (needed := validate(text)) > len(numbers):
         raise ValueError(f"The formula reads {needed} numbers, but the call has {len(numbers)}.")
     if x.dim() != 3 or y.dim() != 3:
@@ -44,32 +64,8 @@ def _shape(
     length = torch.sym_max(0, program.block_length(x.shape[2], y.shape[2]))
     for name, t, row in (("x", x, program.queries), ("y", y, program.sources)):
         expect(name, t, (x.shape[0], t.shape[1], len(row.features) + len(row.blocks) * length))
-    Pairs(offsets=offsets, indices=indices).check(x.shape[0], x.shape[1], y.shape[1])
+    a.pairs.check(x.shape[0], x.shape[1], y.shape[1])
     return (*x.shape[:2], len(program.sums) + len(program.products) * length)
-
-
-def _reference(
-    x: Tensor,
-    y: Tensor,
-    offsets: Tensor | None,
-    indices: Tensor | None,
-    text: str,
-    numbers: Sequence[float],
-    symmetric: bool,
-) -> Tensor:
-    return formula_twin(parsed(text), x, y, Pairs(offsets=offsets, indices=indices), numbers)
-
-
-def _native(
-    x: Tensor,
-    y: Tensor,
-    offsets: Tensor | None,
-    indices: Tensor | None,
-    text: str,
-    numbers: Sequence[float],
-    symmetric: bool,
-) -> Tensor | None:
-    return run_formula(text, x, y, Pairs(offsets=offsets, indices=indices), numbers)
 
 
 def run_formula(
@@ -108,68 +104,40 @@ def _followed(t: Tensor, row: Row, other: Tensor, other_row: Row) -> Tensor:
     return torch.cat([own[0], theirs[0], own[1], theirs[1]], 2)
 
 
-def formula_vjp(
-    needs: Sequence[bool],
-    grad: Tensor,
-    x: Tensor,
-    y: Tensor,
-    offsets: Tensor | None,
-    indices: Tensor | None,
-    text: str,
-    numbers: Sequence[float],
-    symmetric: bool,
-) -> tuple[Tensor | None, ...]:
-    program, is_live, (need_x, need_y, *_) = parsed(text), may_vary(grad), needs
-    rows = _followed(x, program.queries, grad, program.results)
-    grad_x = grad_y = None
+def formula_vjp(a: Formula, needs: Sequence[bool], grad: Tensor) -> Gradients:
+    program, is_live, (need_x, need_y, *_) = parsed(a.text), may_vary(grad), needs
+    with_grad, found = a._replace(x=_followed(a.x, program.queries, grad, program.results)), {}
     if need_x and program.queries.is_live:
-        pulled = query_gradient(text, is_grad_live=is_live)
-        grad_x = formula(rows, y, offsets, indices, pulled, numbers, symmetric)
+        found["x"] = formula(*with_grad._replace(text=query_gradient(a.text, is_grad_live=is_live)))
     if need_y and program.sources.is_live:
-        if offsets is not None and not symmetric:
-            offsets, indices = reverse_graph(offsets, indices, y.shape[1])
-        pulled = source_gradient(text, is_grad_live=is_live)
-        grad_y = formula(y, rows, offsets, indices, pulled, numbers, symmetric)
-    return grad_x, grad_y, None, None
+        found["y"] = formula(*with_grad.exchanged(source_gradient(a.text, is_grad_live=is_live)))
+    return found
 
 
-def reversed_sum(
-    x: Tensor,
-    y: Tensor,
-    offsets: Tensor | None,
-    indices: Tensor | None,
-    text: str,
-    numbers: Sequence[float],
-    symmetric: bool,
-) -> Tensor:
+def reversed_sum(a: Formula) -> Tensor:
     """The terms of `formula`, without blocks, summed over the queries for each source."""
-    if offsets is not None and not symmetric:
-        offsets, indices = reverse_graph(offsets, indices, y.shape[1])
-    return formula(y, x, offsets, indices, exchanged(text), numbers, symmetric)
+    return formula(*a.exchanged(exchanged(a.text)))
 
 
-def formula_jvp(
-    tangents: Sequence[Tensor | None],
-    x: Tensor,
-    y: Tensor,
-    offsets: Tensor | None,
-    indices: Tensor | None,
-    text: str,
-    *rest: Any,
-) -> Tensor:
-    program, (own, other, *_) = parsed(text), tangents
-    x = x if own is None else _followed(x, program.queries, own, program.queries)
-    y = y if other is None else _followed(y, program.sources, other, program.sources)
-    pushed = tangent(text, of_queries=own is not None, of_sources=other is not None)
-    return formula(x, y, offsets, indices, pushed, *rest)
+def formula_jvp(a: Formula, tangents: Sequence[Tensor | None]) -> Tensor:
+    program, (own, other, *_) = parsed(a.text), tangents
+    x = a.x if own is None else _followed(a.x, program.queries, own, program.queries)
+    y = a.y if other is None else _followed(a.y, program.sources, other, program.sources)
+    pushed = tangent(a.text, of_queries=own is not None, of_sources=other is not None)
+    return formula(*a._replace(x=x, y=y, text=pushed))
 
 
-formula: Op = define(
-    "formula(Tensor x, Tensor y, Tensor? offsets, Tensor? indices, str program, float[] numbers, "
-    "bool symmetric) -> Tensor",  # whether the graph is its own reverse
+formula = define(
+    "formula",
+    Formula,
     shapes=_shape,
-    compute=Choice("formula", _reference, {"native": _native}, PROBE),
+    compute=Choice(
+        "formula",
+        lambda a: formula_twin(parsed(a.text), a.x, a.y, a.pairs, a.numbers),
+        {"native": lambda a: run_formula(a.text, a.x, a.y, a.pairs, a.numbers)},
+        PROBE,
+    ),
     vjp=formula_vjp,
     jvp=formula_jvp,
-    batched=(0, 1),
+    batched=("x", "y"),
 )

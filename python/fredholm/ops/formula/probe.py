@@ -1,41 +1,35 @@
 """The arguments on which a card's trial runs the `formula` op."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch import probe
-from ..integral.pairs import Pairs
-from .program import parsed
-
-_X, _Y, _PROGRAM, _NUMBERS = 0, 1, 4, 5  # places among the op's arguments
+from .program import Row, parsed
 
 
 class _RowProbe(probe.Probe):
-    def stirred(self, args: Sequence[Any], seed: int) -> list[Any]:
+    def stirred(self, a: Any, seed: int) -> Any:
         """Only blocks are data, since features may be points or keys.
 
         A column of zeros, as in many a first gradient, would prove nothing. It becomes noise.
         """
-        program, filled, is_data = parsed(args[_PROGRAM]), list(args), {}
-        for i, row in ((_X, program.queries), (_Y, program.sources)):
-            is_zero = ~args[i].flatten(0, 1).any(0)
-            columns = torch.arange(len(is_zero), device=is_zero.device)
-            filled[i], is_data[i] = args[i] + is_zero, is_zero | (columns >= len(row.features))
-        stirred = super().stirred(filled, seed)
-        for i, chosen in is_data.items():
-            stirred[i] = torch.where(chosen, stirred[i], args[i])
-        return stirred
+        program = parsed(a.text)
+        is_zero = [~t.flatten(0, 1).any(0) for t in (a.x, a.y)]
+        noisy = super().stirred(a._replace(x=a.x + is_zero[0], y=a.y + is_zero[1]), seed)
+
+        def chosen(side: int, row: Row) -> Tensor:
+            columns = torch.arange(len(is_zero[side]), device=a.x.device)
+            return torch.where(is_zero[side] | (columns >= len(row.features)), noisy[side], a[side])
+
+        return a._replace(x=chosen(0, program.queries), y=chosen(1, program.sources))
 
 
-def _cut(
-    x: Tensor, y: Tensor, offsets: Tensor | None, indices: Tensor | None, *rest: Any
-) -> tuple[Any, ...]:
-    most = probe.MOST_NUMBERS // (len(x) * (1 if offsets is None else y.shape[2]))
-    pairs, m, n = Pairs(offsets=offsets, indices=indices).leading(x.shape[1], y.shape[1], most)
-    return (x[:, :m], y[:, :n], pairs.offsets, pairs.indices, *rest)
+def _cut(a: Any) -> Any:
+    most = probe.MOST_NUMBERS // (len(a.x) * (1 if a.offsets is None else a.y.shape[2]))
+    pairs, m, n = a.pairs.leading(a.x.shape[1], a.y.shape[1], most)
+    return a._replace(x=a.x[:, :m], y=a.y[:, :n], offsets=pairs.offsets, indices=pairs.indices)
 
 
-PROBE = _RowProbe(_cut, data=(_X, _Y), free=(_NUMBERS,), formula=lambda *args: args[_PROGRAM])
+PROBE = _RowProbe(_cut, data=("x", "y"), free=("numbers",), formula=lambda a: a.text)

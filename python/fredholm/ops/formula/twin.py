@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..integral.pairs import Pairs, Tile
+from ..pairs import Pairs, Tile
 from .graph import Node, computed, in_order
 from .program import Program
 

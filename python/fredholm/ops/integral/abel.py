@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...domains import Domain
-from .pairs import Tile
+from ..pairs import Tile
 from .sides import Side, count_samples
 from .tiled import TileSum
 

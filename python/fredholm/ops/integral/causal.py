@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...domains import Domain
-from .pairs import Pairs
+from ..pairs import Pairs
 from .sides import Side, count_samples
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._common.checks import holds_without_waiting, working_dtype
-from .pairs import Pairs
-from .radial import radial
+from ..pairs import Pairs
+from ..radial.op import radial
 from .sides import Side, count_samples
 
 
@@ -54,8 +54,7 @@ def _reached(is_bad: Tensor, queries: int, pairs: Pairs, dtype: torch.dtype) -> 
     x, y = (keys.new_zeros(meshes, count, 1) for count in (queries, sources))
     own = pairs.query_keys.detach().to(dtype)
     graph = (pairs.offsets, pairs.indices)
-    is_symmetric = False
-    counts = radial(x, y, x.new_ones(1), rows.to(dtype), own, keys, *graph, "cauchy", is_symmetric)
+    counts = radial(x, y, x.new_ones(1), rows.to(dtype), own, keys, *graph, "cauchy")
     if meshes == 1:
         counts = counts[0].unflatten(1, (batch, channels)).transpose(0, 1)
     return counts != 0

@@ -16,10 +16,10 @@ from torch.nn import functional
 from ..._common.checks import widened
 from ..._common.user_code import is_exactly
 from ...domains.rounding import middle
-from ..activation import recognized
-from .network import network
-from .network_sum import MAX_STAGES
-from .pairs import Pairs
+from ..network.arguments import MAX_STAGES
+from ..network.op import network
+from ..pairs import Pairs
+from ..pointwise.activation import recognized
 from .sides import count_samples
 
 _BLOCK = 512
@@ -124,10 +124,11 @@ def mlp_sum(
         values.transpose(0, 1)[None] if samples == 1 else values.expand(samples, -1, -1)[:, :, None]
     )
     out = network(
-        *parts,
+        parts[0],
+        parts[1],
         grouped if output == "diagonal" else grouped.flatten(2),
         torch.cat([matrix.flatten() for matrix in matrices]) if matrices else None,
-        *pairs.tensors,
+        *pairs[:5],
         [matrix.shape[1] for matrix in (first, *matrices)],
         " ".join([name for name, _ in activations]),
         [slope for _, slope in activations],

@@ -11,11 +11,11 @@ from ...domains import Domain
 from ...domains.points import filled
 from ...domains.rounding import nan_if_merged
 from ...kernels.description import Description
+from ..pairs import Pairs
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
 from .coincidence import joined
 from .neighbors import Neighbors, neighbors_of, sides_for
-from .pairs import Pairs
 from .sides import Side, centred, side_of
 
 

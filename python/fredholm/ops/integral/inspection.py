@@ -18,8 +18,8 @@ from ..._common.nested import tensors_in
 from ..._common.user_code import has_hooks
 from ..dispatch.torch_state import is_eager, is_inside_compiled_call
 from ..formula.rules import named
+from ..pairs import Tile
 from .geometry import Geometry
-from .pairs import Tile
 
 _RANKING = set(named("kthvalue median quantile topk"))
 _ROWS, _COLUMNS = 7, 11  # whose product seldom divides the size of a weight

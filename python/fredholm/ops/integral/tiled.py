@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...domains.points import filled
 from ..dispatch.torch_state import is_eager
-from .pairs import Pairs, Substitute, Tile
+from ..pairs import Pairs, Substitute, Tile
 from .recompute import recomputed_sum
 from .sides import Side, count_samples
 

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._common.checks import check_real, holds, widened, working_dtype
 from ..._common.tiles import tiles
+from ..dispatch.autograd import Gradients, Needs, Tangents
 from ..dispatch.choice import Choice
 from ..dispatch.probe import Probe, fitting
-from ..dispatch.registration import Needs, Op, Shape, Tangents, define, expect
+from ..dispatch.registration import Shape, define, expect
 from . import native
 
 
@@ -51,7 +53,20 @@ def blend(weights: Tensor, values: Tensor) -> Tensor:
     return out.to(values.dtype)
 
 
-def _shape(weights: Tensor, values: Tensor) -> Shape:
+class _Blend(NamedTuple):
+    weights: Tensor
+    values: Tensor
+
+
+class _Dots(NamedTuple):
+    """For the gradient of the weights."""
+
+    grad: Tensor
+    of: _Blend
+
+
+def _shape(a: _Blend) -> Shape:
+    weights, values = a
     if weights.dim() != 2 or values.dim() != 3:
         raise ValueError(
             f"weights and values have shapes {tuple(weights.shape)} and {tuple(values.shape)}, "
@@ -62,9 +77,9 @@ def _shape(weights: Tensor, values: Tensor) -> Shape:
     return (weights.shape[0], values.shape[2])
 
 
-def _dots_shape(grad: Tensor, weights: Tensor, values: Tensor) -> Shape:
-    expect("grad", grad, _shape(weights, values))
-    return tuple(weights.shape)
+def _dots_shape(b: _Dots) -> Shape:
+    expect("grad", b.grad, _shape(b.of))
+    return tuple(b.of.weights.shape)
 
 
 def _by_rows(
@@ -81,68 +96,81 @@ def _by_rows(
     )
 
 
-def _reference(weights: Tensor, values: Tensor) -> Tensor:
+def _reference(a: _Blend) -> Tensor:
+    weights, values = a
     return _by_rows(weights, values, lambda rows, v: (weights[rows, :, None] * v).sum(1))
 
 
-def _dots_reference(grad: Tensor, weights: Tensor, values: Tensor) -> Tensor:
+def _dots_reference(b: _Dots) -> Tensor:
+    grad, (weights, values) = b
     dots = _by_rows(weights, values, lambda rows, v: (grad[rows, None] * v).sum(2))
     return torch.where(weights != 0, dots, 0)
 
 
-def _matmul(weights: Tensor, values: Tensor) -> Tensor | None:
+def _matmul(a: _Blend) -> Tensor | None:
     """A product would spread an absent NaN, so it takes only finite values. Looking waits."""
+    weights, values = a
     if not holds(values.sum().isfinite()):
         return None
     return weights @ values[0] if len(values) == 1 else (weights[:, None] @ values)[:, 0]
 
 
-def _dots_matmul(grad: Tensor, weights: Tensor, values: Tensor) -> Tensor:
+def _dots_matmul(b: _Dots) -> Tensor:
+    grad, (weights, values) = b
     dots = grad @ values[0].T if len(values) == 1 else (values @ grad[..., None])[..., 0]
     return torch.where(weights != 0, dots, 0)
 
 
-def _cut(*args: Tensor) -> tuple[Tensor, ...]:
-    *grad, weights, values = args
-    count, length = values.shape[1:]
+def _cut(a: _Blend) -> _Blend:
+    count, length = a.values.shape[1:]
     length = fitting(length, count)
-    rows = fitting(len(weights), max(count, length) if len(values) == 1 else count * length)
-    return (*[t[:rows, :length] for t in grad], weights[:rows], values[:rows, :, :length])
+    rows = fitting(len(a.weights), max(count, length) if len(a.values) == 1 else count * length)
+    return _Blend(a.weights[:rows], a.values[:rows, :, :length])
 
 
-def _vjp(needs: Needs, grad: Tensor, weights: Tensor, values: Tensor) -> tuple[Tensor | None, ...]:
-    of_values = None
-    if needs.values and values.shape[0] == 1:
+def _cut_dots(b: _Dots) -> _Dots:
+    some = _cut(b.of)
+    return _Dots(b.grad[: len(some.weights), : some.values.shape[2]], some)
+
+
+def _vjp(a: _Blend, needs: Needs, grad: Tensor) -> Gradients:
+    weights, of_values = a.weights, None
+    if needs.values and a.values.shape[0] == 1:
         of_values = _blend(weights.T, grad[None])[None]
     elif needs.values:
         of_values = torch.where(weights[..., None] != 0, grad[:, None], 0) * weights[..., None]
-    return _dots(grad, weights, values) if needs.weights else None, of_values
+    return {"weights": _dots(grad, a) if needs.weights else None, "values": of_values}
 
 
-def _jvp(tangents: Tangents, weights: Tensor, _: Tensor) -> Tensor | None:
+def _jvp(a: _Blend, tangents: Tangents) -> Tensor | None:
     # A tangent cannot stand in for the weights: its zeros would count as absent.
-    return _blend(weights, tangents.values) if tangents.weights is None else None
+    return _blend(a.weights, tangents.values) if tangents.weights is None else None
 
 
-_blend: Op = define(
-    "blend(Tensor weights, Tensor values) -> Tensor",
+_blend = define(
+    "blend",
+    _Blend,
     shapes=_shape,
     compute=Choice(
-        "blend", _reference, {"native": native.gather, "matmul": _matmul}, Probe(_cut, data=(0, 1))
+        "blend",
+        _reference,
+        {"native": lambda a: native.gather(*a), "matmul": _matmul},
+        Probe(_cut, data=_Blend._fields),
     ),
     vjp=_vjp,
     jvp=_jvp,
 )
-_dots: Op = define(
-    "blend_dots(Tensor grad, Tensor weights, Tensor values) -> Tensor",
+_dots = define(
+    "blend_dots",
+    _Dots,
     shapes=_dots_shape,
     compute=Choice(
         "blend_dots",
         _dots_reference,
         {
-            "native": lambda grad, w, values: native.pair_sums("dot", w, grad, values, None),
+            "native": lambda b: native.pair_sums("dot", b.of.weights, b.grad, b.of.values, None),
             "matmul": _dots_matmul,
         },
-        Probe(_cut, data=(0, 1, 2)),
+        Probe(_cut_dots, data=("grad", *_Blend._fields)),
     ),
 )

@@ -6,19 +6,19 @@ The CPU has a kernel for all of it, in csrc/partition/block_cpu.cpp. Its twin jo
 serve a card, and that give all other derivatives.
 """
 
-from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..channels import EPSILON, mapped, normalised
 from ..dispatch import backend, faults, paths
+from ..dispatch.autograd import Gradients, Needs
 from ..dispatch.choice import takes_cpu_kernels
-from ..dispatch.registration import Needs, Op, Shape, define, expect
-from ..dispatch.torch_state import is_transformed
-from ..spectral.mlp import mlp
+from ..dispatch.registration import Shape, define, expect
+from ..dispatch.torch_state import is_plain_backward
+from ..pointwise.channels import EPSILON, mapped, normalised
+from ..pointwise.mlp import mlp
 from .slices import pool, spread
 from .tokens import TokenAttention
 
@@ -26,8 +26,6 @@ _TILE = 64  # a multiple of every instruction set's
 
 
 class Block(NamedTuple):
-    """The op's arguments."""
-
     u: Tensor  # (batch, channels, points), finite
     weights: Tensor  # (1 or batch, points)
     matrix: Tensor  # (heads, slices, width + 1)
@@ -37,6 +35,15 @@ class Block(NamedTuple):
 
     def attention(self, sums: Tensor) -> TokenAttention:
         return TokenAttention(sums, self.biases[0], self.token_weight)
+
+
+class _Backward(NamedTuple):
+    grad: Tensor
+    sums: Tensor
+    of: Block
+
+
+_DIFFERENTIATED = ("u", "matrix", "maps", "biases", "token_weight")
 
 
 class _Pass(IntEnum):
@@ -63,8 +70,7 @@ class _Arrays(NamedTuple):
     of_matrix: Tensor | None = None
 
 
-def _shapes(*args: Tensor) -> list[Shape]:
-    a = Block(*args)
+def _shapes(a: Block) -> list[Shape]:
     if a.u.dim() != 3 or a.matrix.dim() != 3:
         raise ValueError(
             f"u has shape {tuple(a.u.shape)} and matrix {tuple(a.matrix.shape)}, not (batch, "
@@ -80,14 +86,14 @@ def _shapes(*args: Tensor) -> list[Shape]:
     return [tuple(a.u.shape), (batch, *a.matrix.shape)]
 
 
-def _backward_shapes(grad: Tensor, sums: Tensor, *args: Tensor) -> list[Shape]:
-    for name, t, shape in zip(("grad", "sums"), (grad, sums), _shapes(*args), strict=True):
-        expect(name, t, shape)
-    return [tuple(t.shape) for t in (args[0], *args[2:])]
+def _backward_shapes(b: _Backward) -> list[Shape]:
+    for name, shape in zip(("grad", "sums"), _shapes(b.of), strict=True):
+        expect(name, getattr(b, name), shape)
+    return [tuple(getattr(b.of, name).shape) for name in _DIFFERENTIATED]
 
 
-def _reference(*args: Tensor) -> tuple[Tensor, Tensor]:
-    a, precision = Block(*args), "float32"
+def _reference(a: Block) -> tuple[Tensor, Tensor]:
+    precision = "float32"
     (key, value, join, first, second), (_, join_bias, first_bias, second_bias) = a.maps, a.biases
     given, heads = normalised(a.u), a.matrix.shape[0]
     keys, values = (mapped(given, m, precision).unflatten(1, (heads, -1)) for m in (key, value))
@@ -98,10 +104,10 @@ def _reference(*args: Tensor) -> tuple[Tensor, Tensor]:
     return middle + mlp(normalised(middle), *network), sums
 
 
-def _backward_reference(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
-    u, weights, *parameters = args
-    pull = torch.func.vjp(lambda v, *p: _reference(v, weights, *p)[0], u, *parameters)[1]
-    return pull(grad)
+def _backward_reference(b: _Backward) -> tuple[Tensor, ...]:
+    tensors = {name: getattr(b.of, name) for name in _DIFFERENTIATED}
+    (pulled,) = torch.func.vjp(lambda t: _reference(b.of._replace(**t))[0], tensors)[1](b.grad)
+    return tuple(pulled.values())
 
 
 def _run(step: _Pass, a: Block, arrays: _Arrays) -> None:
@@ -115,25 +121,26 @@ def _tiles(u: Tensor) -> Tensor:
     return u.new_empty(*u.shape[:2], -(-u.shape[2] // _TILE) * _TILE)
 
 
-def _forward(*args: Tensor) -> tuple[Tensor, Tensor]:
-    if not takes_cpu_kernels("slice_block", args[0]):
-        return _reference(*args)
+def _forward(a: Block) -> tuple[Tensor, Tensor]:
+    if not takes_cpu_kernels("slice_block", a.u):
+        return _reference(a)
     paths.record("slice_block", "native")
-    a = Block(*[t.contiguous() for t in args])
-    keys, (out, sums) = _tiles(a.u), map(a.u.new_empty, _shapes(*a))
+    a = Block(*[t.contiguous() for t in a])
+    keys, (out, sums) = _tiles(a.u), map(a.u.new_empty, _shapes(a))
     _run(_Pass.POOL, a, _Arrays(keys, sums=sums))
     _run(_Pass.FINISH, a, _Arrays(keys, tokens=a.attention(sums).tokens.contiguous(), out=out))
     return out, sums
 
 
-def _backward(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
+def _backward(b: _Backward) -> tuple[Tensor, ...]:
+    grad, sums, a = b
     if not takes_cpu_kernels("slice_block", grad):
         raise RuntimeError(
             "this graph holds a block for the CPU's own kernels. Compile it again, on this device "
             "and under this fh.force_path."
         )
     paths.record("slice_block_backward", "native")
-    a = Block(*[t.contiguous() for t in args])
+    a = Block(*[t.contiguous() for t in a])
     attention = a.attention(sums)
     of_u, of_matrix, of_maps, of_biases, of_tokens = (
         t.new_empty(t.shape) for t in (a.u, a.matrix, a.maps, a.biases, sums)
@@ -149,33 +156,31 @@ def _backward(grad: Tensor, sums: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
     return of_u, of_matrix, of_maps, of_biases, of_token_weight
 
 
-def _vjp(needs: Needs, grad: Any, of_sums: Any, *rest: Tensor) -> Sequence[Any]:
-    *args, sums = rest
-    is_plain = not (torch.is_grad_enabled() or is_transformed()) and takes_cpu_kernels(
-        "slice_block", sums
-    )
+def _vjp(a: Block, needs: Needs, grad: Any, of_sums: Any, sums: Tensor) -> Gradients:
+    is_plain = is_plain_backward() and takes_cpu_kernels("slice_block", sums)
     if is_plain and grad is not None and of_sums is None and not needs.weights:
-        of_u, *others = _backward_op(grad, sums, *args)
-        return of_u, None, *others
-    outputs, pull = torch.func.vjp(_reference, *args)[:2]
+        return dict(zip(_DIFFERENTIATED, _backward_op(grad, sums, a), strict=True))
+    outputs, pull = torch.func.vjp(_reference, a)[:2]
     pairs = zip((grad, of_sums), outputs, strict=True)
-    return pull(tuple(torch.zeros_like(out) if own is None else own for own, out in pairs))
+    (pulled,) = pull(tuple(torch.zeros_like(out) if own is None else own for own, out in pairs))
+    return pulled._asdict()
 
 
-_ARGUMENTS = ", ".join(f"Tensor {name}" for name in Block._fields)
-
-slice_block: Op = define(
-    f"slice_block({_ARGUMENTS}) -> (Tensor, Tensor)",
+slice_block = define(
+    "slice_block",
+    Block,
+    outputs=2,
     shapes=_shapes,
     compute=_forward,
-    reference=_reference,
+    joins=_reference,
     vjp=_vjp,
     kept=(1,),
 )
-_backward_op: Op = define(
-    f"slice_block_backward(Tensor grad, Tensor sums, {_ARGUMENTS}) -> "
-    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+_backward_op = define(
+    "slice_block_backward",
+    _Backward,
+    outputs=len(_DIFFERENTIATED),
     shapes=_backward_shapes,
     compute=_backward,
-    reference=_backward_reference,
+    joins=_backward_reference,
 )

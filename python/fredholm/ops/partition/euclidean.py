@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..norms import lebesgue
-from ..products import chunks
+from ..pointwise.products import chunks
 
 # A square below this share of |x|² + |y|² has lost digits that the result's dtype would show.
 _CANCELLED = {torch.float32: 1e-7, torch.float64: 1e-2}

@@ -6,23 +6,55 @@ infinite p the places that tie for the maximum share it equally.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._common.tiles import tiles
 from ..dispatch import backend, probe
+from ..dispatch.autograd import Gradients, Needs
 from ..dispatch.choice import Choice
 from ..dispatch.probe import Probe, fitting, fitting_pairs
-from ..dispatch.registration import Needs, Op, Shape, define, expect
+from ..dispatch.registration import Shape, define, expect
 from ..norms import lebesgue
 from . import euclidean, native
 
 _STEEPEST = 1000  # a higher finite power of a rounded ratio is left to the twin
 
 
-def _shape(x: Tensor, y: Tensor, weights: Tensor, p: float = 1) -> Shape:
+class _Distances(NamedTuple):
+    x: Tensor
+    y: Tensor
+    weights: Tensor
+    p: float
+
+
+class _Pulled(NamedTuple):
+    """The distances `out`, and their gradient."""
+
+    grad: Tensor
+    out: Tensor
+    of: _Distances
+
+
+class _Backward(NamedTuple):
+    grad: Tensor
+    out: Tensor
+    of: _Distances
+    need_x: bool
+    need_y: bool
+
+
+class _Labels(NamedTuple):
+    x: Tensor
+    y: Tensor
+    labels: Tensor
+    levels: Tensor
+
+
+def _shape(a: _Distances) -> Shape:
+    x, y, weights, p = a
     if x.dim() != 2 or y.dim() != 2 or not p >= 1:
         raise ValueError(
             f"x and y have shapes {tuple(x.shape)} and {tuple(y.shape)}, and p is {p}. They must "
@@ -33,28 +65,26 @@ def _shape(x: Tensor, y: Tensor, weights: Tensor, p: float = 1) -> Shape:
     return (x.shape[0], y.shape[0])
 
 
-def _backward_shapes(
-    grad: Tensor, x: Tensor, y: Tensor, weights: Tensor, out: Tensor, p: float, *needs: bool
-) -> list[Shape]:
-    expect("grad", grad, _shape(x, y, weights, p))
-    expect("out", out, grad.shape)
-    return [tuple(t.shape) if need else (0,) for t, need in zip((x, y), needs, strict=True)]
+def _moments_shape(b: _Pulled | _Backward) -> Shape:
+    expect("grad", b.grad, _shape(b.of))
+    expect("out", b.out, b.grad.shape)
+    return tuple(b.of.weights.shape)
 
 
-def _moments_shape(
-    grad: Tensor, x: Tensor, y: Tensor, weights: Tensor, out: Tensor, p: float
-) -> Shape:
-    expect("grad", grad, _shape(x, y, weights, p))
-    expect("out", out, grad.shape)
-    return tuple(weights.shape)
+def _backward_shapes(b: _Backward) -> list[Shape]:
+    _moments_shape(b)
+    return [
+        tuple(t.shape) if need else (0,) for t, need in ((b.of.x, b.need_x), (b.of.y, b.need_y))
+    ]
 
 
-def _labels_shape(x: Tensor, y: Tensor, labels: Tensor, levels: Tensor) -> Shape:
-    expect("levels", levels, _shape(x, y, labels))
-    return tuple(levels.shape)
+def _labels_shape(a: _Labels) -> Shape:
+    expect("levels", a.levels, _shape(_Distances(a.x, a.y, a.labels, p=1)))
+    return tuple(a.levels.shape)
 
 
-def _native(x: Tensor, y: Tensor, weights: Tensor, p: float) -> Tensor | None:
+def _native(a: _Distances) -> Tensor | None:
+    x, y, weights, p = a
     if _STEEPEST < p < math.inf:
         return None
     out = x.new_empty(len(x), len(y))
@@ -63,16 +93,8 @@ def _native(x: Tensor, y: Tensor, weights: Tensor, p: float) -> Tensor | None:
     return out
 
 
-def _backward_native(
-    grad: Tensor,
-    x: Tensor,
-    y: Tensor,
-    weights: Tensor,
-    out: Tensor,
-    p: float,
-    need_x: bool,
-    need_y: bool,
-) -> tuple[Tensor, Tensor] | None:
+def _backward_native(b: _Backward) -> tuple[Tensor, Tensor] | None:
+    grad, out, (x, y, weights, p), need_x, need_y = b
     if _STEEPEST < p < math.inf:
         return None
     grad, x, y, out = (t.contiguous() for t in (grad, x, y, out))
@@ -86,9 +108,8 @@ def _backward_native(
     return of_x, of_y
 
 
-def _moments_native(
-    grad: Tensor, x: Tensor, y: Tensor, _: Tensor, out: Tensor, p: float
-) -> Tensor | None:
+def _moments_native(b: _Pulled) -> Tensor | None:
+    grad, out, (x, y, _, p) = b
     if p > _STEEPEST:
         return None
     rows, vectors = x.new_empty(x.shape), native.vectors(x, y, None, len(x))
@@ -96,42 +117,38 @@ def _moments_native(
     return rows.sum(0)
 
 
-def _matmul(x: Tensor, y: Tensor, weights: Tensor, p: float) -> Tensor | None:
+def _matmul(a: _Distances) -> Tensor | None:
+    x, y, weights, p = a
     return euclidean.distances(x, y, weights) if p == 2 and euclidean.is_possible(x) else None
 
 
-def _backward_matmul(*args: Any) -> tuple[Tensor, Tensor] | None:
-    grad, x, y, weights, out, p, need_x, need_y = args
+def _backward_matmul(b: _Backward) -> tuple[Tensor, Tensor] | None:
+    grad, out, (x, y, weights, p), need_x, need_y = b
     if p != 2 or not euclidean.is_possible(x):
         return None
     return euclidean.gradients(grad, x, y, weights, out, need_x=need_x, need_y=need_y)
 
 
-def _cut(x: Tensor, y: Tensor, weights: Tensor, p: float = 1) -> tuple[Any, ...]:
+def _cut(a: _Distances, most: int = 512) -> _Distances:
     """The other norms face the twin, which stores the differences and so gets fewer of them."""
-    terms = (512 if p == 2 else 8) * probe.MOST_NUMBERS
+    x, y, weights, p = a
+    terms = (most if p == 2 else 8) * probe.MOST_NUMBERS
     length = fitting(x.shape[1], min(64, max(len(x), len(y))))
     rows, count = fitting_pairs(len(x), len(y), min(terms // length, probe.MOST_NUMBERS))
     rows, count = fitting(rows, length), fitting(count, length)
-    return x[:rows, :length], y[:count, :length], weights[:length], p
+    return _Distances(x[:rows, :length], y[:count, :length], weights[:length], p)
 
 
-def _cut_backward(*args: Any) -> tuple[Any, ...]:
-    grad, x, y, weights, _, p, *needs = args
-    x, y, weights, _ = _cut(x, y, weights, p)
-    x, y = x.nan_to_num(0, 0, 0), y.nan_to_num(0, 0, 0)
-    out = _measuring(x, y, weights, p)
-    return (grad[: len(x), : len(y)], x, y, weights, out, p, *needs)
+def _cut_pulled(b: _Pulled | _Backward) -> _Pulled | _Backward:
+    some = _cut(b.of, 8 if isinstance(b, _Pulled) else 512)  # the moments always face the twin
+    some = some._replace(x=some.x.nan_to_num(0, 0, 0), y=some.y.nan_to_num(0, 0, 0))
+    grad = b.grad[: len(some.x), : len(some.y)]
+    return b._replace(grad=grad, out=lp_distances.direct(*some), of=some)
 
 
-def _cut_moments(*args: Any) -> tuple[Any, ...]:
-    grad, x, y, weights, out, p = args
-    return _cut_backward(grad, *_cut(x, y, weights)[:3], out, p)
-
-
-def _cut_labels(x: Tensor, y: Tensor, labels: Tensor, levels: Tensor) -> tuple[Tensor, ...]:
-    x, y, labels, _ = _cut(x, y, labels)
-    return x, y, labels, levels[: len(x), : len(y)]
+def _cut_labels(a: _Labels) -> _Labels:
+    x, y, labels, _ = _cut(_Distances(a.x, a.y, a.labels, p=1))
+    return _Labels(x, y, labels, a.levels[: len(x), : len(y)])
 
 
 def _by_rows(x: Tensor, y: Tensor, function: Callable[[slice, Tensor], Tensor]) -> Tensor:
@@ -144,13 +161,13 @@ def _lengths(differences: Tensor, weights: Tensor, p: float) -> Tensor:
     return flat.view(differences.shape[:2])
 
 
-def _reference(x: Tensor, y: Tensor, weights: Tensor, p: float) -> Tensor:
+def _reference(a: _Distances) -> Tensor:
+    x, y, weights, p = a
     return _by_rows(x, y, lambda _, differences: _lengths(differences, weights, p))
 
 
-def _backward_reference(
-    grad: Tensor, x: Tensor, y: Tensor, weights: Tensor, _: Tensor, p: float, *needs: bool
-) -> tuple[Tensor, ...]:
+def _backward_reference(b: _Backward) -> tuple[Tensor, ...]:
+    grad, _, (x, y, weights, p), *needs = b
     of_x, of_y = [], torch.zeros_like(y)
     for rows in tiles(x.shape[0], y.numel()):
         e = x[rows, None] - y
@@ -172,9 +189,9 @@ def _backward_reference(
     return tuple(t if need else x.new_zeros(0) for t, need in zip(both, needs, strict=True))
 
 
-def _moments_reference(
-    grad: Tensor, x: Tensor, y: Tensor, weights: Tensor, _: Tensor, p: float
-) -> Tensor:
+def _moments_reference(b: _Pulled) -> Tensor:
+    grad, _, (x, y, weights, p) = b
+
     def terms(rows: slice, e: Tensor) -> Tensor:
         d, factors = _lengths(e, weights, p)[..., None], grad[rows, :, None]
         is_left_out = (d == 0) | ((factors == 0) & ~d.isfinite())
@@ -184,73 +201,65 @@ def _moments_reference(
     return _by_rows(x, y, terms).sum(0)
 
 
-def _labels_reference(x: Tensor, y: Tensor, labels: Tensor, levels: Tensor) -> Tensor:
+def _labels_reference(a: _Labels) -> Tensor:
+    x, y, labels, levels = a
     found = _by_rows(x, y, lambda rows, e: (~(e.abs() < levels[rows, :, None]) * labels).amax(2))
     return torch.where(levels == 0, 0, found)
 
 
-def _vjp(
-    needs: Needs,
-    grad: Tensor,
-    x: Tensor,
-    y: Tensor,
-    weights: Tensor,
-    p: float,
-    out: Tensor,
-) -> tuple[Tensor | None, ...]:
-    of_x = of_y = of_weights = None
+def _vjp(a: _Distances, needs: Needs, grad: Tensor, out: Tensor) -> Gradients:
+    found = {}
     if needs.x or needs.y:
-        of_x, of_y = _backward(grad, x, y, weights, out.detach(), p, needs.x, needs.y)
-    if needs.weights and p != math.inf:
-        of_weights = _moments(grad, x, y, weights, out.detach(), p) / p
-    return of_x if needs.x else None, of_y if needs.y else None, of_weights
+        found["x"], found["y"] = _backward(grad, out.detach(), a, needs.x, needs.y)
+    if needs.weights and a.p != math.inf:
+        found["weights"] = _moments(grad, out.detach(), a) / a.p
+    return found
 
 
-_measuring = Choice(
-    "distances", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut, data=())
-)
-
-lp_distances: Op = define(
-    "distances(Tensor x, Tensor y, Tensor weights, float p) -> Tensor",
+lp_distances = define(
+    "distances",
+    _Distances,
     shapes=_shape,
-    compute=_measuring,
+    compute=Choice("distances", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut)),
     vjp=_vjp,
-    batched=(0,),
+    batched=("x",),
     kept=(0,),
 )
-_backward: Op = define(
-    "distances_backward(Tensor grad, Tensor x, Tensor y, Tensor weights, Tensor out, float p, "
-    "bool need_x, bool need_y) -> (Tensor, Tensor)",
+_backward = define(
+    "distances_backward",
+    _Backward,
+    outputs=2,
     shapes=_backward_shapes,
     compute=Choice(
         "distances_backward",
         _backward_reference,
         {"native": _backward_native, "matmul": _backward_matmul},
-        Probe(_cut_backward, data=(0,)),
+        Probe(_cut_pulled, data=("grad",)),
     ),
 )
 # p times the gradient of the weights. It sums each pair's own differences, since no one origin is
 # near to all centres.
-_moments: Op = define(
-    "distance_moments(Tensor grad, Tensor x, Tensor y, Tensor weights, Tensor out, float p) "
-    "-> Tensor",
+_moments = define(
+    "distance_moments",
+    _Pulled,
     shapes=_moments_shape,
     compute=Choice(
         "distance_moments",
         _moments_reference,
         {"native": _moments_native},
-        Probe(_cut_moments, data=(0,)),
+        Probe(_cut_pulled, data=("grad",)),
     ),
 )
 # The greatest label among the places where |x[i] - y[j]| reaches levels[i, j], or 0 at the level 0.
-distance_labels: Op = define(
-    "distance_labels(Tensor x, Tensor y, Tensor labels, Tensor levels) -> Tensor",
+distance_labels = define(
+    "distance_labels",
+    _Labels,
     shapes=_labels_shape,
     compute=Choice(
         "distance_labels",
         _labels_reference,
-        {"native": lambda x, y, labels, levels: native.pair_sums("label", levels, x, y, labels)},
-        Probe(_cut_labels, data=()),
+        {"native": lambda a: native.pair_sums("label", a.levels, a.x, a.y, a.labels)},
+        Probe(_cut_labels),
     ),
-    batched=(0, 3),
+    batched=("x", "levels"),
 )

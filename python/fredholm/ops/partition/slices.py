@@ -18,11 +18,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..dispatch import backend
+from ..dispatch.autograd import Gradients, Needs
 from ..dispatch.choice import Choice
 from ..dispatch.precision import check_precision
 from ..dispatch.probe import Probe, fitting
-from ..dispatch.registration import Needs, Op, Shape, define, expect
-from ..products import chunks, factor_dtype, long_product, product
+from ..dispatch.registration import Shape, define, expect
+from ..pointwise.products import chunks, factor_dtype, long_product, product
 
 
 class _Form(NamedTuple):
@@ -64,7 +65,47 @@ class _Derivatives(NamedTuple):
 
 
 Evaluation = Callable[[_Form, _Derivatives], _Derivatives | None]
-Parse = Callable[..., tuple[_Form, _Derivatives]]  # from an op's arguments
+
+
+class _Pool(NamedTuple):
+    keys: Tensor
+    matrix: Tensor
+    values: Tensor
+    weights: Tensor
+    precision: str
+
+    def posed(self) -> tuple[_Form, _Derivatives]:
+        """The form, and which of its derivatives the op gives."""
+        return _Form(*self[:4], None, self.precision), _Derivatives(tokens=True)
+
+
+class _Spread(NamedTuple):
+    keys: Tensor
+    matrix: Tensor
+    tokens: Tensor  # without the last column
+    precision: str
+
+    def posed(self) -> tuple[_Form, _Derivatives]:
+        form = _Form(self.keys, self.matrix, None, None, pad(self.tokens, (0, 1)), self.precision)
+        return form, _Derivatives(values=True)
+
+
+class _Backward(NamedTuple):
+    """With weights it serves `pool`, and without them `spread`."""
+
+    keys: Tensor
+    matrix: Tensor
+    values: Tensor
+    weights: Tensor | None
+    tokens: Tensor
+    need_weights: bool
+    precision: str
+
+    def posed(self) -> tuple[_Form, _Derivatives]:
+        form = _Form(*self[:5], self.precision)
+        if self.weights is None:
+            return form, _Derivatives(tokens=True, keys=True, matrix=True)
+        return form, _Derivatives(values=True, keys=True, matrix=True, weights=self.need_weights)
 
 
 def _shapes(form: _Form) -> _Derivatives:
@@ -169,106 +210,66 @@ def _matmul(form: _Form, wanted: _Derivatives) -> _Derivatives:
     return out
 
 
-def _choice(
-    name: str, parse: Parse, pick: Callable[[_Derivatives, Any], Any], probe: Probe
-) -> Choice:
+def _cut(a: Any) -> Any:
+    form = _Form._make([getattr(a, name, None) for name in _Form._fields])
+    (batch, heads, _, points), slices = form.keys.shape, form.matrix.shape[1]
+    each = heads * slices
+    some = form.at(slice(fitting(batch, each * points)), slice(fitting(points, each)))
+    return a._replace(**{name: t for name, t in some._asdict().items() if name in a._fields})
+
+
+def _choice(name: str, pick: Callable[[_Derivatives, Any], Any], *data: str) -> Choice[Any]:
     """pick(derivatives, a maker of zeros) gives the op's results."""
 
-    def run(evaluate: Evaluation, *args: Any) -> Any:
-        found = evaluate(*parse(*args))
-        return None if found is None else pick(found, args[0].new_zeros)
+    def run(evaluate: Evaluation, a: _Pool | _Spread | _Backward) -> Any:
+        found = evaluate(*a.posed())
+        return None if found is None else pick(found, a.keys.new_zeros)
 
     paths = {"native": functools.partial(run, _native), "matmul": functools.partial(run, _matmul)}
-    return Choice(name, functools.partial(run, _reference), paths, probe)
+    return Choice(name, functools.partial(run, _reference), paths, Probe(_cut, data))
 
 
-def _window(form: _Form) -> _Form:
-    batch, heads, _, points = form.keys.shape
-    each = heads * form.matrix.shape[1]
-    return form.at(slice(fitting(batch, each * points)), slice(fitting(points, each)))
-
-
-def _parse_pool(*args: Any) -> tuple[_Form, _Derivatives]:
-    keys, matrix, values, weights, precision = args
-    return _Form(keys, matrix, values, weights, None, precision), _Derivatives(tokens=True)
-
-
-def _parse_spread(*args: Any) -> tuple[_Form, _Derivatives]:
-    keys, matrix, tokens, precision = args
-    return _Form(keys, matrix, None, None, pad(tokens, (0, 1)), precision), _Derivatives(
-        values=True
-    )
-
-
-def _parse_backward(*args: Any) -> tuple[_Form, _Derivatives]:
-    """With weights it serves `pool`, and without them `spread`."""
-    *tensors, need_weights, precision = args
-    form = _Form._make((*tensors, precision))
-    if form.weights is None:
-        return form, _Derivatives(tokens=True, keys=True, matrix=True)
-    return form, _Derivatives(values=True, keys=True, matrix=True, weights=need_weights)
-
-
-def _backward_shapes(*args: Any) -> list[Shape]:
-    form, wanted = _parse_backward(*args)
+def _backward_shapes(b: _Backward) -> list[Shape]:
+    form, wanted = b.posed()
     return [shape if own else (0,) for shape, own in zip(_shapes(form), wanted, strict=True)]
 
 
-def _pool_vjp(needs: Needs, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    form = _parse_pool(*args)[0]
-    need_weights = needs.weights
-    assert form.weights is not None
-    of = _Derivatives(*_backward(*form[:4], grad, need_weights, form.precision))
-    of_weights = of.weights.sum(1).sum_to_size(form.weights.shape) if need_weights else None
-    return of.keys, of.matrix.sum(0), of.values, of_weights
+def _pool_vjp(a: _Pool, needs: Needs, grad: Tensor) -> Gradients:
+    of = _Derivatives(*_backward(*a[:4], grad, needs.weights, a.precision))
+    of_weights = of.weights.sum(1).sum_to_size(a.weights.shape) if needs.weights else None
+    return {"keys": of.keys, "matrix": of.matrix.sum(0), "values": of.values, "weights": of_weights}
 
 
-def _spread_vjp(needs: Needs, grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    form, need_weights = _parse_spread(*args)[0]._replace(values=grad), False
-    of = _Derivatives(*_backward(*form[:5], need_weights, form.precision))
-    return of.keys, of.matrix.sum(0), of.tokens[..., :-1]
+def _spread_vjp(a: _Spread, needs: Needs, grad: Tensor) -> Gradients:
+    tensors = (a.keys, a.matrix, grad, None, pad(a.tokens, (0, 1)))
+    of = _Derivatives(*_backward(*tensors, need_weights=False, precision=a.precision))
+    return {"keys": of.keys, "matrix": of.matrix.sum(0), "tokens": of.tokens[..., :-1]}
 
 
-def _cut_pool(*args: Any) -> tuple[Any, ...]:
-    form = _window(_parse_pool(*args)[0])
-    return (*form[:4], form.precision)
-
-
-def _cut_spread(keys: Tensor, matrix: Tensor, tokens: Tensor, precision: str) -> tuple[Any, ...]:
-    form = _window(_Form(keys, matrix, None, None, tokens, precision))
-    return form.keys, matrix, form.tokens, precision
-
-
-def _cut_backward(*args: Any) -> tuple[Any, ...]:
-    return (*_window(_parse_backward(*args)[0])[:5], *args[5:])
-
-
-pool: Op = define(
-    "pool(Tensor keys, Tensor matrix, Tensor values, Tensor weights, str precision) -> Tensor",
-    shapes=lambda *args: _shapes(_parse_pool(*args)[0]).tokens,
-    compute=_choice(
-        "pool", _parse_pool, lambda found, _: found.tokens, Probe(_cut_pool, data=(2,))
-    ),
+pool = define(
+    "pool",
+    _Pool,
+    shapes=lambda a: _shapes(a.posed()[0]).tokens,
+    compute=_choice("pool", lambda found, _: found.tokens, "values"),
     vjp=_pool_vjp,
 )
-spread: Op = define(
-    "spread(Tensor keys, Tensor matrix, Tensor tokens, str precision) -> Tensor",
-    shapes=lambda *args: _shapes(_parse_spread(*args)[0]).values,
-    compute=_choice(
-        "spread", _parse_spread, lambda found, _: found.values, Probe(_cut_spread, data=(2,))
-    ),
+spread = define(
+    "spread",
+    _Spread,
+    shapes=lambda a: _shapes(a.posed()[0]).values,
+    compute=_choice("spread", lambda found, _: found.values, "tokens"),
     vjp=_spread_vjp,
-    batched=(0, 2),
+    batched=("keys", "tokens"),
 )
-_backward: Op = define(
-    "slices_backward(Tensor keys, Tensor matrix, Tensor values, Tensor? weights, Tensor tokens, "
-    "bool need_weights, str precision) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+_backward = define(
+    "slices_backward",
+    _Backward,
+    outputs=len(_Derivatives._fields),
     shapes=_backward_shapes,
     compute=_choice(
         "slices_backward",
-        _parse_backward,
         lambda found, zeros: tuple(zeros(0) if t is None else t for t in found),
-        # A new model's tokens are nearly equal, and the keys' gradient then cancels.
-        Probe(_cut_backward, data=(2, 4)),
+        "values",
+        "tokens",  # a new model's are nearly equal, and the keys' gradient then cancels
     ),
 )

@@ -12,19 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..activation import activation_code
 from ..dispatch import backend, faults, paths
+from ..dispatch.autograd import Gradients, Needs
 from ..dispatch.choice import takes_cpu_kernels
-from ..dispatch.registration import Needs, Op, Shape, define, expect
-from ..dispatch.torch_state import is_transformed
+from ..dispatch.registration import Shape, define, expect
+from ..dispatch.torch_state import is_plain_backward
+from ..pointwise.activation import activation_code
+from ..pointwise.mlp import mlp
 from .layer import Layer, fields_of, layer, layer_shape, prepared, term_gradient
-from .mlp import mlp
 from .plan import paths_for
 
 
 class Block(NamedTuple):
-    """The op's arguments."""
-
     u: Tensor
     weight: Tensor
     bias: Tensor
@@ -50,15 +49,19 @@ class Block(NamedTuple):
         return Layer(self.u, self.weight, self.bias, self.term, self.spec, *first, precision)
 
 
-_TENSORS = Block._fields.index("spec")
+class _Backward(NamedTuple):
+    grad: Tensor
+    of: Block
+
+
+_TENSORS = Block._fields[: Block._fields.index("spec")]
 
 
 def block(a: Block, precision: str) -> Tensor:
-    return _block(*a) if takes_cpu_kernels("block", a.u) else _in_passes(*a, precision=precision)
+    return _block(*a) if takes_cpu_kernels("block", a.u) else _in_passes(a, precision)
 
 
-def _in_passes(*args: Any, precision: str = "float32") -> Tensor:
-    a = Block(*args)
+def _in_passes(a: Block, precision: str = "float32") -> Tensor:
     _, middle, last = a.stages()
     inner = layer(*a.head(precision))
     mapped = mlp(inner, a.weight1, a.bias1, a.weight2, a.bias2, *middle, precision)
@@ -66,8 +69,7 @@ def _in_passes(*args: Any, precision: str = "float32") -> Tensor:
     return layer(a.u, skip, torch.zeros_like(a.bias), mapped, "", *last, precision)
 
 
-def _shape(*args: Any) -> Shape:
-    a = Block(*args)
+def _shape(a: Block) -> Shape:
     shape = layer_shape(a.u, a.weight, a.bias, a.term.shape, a.spec)
     if len([activation_code(name) for name, _ in a.stages()]) != 3:
         raise ValueError(f"activations is {a.activations!r}, but it must name three.")
@@ -83,9 +85,9 @@ def _shape(*args: Any) -> Shape:
     return shape
 
 
-def _backward_shapes(grad: Tensor, *args: Any) -> list[Shape]:
-    expect("grad", grad, _shape(*args))
-    return [t.shape for t in args[:_TENSORS]]
+def _backward_shapes(b: _Backward) -> list[Shape]:
+    expect("grad", b.grad, _shape(b.of))
+    return [getattr(b.of, name).shape for name in _TENSORS]
 
 
 def _tail_fields(a: Block, arrays: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -102,23 +104,22 @@ def _planned(a: Block, name: str) -> tuple[Any, Tensor]:
     return found
 
 
-def _forward(*args: Any) -> Tensor:
-    a = Block(*args)
+def _forward(a: Block) -> Tensor:
     if not takes_cpu_kernels("block", a.u):
-        return _in_passes(*a)
-    (plan, term), out = _planned(a, "block"), a.u.new_empty(_shape(*a))
+        return _in_passes(a)
+    (plan, term), out = _planned(a, "block"), a.u.new_empty(_shape(a))
     with faults.Blaming("block", a.u.device):
         backend.call("block", a.u, fields_of(plan, a.head(), term, out), _tail_fields(a, a.tail))
     return out
 
 
-def _backward(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _backward(b: _Backward) -> tuple[Tensor, ...]:
+    grad, a = b
     if not takes_cpu_kernels("block", grad):
         raise RuntimeError(
             "this graph holds a block for the CPU's own kernels. Compile it again, on this device "
             "and under this fh.force_path."
         )
-    a = Block(*args)
     plan, term = _planned(a, "block_backward")
     *of_head, of_term = [t.new_empty(t.shape) for t in (a.u, a.weight, a.bias, term)]
     of_tail = [t.new_empty(t.shape) for t in a.tail]
@@ -128,33 +129,26 @@ def _backward(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return *of_head, term_gradient(plan, of_term), *of_tail
 
 
-def _backward_in_passes(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    tensors, options = args[:_TENSORS], args[_TENSORS:]
-    return torch.func.vjp(lambda *t: _in_passes(*t, *options), *tensors)[1](grad)
+def _backward_in_passes(b: _Backward) -> tuple[Tensor, ...]:
+    tensors = {name: getattr(b.of, name) for name in _TENSORS}
+    (pulled,) = torch.func.vjp(lambda t: _in_passes(b.of._replace(**t)), tensors)[1](b.grad)
+    return tuple(pulled.values())
 
 
-def _vjp(needs: Needs, grad: Tensor | None, *args: Any) -> Sequence[Tensor | None]:
+def _vjp(a: Block, needs: Needs, grad: Tensor | None) -> Gradients:
     if grad is None:
-        return [None] * _TENSORS
-    is_plain = not (torch.is_grad_enabled() or is_transformed()) and takes_cpu_kernels(
-        "block", grad
-    )
-    return (_backward_op if is_plain else _backward_in_passes)(grad, *args)
+        return {}
+    is_plain = is_plain_backward() and takes_cpu_kernels("block", grad)
+    pulled = _backward_op(grad, a) if is_plain else _backward_in_passes(_Backward(grad, a))
+    return dict(zip(_TENSORS, pulled, strict=True))
 
 
-_ARGUMENTS = ", ".join(f"Tensor {name}" for name in Block._fields[:_TENSORS])
-_ARGUMENTS += ", str spec, str activations, float[] slopes"
-
-_block: Op = define(
-    f"block({_ARGUMENTS}) -> Tensor",
-    shapes=_shape,
-    compute=_forward,
-    reference=_in_passes,
-    vjp=_vjp,
-)
-_backward_op: Op = define(
-    f"block_backward(Tensor grad, {_ARGUMENTS}) -> ({', '.join(['Tensor'] * _TENSORS)})",
+_block = define("block", Block, shapes=_shape, compute=_forward, joins=_in_passes, vjp=_vjp)
+_backward_op = define(
+    "block_backward",
+    _Backward,
+    outputs=len(_TENSORS),
     shapes=_backward_shapes,
     compute=_backward,
-    reference=_backward_in_passes,
+    joins=_backward_in_passes,
 )

@@ -21,8 +21,8 @@ from ..._common.constants import cached_constants
 from ...bases.trigonometric import Trigonometric
 from ...domains.grid import unit_grid
 from ..dispatch import backend, paths
+from . import transform
 from .sampling import from_key, grid_spec
-from .transform import expanding, projecting
 
 _SHARPNESS = 2.33  # the window's parameter, per tap
 # Costs in multiply-adds of the direct sum: of a call, of sorting and weighing a point, of one tap
@@ -132,7 +132,7 @@ class GriddingPlan:
         signed = values if signs is None else values * signs.to(values.dtype)
         self._run(signed.contiguous(), grid, places, is_interpolating=False)
         with paths.unrecorded():
-            out = projecting(grid, self._spec)
+            out = transform.project.direct(grid, self._spec)
         for axis, chosen in enumerate(self._places, 2):
             out = out if chosen is None else out.index_select(axis, chosen)
         return out.mul_(self._gains)
@@ -144,7 +144,7 @@ class GriddingPlan:
                 shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
                 x = x.new_zeros(shape).index_add_(axis, chosen, x)
         with paths.unrecorded():
-            grid = expanding(x, self._spec, self._nodes)
+            grid = transform.expand.direct(x, self._spec, self._nodes)
         places, signs = self._folded(points)
         out = x.new_empty(*x.shape[:2], points.shape[1])
         self._run(out, grid, places, is_interpolating=True)

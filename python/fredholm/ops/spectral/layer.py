@@ -12,23 +12,28 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...domains.axes.rules import coarser_count
-from ..activation import activate, activation_code, activation_slope, has_kink, pulled_back
 from ..dispatch import backend
+from ..dispatch.autograd import Gradients, Needs
 from ..dispatch.choice import Choice
 from ..dispatch.precision import check_precision
 from ..dispatch.probe import Probe, fitting
-from ..dispatch.registration import Needs, Shape, define, expect, expect_shape
-from ..pointwise import affine, input_gradient, linear, linear_gradients, weight_gradient
-from ..products import factor_dtype, product
+from ..dispatch.registration import Shape, define, expect, expect_shape
+from ..pointwise.activation import (
+    activate,
+    activation_code,
+    activation_slope,
+    has_kink,
+    pulled_back,
+)
+from ..pointwise.linear import affine, input_gradient, linear, linear_gradients, weight_gradient
+from ..pointwise.products import factor_dtype, product
 from .plan import PLAN_PATHS, Plan, paths_for, plan_for
 from .plan_direct import DirectPlan
 from .sampling import parse
-from .transform import check_coefficients, expand, expanding, project, projecting
+from .transform import check_coefficients, expand, project
 
 
 class Layer(NamedTuple):
-    """The op's arguments."""
-
     u: Tensor
     weight: Tensor
     bias: Tensor
@@ -37,6 +42,12 @@ class Layer(NamedTuple):
     activation: str
     slope: float
     precision: str
+
+
+class _Backward(NamedTuple):
+    grad: Tensor
+    of: Layer
+    need_u: bool
 
 
 def layer_shape(
@@ -58,22 +69,16 @@ def layer_shape(
     return shape
 
 
-def _shape(*args: Any) -> Shape:
-    a = Layer(*args)
+def _shape(a: Layer) -> Shape:
     activation_code(a.activation)
     check_precision(a.precision)
     return layer_shape(a.u, a.weight, a.bias, a.term.shape, a.spec)
 
 
-def _backward_shapes(grad: Tensor, *args: Any) -> list[Shape]:
-    a, need_u = _parse_backward(args)
-    expect("grad", grad, _shape(*a))
+def _backward_shapes(b: _Backward) -> list[Shape]:
+    grad, a, need_u = b
+    expect("grad", grad, _shape(a))
     return [a.u.shape if need_u else (0,), a.weight.shape, a.bias.shape, a.term.shape]
-
-
-def _parse_backward(args: Sequence[Any]) -> tuple[Layer, bool]:
-    *others, need_u, precision = args
-    return Layer._make((*others, precision)), need_u
 
 
 def fields_of(plan: Plan | None, a: Layer, term: Tensor, out: Tensor) -> tuple[Any, ...]:
@@ -101,8 +106,7 @@ def prepared(path: str, a: Layer) -> tuple[Plan | None, Tensor] | None:
     return plan, plan.expand(a.term)
 
 
-def _native(path: str, *args: Any) -> Tensor | None:
-    a = Layer(*args)
+def _native(path: str, a: Layer) -> Tensor | None:
     if (found := prepared(path, a)) is None:
         return None
     (plan, term), u = found, a.u
@@ -112,8 +116,8 @@ def _native(path: str, *args: Any) -> Tensor | None:
     return out
 
 
-def _backward_native(path: str, grad: Tensor, *args: Any) -> tuple[Tensor, ...] | None:
-    a, need_u = _parse_backward(args)
+def _backward_native(path: str, b: _Backward) -> tuple[Tensor, ...] | None:
+    grad, a, need_u = b
     if (found := prepared(path, a)) is None:
         return None
     (plan, term), u = found, a.u
@@ -146,17 +150,16 @@ def _factors(a: Layer) -> tuple[Tensor, Tensor]:
 
 def _summed(a: Layer, u: Tensor, weight: Tensor) -> Tensor:
     """The pre-activation by torch's product. The expansion takes its own best path."""
-    term = expanding(a.term, a.spec, list(a.u.shape[2:])) if a.spec else a.term
+    term = expand.direct(a.term, a.spec, list(a.u.shape[2:])) if a.spec else a.term
     return affine(u, weight, a.bias).view(term.shape).add_(term)
 
 
-def _matmul(*args: Any) -> Tensor:
-    a = Layer(*args)
+def _matmul(a: Layer) -> Tensor:
     return activate(_summed(a, *_factors(a)), a.activation, a.slope)
 
 
-def _backward_matmul(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    a, need_u = _parse_backward(args)
+def _backward_matmul(b: _Backward) -> tuple[Tensor, ...]:
+    grad, a, need_u = b
     u, weight = _factors(a)
     if a.activation != "identity":
         grad = pulled_back(grad, _summed(a, u, weight), a.activation, a.slope)
@@ -167,7 +170,7 @@ def _backward_matmul(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
         product(weight.T, rounded).view(a.u.shape) if need_u else grad.new_empty(0),
         weight_gradient(rounded, u),
         grad.flatten(2).sum((0, 2)),
-        projecting(grad, a.spec) if a.spec else grad,
+        project.direct(grad, a.spec) if a.spec else grad,
     )
 
 
@@ -176,13 +179,12 @@ def _preactivation(a: Layer) -> Tensor:
     return linear(a.u, a.weight, a.bias) + term
 
 
-def _reference(*args: Any) -> Tensor:
-    a = Layer(*args)
+def _reference(a: Layer) -> Tensor:
     return activate(_preactivation(a), a.activation, a.slope)
 
 
-def _backward_reference(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    a, need_u = _parse_backward(args)
+def _backward_reference(b: _Backward) -> tuple[Tensor, ...]:
+    grad, a, need_u = b
     dz = grad * activation_slope(_preactivation(a), a.activation, a.slope)
     return (
         input_gradient(dz, a.weight, need_u),
@@ -191,10 +193,10 @@ def _backward_reference(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _order(u: Tensor, _weight: Tensor, _bias: Tensor, _term: Tensor, spec: str, *_: Any) -> Any:
-    if not spec:
+def _order(a: Layer) -> Sequence[str]:
+    if not a.spec:
         return ("native", "matmul")
-    order = paths_for(spec, u.shape[2:])
+    order = paths_for(a.spec, a.u.shape[2:])
     return order if "matmul" in order else (*order, "matmul")
 
 
@@ -208,21 +210,13 @@ def _window(a: Layer) -> tuple[slice, ...]:
     return slice(fitting(batch, each * first)), slice(None), slice(kept)
 
 
-def _cut(*args: Any) -> Layer:
-    a = Layer(*args)
+def _cut(a: Layer) -> Layer:
     window = _window(a)
     return a._replace(u=a.u[window], term=a.term[window[0] if a.spec else window])
 
 
-def _cut_backward(grad: Tensor, *args: Any) -> tuple[Any, ...]:
-    a, need_u = _parse_backward(args)
-    return (grad[_window(a)], *_cut(*a)[:-1], need_u, a.precision)
-
-
-def _vjp(needs: Needs, *args: Any) -> tuple[Tensor | None, ...]:
-    *given, precision = args
-    grad_u, *others = layer_backward(*given, needs.u, precision)
-    return (grad_u if needs.u else None, *others)
+def _vjp(a: Layer, needs: Needs, grad: Tensor) -> Gradients:
+    return dict(zip(_TENSORS, layer_backward(grad, a, needs.u), strict=True))
 
 
 def _candidates(native: Callable[..., Any], matmul: Callable[..., Any]) -> dict[str, Any]:
@@ -233,40 +227,37 @@ def _grid(a: Layer) -> tuple[int, ...]:
     return tuple(a.u.shape[2:]) if a.spec else ()
 
 
-applying = Choice(
-    "layer",
-    _reference,
-    _candidates(_native, _matmul),
-    Probe(_cut, data=(0, 1, 2, 3), exact=lambda *args: _grid(Layer(*args))),
-    order=_order,
-)
-differentiating = Choice(
-    "layer_backward",
-    _backward_reference,
-    _candidates(_backward_native, _backward_matmul),
-    Probe(
-        _cut_backward,
-        data=(0, 1, 2, 3, 4),
-        exact=lambda _, *args: _grid(_parse_backward(args)[0]),
-        jumps=lambda _, *args: has_kink(_parse_backward(args)[0].activation),
-    ),
-    order=lambda _, *args: _order(*args),
-)
-
-_ARGUMENTS = (
-    "Tensor u, Tensor weight, Tensor bias, Tensor term, str spec, str activation, float slope"
-)
+_TENSORS = ("u", "weight", "bias", "term")
 
 layer = define(
-    f"layer({_ARGUMENTS}, str precision) -> Tensor",
+    "layer",
+    Layer,
     shapes=_shape,
-    compute=applying,
+    compute=Choice(
+        "layer",
+        _reference,
+        _candidates(_native, _matmul),
+        Probe(_cut, data=_TENSORS, exact=_grid),
+        order=_order,
+    ),
     vjp=_vjp,
-    batched=(0, 3),
+    batched=("u", "term"),
 )
 layer_backward = define(
-    f"layer_backward(Tensor grad, {_ARGUMENTS}, bool need_u, str precision) -> "
-    "(Tensor, Tensor, Tensor, Tensor)",
+    "layer_backward",
+    _Backward,
+    outputs=len(_TENSORS),
     shapes=_backward_shapes,
-    compute=differentiating,
+    compute=Choice(
+        "layer_backward",
+        _backward_reference,
+        _candidates(_backward_native, _backward_matmul),
+        Probe(
+            lambda b: b._replace(grad=b.grad[_window(b.of)], of=_cut(b.of)),
+            data=("grad", *_TENSORS),
+            exact=lambda b: _grid(b.of),
+            jumps=lambda b: has_kink(b.of.activation),
+        ),
+        order=lambda b: _order(b.of),
+    ),
 )

@@ -6,29 +6,27 @@ The op is bilinear, so all its derivatives are the op itself.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..dispatch import backend
+from ..dispatch.autograd import Gradients, Needs, Tangents, product_rule
 from ..dispatch.choice import Choice
 from ..dispatch.precision import check_precision
 from ..dispatch.probe import Probe, fitting
-from ..dispatch.registration import Needs, Op, Shape, Tangents, define, expect_shape
-from ..products import factor_dtype, product
+from ..dispatch.registration import Shape, define, expect_shape
+from ..pointwise.products import factor_dtype, product
 
 
-def mix(
-    a: Tensor,
-    b: Tensor,
-    *,
-    is_complex: bool,
-    conj_a: bool = False,
-    conj_b: bool = False,
-    precision: str = "float32",
-) -> Tensor:
-    return mix_op(a, b, is_complex, conj_a, conj_b, precision)
+class _Mix(NamedTuple):
+    a: Tensor
+    b: Tensor
+    is_complex: bool
+    conj_a: bool = False
+    conj_b: bool = False
+    precision: str = "float32"
 
 
 def mixed_shape(a: Sequence[int], b: Sequence[int], *, is_complex: bool) -> Shape:
@@ -40,9 +38,9 @@ def mixed_shape(a: Sequence[int], b: Sequence[int], *, is_complex: bool) -> Shap
     return (a[0], *b[1:])
 
 
-def _shape(a: Tensor, b: Tensor, is_complex: bool, *options: Any) -> Shape:
-    check_precision(options[-1])
-    return mixed_shape(a.shape, b.shape, is_complex=is_complex)
+def _shape(m: _Mix) -> Shape:
+    check_precision(m.precision)
+    return mixed_shape(m.a.shape, m.b.shape, is_complex=m.is_complex)
 
 
 def _matrix(factor: Tensor, conjugate: bool) -> tuple[Any, ...]:
@@ -57,8 +55,9 @@ def _matrix(factor: Tensor, conjugate: bool) -> tuple[Any, ...]:
     return factor, strides[0], strides[1], conjugate
 
 
-def _native(a: Tensor, b: Tensor, is_complex: bool, conj_a: bool, conj_b: bool, _: str) -> Tensor:
+def _native(m: _Mix) -> Tensor:
     """It stays in float32 at every precision: reading the factors bounds it."""
+    a, b, is_complex, conj_a, conj_b, _ = m
     depth, columns, *modes = b.shape
     rows = a.shape[0]
     out = a.new_empty((rows, columns, *modes))
@@ -67,10 +66,9 @@ def _native(a: Tensor, b: Tensor, is_complex: bool, conj_a: bool, conj_b: bool, 
     return out
 
 
-def _matmul(
-    a: Tensor, b: Tensor, is_complex: bool, conj_a: bool, conj_b: bool, precision: str
-) -> Tensor:
+def _matmul(m: _Mix) -> Tensor:
     """One batched real product with the modes first. Complex parts become rows and columns."""
+    a, b, is_complex, conj_a, conj_b, precision = m
     dtype, parts = factor_dtype(a, precision), 1 + is_complex
     (rows, depth), columns = a.shape[:2], b.shape[1]
     left = a.reshape(rows, depth, -1, parts).permute(2, 0, 3, 1)
@@ -91,16 +89,17 @@ def _matmul(
     return out.view(shape)
 
 
-def _cut(a: Tensor, b: Tensor, *options: Any) -> tuple[Any, ...]:
+def _cut(m: _Mix) -> _Mix:
+    a, b = m.a, m.b
     (rows, depth, modes), columns = a.shape[:3], b.shape[1]
     matrices = max(rows * depth, depth * columns, rows * columns)
     modes = fitting(modes, matrices * math.prod(a.shape[3:]))
-    return (a[:, :, :modes], b[:, :, :modes], *options)
+    return m._replace(a=a[:, :, :modes], b=b[:, :, :modes])
 
 
-def _reference(
-    a: Tensor, b: Tensor, is_complex: bool, conj_a: bool, conj_b: bool, _: str
-) -> Tensor:
+def _reference(m: _Mix) -> Tensor:
+    a, b, is_complex, conj_a, conj_b, _ = m
+
     def per_mode(x: Tensor, y: Tensor) -> Tensor:
         return torch.einsum("pr...,rq...->pq...", x, y)
 
@@ -112,35 +111,26 @@ def _reference(
     return torch.stack([real, per_mode(a_real, b_imag) + per_mode(a_imag, b_real)], -1)
 
 
-def _vjp(
-    needs: Needs,
-    grad: Tensor,
-    a: Tensor,
-    b: Tensor,
-    is_complex: bool,
-    conj_a: bool,
-    conj_b: bool,
-    precision: str,
-) -> tuple[Tensor | None, ...]:
-    same = conj_a == conj_b
-    return (
-        mix_op(grad, b.transpose(0, 1), is_complex, conj_a, same, precision) if needs.a else None,
-        mix_op(a.transpose(0, 1), grad, is_complex, same, conj_b, precision) if needs.b else None,
-    )
+def _vjp(m: _Mix, needs: Needs, grad: Tensor) -> Gradients:
+    same = m.conj_a == m.conj_b
+    return {
+        "a": mix(*m._replace(a=grad, b=m.b.transpose(0, 1), conj_b=same)) if needs.a else None,
+        "b": mix(*m._replace(a=m.a.transpose(0, 1), b=grad, conj_a=same)) if needs.b else None,
+    }
 
 
-def _jvp(tangents: Tangents, a: Tensor, b: Tensor, *options: Any) -> Tensor:
-    pairs = ((tangents.a, b), (a, tangents.b))
-    terms = [mix_op(x, y, *options) for x, y in pairs if x is not None and y is not None]
-    return sum(terms[1:], terms[0])
+def _jvp(m: _Mix, tangents: Tangents) -> Tensor:
+    return product_rule(mix, m, tangents)
 
 
-mixing = Choice("mix", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut, data=(0, 1)))
-mix_op: Op = define(
-    "mix(Tensor a, Tensor b, bool is_complex, bool conj_a, bool conj_b, str precision) -> Tensor",
+mix = define(
+    "mix",
+    _Mix,
     shapes=_shape,
-    compute=mixing,
+    compute=Choice(
+        "mix", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut, data=("a", "b"))
+    ),
     vjp=_vjp,
     jvp=_jvp,
-    batched=(0,),
+    batched=("a",),
 )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..products import product
+from ..pointwise.products import product
 from .sampling import Sampling
 
 

@@ -14,10 +14,9 @@ from ..._common.constants import cached_constants
 from ...bases.harmonics import by_degree
 from ...domains import Domain
 from ..dispatch.choice import Choice
-from ..dispatch.probe import Probe
-from ..dispatch.registration import Op, Shape, define, expect
+from ..dispatch.registration import Shape, expect
 from .sphere_plans import MatmulMeridians, NativeMeridians, SphereSampling
-from .transform import some_planes
+from .transform import EXPANSION_PROBE, PROJECTION_PROBE, Expansion, Projection, define_transforms
 
 
 def sphere_spec(degree: int, sphere: Domain, role: str) -> str:
@@ -30,11 +29,13 @@ def _degree(spec: str, nodes: Sequence[int]) -> int:
     return int(spec.partition("|")[0])
 
 
-def _project_shape(u: Tensor, spec: str) -> Shape:
+def _project_shape(a: Projection) -> Shape:
+    u, spec = a
     return (*u.shape[:2], _degree(spec, u.shape[2:]) ** 2)
 
 
-def _expand_shape(coefficients: Tensor, spec: str, nodes: Sequence[int]) -> Shape:
+def _expand_shape(a: Expansion) -> Shape:
+    coefficients, spec, nodes = a
     expect("coefficients", coefficients, (*coefficients.shape[:2], _degree(spec, nodes) ** 2))
     return (*coefficients.shape[:2], *nodes)
 
@@ -67,14 +68,16 @@ def _twin_factors(
     return waves, degree - 1, map(both_signs, by_degree(meridian, degree))
 
 
-def _project_reference(u: Tensor, spec: str) -> Tensor:
+def _project_reference(a: Projection) -> Tensor:
+    u, spec = a
     waves, middle, rows = _twin_factors(spec, u.shape[2:], u)
     circles = u @ waves.T
     each = [(circles[..., middle - n : middle + n + 1] * row).sum(2) for n, row in enumerate(rows)]
     return torch.cat(each, 2)
 
 
-def _expand_reference(coefficients: Tensor, spec: str, nodes: Sequence[int]) -> Tensor:
+def _expand_reference(a: Expansion) -> Tensor:
+    coefficients, spec, nodes = a
     waves, middle, rows = _twin_factors(spec, nodes, coefficients)
     terms = (
         torch.nn.functional.pad(
@@ -95,14 +98,16 @@ def _plan(
     return MatmulMeridians(sampling, dtype, device) if MatmulMeridians.fits(sampling) else None
 
 
-def _project_by(path: str, u: Tensor, spec: str) -> Tensor | None:
+def _project_by(path: str, a: Projection) -> Tensor | None:
+    u, spec = a
     plan = _plan(path, spec, tuple(u.shape[2:]), u.dtype, u.device)
     if plan is None:
         return None
     return plan.project(plan.circles.waves_of(u), (*u.shape[:2], plan.degree**2))
 
 
-def _expand_by(path: str, coefficients: Tensor, spec: str, nodes: Sequence[int]) -> Tensor | None:
+def _expand_by(path: str, a: Expansion) -> Tensor | None:
+    coefficients, spec, nodes = a
     plan = _plan(path, spec, tuple(nodes), coefficients.dtype, coefficients.device)
     if plan is None:
         return None
@@ -111,35 +116,19 @@ def _expand_by(path: str, coefficients: Tensor, spec: str, nodes: Sequence[int])
 
 _PATHS = ("native", "matmul")
 
-project_sphere: Op = define(
-    "project_sphere(Tensor u, str spec) -> Tensor",
-    shapes=_project_shape,
-    compute=Choice(
+project_sphere, expand_sphere = define_transforms(
+    Choice(
         "project_sphere",
         _project_reference,
         {path: functools.partial(_project_by, path) for path in _PATHS},
-        Probe(
-            cut=lambda u, spec: (some_planes(u, u.shape[2:]), spec),
-            data=(0,),
-            exact=lambda u, _: tuple(u.shape[2:]),
-        ),
+        PROJECTION_PROBE,
     ),
-    vjp=lambda _, grad, shape, spec: (expand_sphere(grad, spec, shape[2:]),),
-    jvp=lambda tangents, _, spec: project_sphere(tangents.u, spec),
-    batched=(0,),
-    unsaved=(0,),
-)
-expand_sphere: Op = define(
-    "expand_sphere(Tensor coefficients, str spec, SymInt[] nodes) -> Tensor",
-    shapes=_expand_shape,
-    compute=Choice(
+    Choice(
         "expand_sphere",
         _expand_reference,
         {path: functools.partial(_expand_by, path) for path in _PATHS},
-        Probe(cut=lambda c, spec, nodes: (some_planes(c, nodes), spec, nodes), data=(0,)),
+        EXPANSION_PROBE,
     ),
-    vjp=lambda _, grad, shape, spec, nodes: (project_sphere(grad, spec),),
-    jvp=lambda tangents, _, spec, nodes: expand_sphere(tangents.coefficients, spec, nodes),
-    batched=(0,),
-    unsaved=(0,),
+    _project_shape,
+    _expand_shape,
 )

@@ -16,9 +16,9 @@ from ...bases.trigonometric import spectrum_key
 from ...domains import Sphere
 from ...domains.grid import unit_grid
 from ..dispatch import backend, paths
+from . import transform
 from .plan import paths_for
 from .sampling import grid_spec
-from .transform import expanding, projecting
 
 _MOST_TABLE = 1 << 26
 _LEAST_SEED = 1e-290  # below it, the recurrence would meet slow subnormal numbers
@@ -71,14 +71,14 @@ class Circles:
         if self._is_fft:
             return torch.view_as_real(torch.fft.rfft(u.flatten(0, 1).contiguous())).contiguous()
         with paths.unrecorded():
-            return projecting(u.flatten(0, 1), self._spec)
+            return transform.project.direct(u.flatten(0, 1), self._spec)
 
     def values_of(self, waves: Tensor, shape: Sequence[int]) -> Tensor:
         if self._is_fft:
             out = torch.fft.irfft(torch.view_as_complex(waves), self._count, norm="forward")
         else:
             with paths.unrecorded():
-                out = expanding(waves, self._spec, [self._count])
+                out = transform.expand.direct(waves, self._spec, [self._count])
         return out.contiguous().view(shape).detach()
 
 

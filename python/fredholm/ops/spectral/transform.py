@@ -2,15 +2,28 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..dispatch.choice import Choice
 from ..dispatch.probe import Probe, fitting
 from ..dispatch.registration import Op, Shape, define, expect_shape
+from ..dispatch.signature import Size
 from .plan import PLAN_PATHS, paths_for, plan_for
 from .sampling import expand_reference, parse, project_reference
+
+
+class Projection(NamedTuple):
+    u: Tensor
+    spec: str
+
+
+class Expansion(NamedTuple):
+    coefficients: Tensor
+    spec: str
+    nodes: Sequence[Size]
 
 
 def check_coefficients(shape: Sequence[int], spec: str, nodes: Sequence[int]) -> None:
@@ -27,60 +40,81 @@ def project_shape(u: Tensor, spec: str) -> Shape:
     return (*u.shape[:2], *sampling.coefficient_shape)
 
 
-def _expand_shape(coefficients: Tensor, spec: str, nodes: Sequence[int]) -> Shape:
-    check_coefficients(coefficients.shape, spec, nodes)
-    return (*coefficients.shape[:2], *nodes)
+def _expand_shape(a: Expansion) -> Shape:
+    check_coefficients(a.coefficients.shape, a.spec, a.nodes)
+    return (*a.coefficients.shape[:2], *a.nodes)
 
 
-def _project_by(path: str, u: Tensor, spec: str) -> Tensor | None:
-    plan = plan_for(path, spec, u.shape[2:], u)
-    return None if plan is None else plan.project(u)
+def _project_by(path: str, a: Projection) -> Tensor | None:
+    plan = plan_for(path, a.spec, a.u.shape[2:], a.u)
+    return None if plan is None else plan.project(a.u)
 
 
-def _expand_by(path: str, coefficients: Tensor, spec: str, nodes: Sequence[int]) -> Tensor | None:
-    plan = plan_for(path, spec, nodes, coefficients)
-    return None if plan is None else plan.expand(coefficients)
+def _expand_by(path: str, a: Expansion) -> Tensor | None:
+    plan = plan_for(path, a.spec, a.nodes, a.coefficients)
+    return None if plan is None else plan.expand(a.coefficients)
 
 
-def some_planes(x: Tensor, nodes: Sequence[int]) -> Tensor:
+def _some_planes(x: Tensor, nodes: Sequence[int]) -> Tensor:
     planes = fitting(x.shape[0] * x.shape[1], max(math.prod(nodes), math.prod(x.shape[2:])))
     return x[: max(1, planes // x.shape[1]), :planes]
 
 
-projecting = Choice(
-    "project",
-    project_reference,
-    {path: functools.partial(_project_by, path) for path in PLAN_PATHS},
-    Probe(
-        cut=lambda u, spec: (some_planes(u, u.shape[2:]), spec),
-        data=(0,),
-        exact=lambda u, _: tuple(u.shape[2:]),
-    ),
-    order=lambda u, spec: paths_for(spec, u.shape[2:]),
+PROJECTION_PROBE = Probe(
+    lambda a: a._replace(u=_some_planes(a.u, a.u.shape[2:])),
+    data=("u",),
+    exact=lambda a: tuple(a.u.shape[2:]),
 )
-expanding = Choice(
-    "expand",
-    expand_reference,
-    {path: functools.partial(_expand_by, path) for path in PLAN_PATHS},
-    Probe(cut=lambda c, spec, nodes: (some_planes(c, nodes), spec, nodes), data=(0,)),
-    order=lambda _, spec, nodes: paths_for(spec, nodes),
+EXPANSION_PROBE = Probe(
+    lambda a: a._replace(coefficients=_some_planes(a.coefficients, a.nodes)), data=("coefficients",)
 )
 
-project: Op = define(
-    "project(Tensor u, str spec) -> Tensor",
-    shapes=project_shape,
-    compute=projecting,
-    vjp=lambda _, grad, shape, spec: (expand(grad, spec, shape[2:]),),
-    jvp=lambda tangents, _, spec: project(tangents.u, spec),
-    batched=(0,),
-    unsaved=(0,),
-)
-expand: Op = define(
-    "expand(Tensor coefficients, str spec, SymInt[] nodes) -> Tensor",
-    shapes=_expand_shape,
-    compute=expanding,
-    vjp=lambda _, grad, shape, spec, nodes: (project(grad, spec),),
-    jvp=lambda tangents, _, spec, nodes: expand(tangents.coefficients, spec, nodes),
-    batched=(0,),
-    unsaved=(0,),
+
+def define_transforms(
+    projecting: Choice[Projection],
+    expanding: Choice[Expansion],
+    projected_shape: Callable[[Projection], Shape],
+    expanded_shape: Callable[[Expansion], Shape],
+) -> tuple[Op[[Tensor, str]], Op[[Tensor, str, Sequence[int]]]]:
+    """Two ops, each of which is the other's backward."""
+    project: Op[[Tensor, str]] = define(
+        projecting.name,
+        Projection,
+        shapes=projected_shape,
+        compute=projecting,
+        vjp=lambda a, needs, grad: {"u": expand(grad, a.spec, a.u.shape[2:])},
+        jvp=lambda a, tangents: project(tangents.u, a.spec),
+        batched=("u",),
+        unsaved=("u",),
+    )
+    expand: Op[[Tensor, str, Sequence[int]]] = define(
+        expanding.name,
+        Expansion,
+        shapes=expanded_shape,
+        compute=expanding,
+        vjp=lambda a, needs, grad: {"coefficients": project(grad, a.spec)},
+        jvp=lambda a, tangents: expand(tangents.coefficients, a.spec, a.nodes),
+        batched=("coefficients",),
+        unsaved=("coefficients",),
+    )
+    return project, expand
+
+
+project, expand = define_transforms(
+    Choice(
+        "project",
+        lambda a: project_reference(a.u, a.spec),
+        {path: functools.partial(_project_by, path) for path in PLAN_PATHS},
+        PROJECTION_PROBE,
+        order=lambda a: paths_for(a.spec, a.u.shape[2:]),
+    ),
+    Choice(
+        "expand",
+        lambda a: expand_reference(a.coefficients, a.spec, list(a.nodes)),
+        {path: functools.partial(_expand_by, path) for path in PLAN_PATHS},
+        EXPANSION_PROBE,
+        order=lambda a: paths_for(a.spec, a.nodes),
+    ),
+    lambda a: project_shape(a.u, a.spec),
+    _expand_shape,
 )

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ..._common.constants import cached_constants
+from ..blocks import MOST_QUERIES, Blocks
 from ..dispatch import backend
 from ..formula import cuda
 from ..formula.cuda_layout import LONGEST_IN_REGISTERS
 from ..formula.op import formula, run_formula
 from ..formula.program import parsed
 from ..formula.twin import formula_twin
-from ..integral.blocks import MOST_QUERIES, Blocks
-from ..integral.pairs import Pairs
+from ..pairs import Pairs
 from .gap_kernel import Form, GapKernel, program_of
 
 _TASKS_OF_A_CARD = 1024
@@ -48,8 +48,7 @@ def formula_sum(
         features, rows = rows.tensor_split([rows.shape[2] - values[0, 0].numel()], 2)
         x, features, rows = _in_parts(x, features, rows)
         rows = torch.cat([features, rows], 2)
-    text, is_symmetric = program_of(kernel, reads_rows=True), False
-    out = formula(x, rows, None, None, text, [], is_symmetric)
+    out = formula(x, rows, None, None, program_of(kernel, reads_rows=True), [])
     return out.view(meshes, -1, x.shape[1], kernel.outputs, values.shape[3]).sum(1)
 
 

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from ..._common import constants
+from ..blocks import Blocks
 from ..formula.graph import ONE
-from ..integral.blocks import Blocks
 from .accuracy import Sizes
 from .costs import Prices, affordable_degree
 from .gap_kernel import GapKernel

@@ -4,15 +4,16 @@ The kernel comes as a recipe of `gap_kernel.py`, and `parameters` is (1 or meshe
 `tol` above 0, the relative error may be that large. Every derivative is this op again.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..dispatch import faults, paths, probe
+from ..dispatch.autograd import Gradients, Needs, Tangents
 from ..dispatch.choice import Choice
 from ..dispatch.probe import Probe
-from ..dispatch.registration import Needs, Op, Shape, Tangents, define, expect
+from ..dispatch.registration import Shape, define, expect
 from ..formula.op import why_no_back_end
 from . import costs, direct
 from .fast import Declined, fast_sum
@@ -52,8 +53,8 @@ class _Call(NamedTuple):
         return gap_sum(*self.with_step(GRADIENT)).unflatten(2, (-1, self.x.shape[2]))
 
 
-def _shape(*args: Any) -> Shape:
-    x, y, parameters, values = (call := _Call(*args))[:4]
+def _shape(call: _Call) -> Shape:
+    x, y, parameters, values = call[:4]
     if x.dim() != 3 or values.dim() != 4 or not 1 <= x.shape[2] <= 3:
         raise ValueError(
             f"x has shape {tuple(x.shape)} and values {tuple(values.shape)}, which do not suit a "
@@ -68,39 +69,36 @@ def _shape(*args: Any) -> Shape:
     return (*x.shape[:2], call.kernel.outputs, values.shape[3])
 
 
-def _cut(x: Tensor, y: Tensor, parameters: Any, values: Tensor, kernel: Any) -> Any:
-    m, n = probe.fitting_pairs(x.shape[1], y.shape[1], probe.MOST_NUMBERS // len(y))
-    return x[:, :m], y[:, :n], parameters, values[:, :n], kernel
+class _Exact(NamedTuple):
+    x: Tensor
+    y: Tensor
+    parameters: Tensor | None
+    values: Tensor
+    kernel: GapKernel
 
 
-_exact = Choice(
+def _cut(a: _Exact) -> _Exact:
+    m, n = probe.fitting_pairs(a.x.shape[1], a.y.shape[1], probe.MOST_NUMBERS // len(a.y))
+    return a._replace(x=a.x[:, :m], y=a.y[:, :n], values=a.values[:, :n])
+
+
+_exact = Choice[_Exact](
     "gap_sum",
-    direct.twin_sum,
-    {"native": direct.native_sum, "formula": direct.formula_sum},
-    Probe(_cut, data=(3,)),
-    lambda *args: ("formula",) if args[-1].native is None else ("native", "formula"),
+    lambda a: direct.twin_sum(*a),
+    {"native": lambda a: direct.native_sum(*a), "formula": lambda a: direct.formula_sum(*a)},
+    Probe(_cut, data=("values",)),
+    lambda a: ("formula",) if a.kernel.native is None else ("native", "formula"),
 )
 
 
-class _ToTolerance(Choice):
+def _compute(call: _Call) -> Tensor:
     """The fast sum checks itself against the exact one, so it needs no trial."""
-
-    def __init__(self) -> None:
-        super().__init__(_exact.name, self._twin, {}, _exact.probe)
-
-    @staticmethod
-    def _twin(*args: Any) -> Tensor:
-        call = _Call(*args)
-        return direct.twin_sum(*call[:4], call.kernel)
-
-    def __call__(self, *args: Any) -> Tensor:
-        call = _Call(*args)
-        if call.tol > 0:
-            sizes = (call.x.shape[1], call.y.shape[1], call.values.shape[3])
-            if (reason := why_exact(call.kernel, call.x, *sizes, call.tol, call.uses)) is None:
-                return torch.stack([_on_mesh(call, mesh) for mesh in range(len(call.x))])
-            paths.record("summation", "exact", reason)
-        return _exact(*call[:4], call.kernel)
+    if call.tol > 0:
+        sizes = (call.x.shape[1], call.y.shape[1], call.values.shape[3])
+        if (reason := why_exact(call.kernel, call.x, *sizes, call.tol, call.uses)) is None:
+            return torch.stack([_on_mesh(call, mesh) for mesh in range(len(call.x))])
+        paths.record("summation", "exact", reason)
+    return _exact(_Exact(*call[:4], call.kernel))
 
 
 def why_exact(
@@ -137,7 +135,7 @@ def _on_mesh(call: _Call, mesh: int) -> Tensor:
         parameters = parameters[mesh % len(parameters), None].detach()
 
     def exact(x: Tensor, y: Tensor, kernel: GapKernel, values: Tensor) -> Tensor:
-        return _exact(x[None], y[None], parameters, values[None], kernel)[0]
+        return _exact(_Exact(x[None], y[None], parameters, values[None], kernel))[0]
 
     numbers = () if parameters is None else tuple(parameters[0].tolist())
     prices = costs.prices_of(call.kernel, x, values.shape[2], call.tol, call.uses)
@@ -156,8 +154,7 @@ def _on_mesh(call: _Call, mesh: int) -> Tensor:
     return exact(x, y, call.kernel, values)
 
 
-def _vjp(needs: Needs, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    call = _Call(*args)
+def _vjp(call: _Call, needs: Needs, grad: Tensor) -> Gradients:
     back = call.transposed(grad)
     grad_x = (call.slopes() * grad[:, :, :, None]).sum((2, 4)) if needs.x else None
     grad_y = (back.slopes() * call.values[:, :, :, None]).sum((2, 4)) if needs.y else None
@@ -168,11 +165,12 @@ def _vjp(needs: Needs, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
         for index in call.live_parameters():
             columns[index] = (gap_sum(*call.with_step(in_parameter(index))) * grad).sum((1, 2, 3))
         grad_parameters = torch.stack(columns, 1).sum_to_size(call.parameters.shape)
-    return grad_x, grad_y, grad_parameters, gap_sum(*back) if needs.values else None
+    grad_values = gap_sum(*back) if needs.values else None
+    return {"x": grad_x, "y": grad_y, "parameters": grad_parameters, "values": grad_values}
 
 
-def _jvp(tangents: Tangents, *args: Any) -> Tensor:
-    call, (x, y, parameters, values), terms = _Call(*args), tangents, []
+def _jvp(call: _Call, tangents: Tangents) -> Tensor:
+    (x, y, parameters, values), terms = tangents, []
     if x is not None:
         terms.append((call.slopes() * x[:, :, None, :, None]).sum(3))
     if y is not None:  # the transposes make the axes inputs, and give the sign
@@ -190,11 +188,12 @@ def _jvp(tangents: Tangents, *args: Any) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-gap_sum: Op = define(
-    "gap_sum(Tensor x, Tensor y, Tensor? parameters, Tensor values, str kernel, float tol, "
-    "int uses) -> Tensor",
+gap_sum = define(
+    "gap_sum",
+    _Call,
     shapes=_shape,
-    compute=_ToTolerance(),
+    compute=_compute,
+    twin=lambda call: _exact.twin(_Exact(*call[:4], call.kernel)),
     vjp=_vjp,
     jvp=_jvp,
     waits=True,

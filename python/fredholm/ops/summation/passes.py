@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._common.constants import cached_constants
 from ..dispatch import backend, paths
-from ..products import chunks
+from ..pointwise.products import chunks
 from . import polynomials
 from .routes import Families, routes_in
 from .tables import Table

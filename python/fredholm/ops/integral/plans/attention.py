@@ -12,8 +12,8 @@ from ...dispatch import paths
 from ...dispatch.precision import HALVES
 from ...dispatch.torch_state import is_transformed
 from ...modules import pinned
+from ...pairs import Pairs, Tile
 from ..containment import contained
-from ..pairs import Pairs, Tile
 from ..recompute import recomputed_sum
 from ..sides import Side, count_samples
 from ..tiled import tiled_sum

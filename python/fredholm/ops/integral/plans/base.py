@@ -14,9 +14,9 @@ from ....kernels.description import Description
 from ....kernels.on_parts import joined_parts, split_parts
 from ...formula.special import WithDerivatives
 from ...modules import pinned, pinned_function
+from ...pairs import Pairs
 from ..geometry import Geometry
 from ..inspection import findings
-from ..pairs import Pairs
 from ..sides import Side, count_samples
 
 _CHECKED_ROWS = 256

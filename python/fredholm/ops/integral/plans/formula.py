@@ -16,13 +16,13 @@ from ...dispatch import paths
 from ...dispatch.torch_state import may_vary
 from ...formula.columns import Columns, Untraceable
 from ...formula.graph import ONE, ZERO, Node, apply, in_order
-from ...formula.op import formula, reversed_sum
+from ...formula.op import Formula, formula, reversed_sum
 from ...formula.program import Program, Row, Terms, text_of
 from ...formula.scalars import Complex, as_complex
 from ...formula.selection import causal_factor, is_apart
 from ...formula.tracing import MOST_NODES, ReadsSizes, Trace
+from ...pairs import Pairs
 from ..containment import contained
-from ..pairs import Pairs
 from ..sides import Side
 from .base import ForwardMode
 from .tiled import TiledPlan
@@ -163,7 +163,7 @@ class _Sum:
     def counts(self) -> tuple[Tensor, Tensor]:
         """Of each query's pairs, and of each source's."""
         arguments = self._arguments((ONE,), ())
-        return formula(*arguments), reversed_sum(*arguments)
+        return formula(*arguments), reversed_sum(arguments)
 
     def of_integrand(self, k: Any, sources: Side) -> Tensor:
         (weight,) = self._columns.add("source", sources.weights)
@@ -197,7 +197,7 @@ class _Sum:
 
     def _arguments(
         self, sums: tuple[Node, ...], products: tuple[Terms, ...], blocks: Tensor | None = None
-    ) -> tuple[Any, ...]:
+    ) -> Formula:
         """`blocks` is (samples, sources, blocks, length)."""
         columns = self._columns
         live = () if blocks is None else (may_vary(blocks),) * blocks.shape[2]
@@ -207,7 +207,7 @@ class _Sum:
             columns.rows("query"),
             columns.rows("source", None if blocks is None else blocks.flatten(2)),
         )
-        return x, y, *self._graph, text, list(columns.numbers), self._is_symmetric
+        return Formula(x, y, *self._graph, text, list(columns.numbers), self._is_symmetric)
 
     def _result(self, out: Tensor, *, is_complex: bool) -> Tensor:
         out = out.to(self._columns.like.dtype)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ....domains.rounding import middle, some_points
+from ...pairs import Pairs
 from ...summation.gap_kernel import DIPOLE, LAPLACE
-from ..pairs import Pairs
 from ..sides import Side
 from .base import Plan
 from .multipole import summed

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ....kernels.profiles import PROFILES
-from ...activation import ACTIVATIONS, recognized
 from ...dispatch import backend, faults, paths
+from ...pointwise.activation import ACTIVATIONS, recognized
 from .base import Plan, Shortcut
 
 # The most by which an entry of Lᵀ L may miss the kernel, whose largest value is 1.

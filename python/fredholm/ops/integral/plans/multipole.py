@@ -9,12 +9,12 @@ from ...dispatch import paths
 from ...formula.graph import Node
 from ...formula.scalars import Complex, as_complex
 from ...formula.tracing import Trace
+from ...pairs import Pairs
 from ...summation.fast import Declined
 from ...summation.gap_kernel import APART
 from ...summation.op import gap_sum, why_exact
 from ...summation.recognition import GapFormula
 from ..geometry import Tolerance
-from ..pairs import Pairs
 from ..sides import Side, count_samples
 from .base import ForwardMode, Plan
 from .formula import FormulaPlan

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...pairs import Pairs
 from ..containment import contained
 from ..fused_mlp import fusable_sequence, mlp_sum
-from ..pairs import Pairs
 from ..sides import Side
 from .base import ForwardMode, Plan
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ...._common.checks import holds_without_waiting
 from ...dispatch import paths
+from ...pairs import Pairs
+from ...radial.native import Layout
+from ...radial.op import radial
 from ..containment import contained
-from ..pairs import Pairs
-from ..radial import radial
-from ..radial_native import Layout
 from ..sides import Side, count_samples
 from .base import Plan, Shortcut
 
@@ -32,8 +32,9 @@ class RadialPlan(Plan):
         if profile.name == "wendland" and pairs.offsets is None:
             x, y = _absent_apart(x, y, scale, queries, sources)
         dtype, values = sources.u.dtype, (sources.u * sources.weights).to(x.dtype)
-        keys = [None if t is None else t.to(x.dtype) for t in pairs[:2]]
-        rest = (*keys, pairs.offsets, pairs.indices, profile.name, self.geometry.is_symmetric)
+        assert profile.name is not None
+        own, other = (None if t is None else t.to(x.dtype) for t in pairs[:2])
+        rest = (own, other, pairs.offsets, pairs.indices, profile.name, self.geometry.is_symmetric)
         meshes = count_samples(x, y)
         if meshes != 1:
             x, y = x.expand(meshes, -1, -1), y.expand(meshes, -1, -1)

@@ -7,10 +7,10 @@ from ...._common.checks import real_part, working_dtype
 from ....kernels.description import Description
 from ...dispatch import paths
 from ...formula.special import Refusing
+from ...pairs import MOST_IN_TILE, Pairs
 from ..abel import abel_sum
 from ..geometry import Geometry
 from ..inspection import findings, inspect, is_due
-from ..pairs import MOST_IN_TILE, Pairs
 from ..sides import Side
 from ..tiled import integrand_sum, tiled_sum
 from .base import Plan

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._common.tiles import tiles
-from ..dispatch.probe import fitting_pairs
-from ..dispatch.registration import expect
+from .._common.tiles import tiles
+from .dispatch.probe import fitting_pairs
+from .dispatch.registration import expect
 
 MOST_IN_TILE = 1 << 25  # numbers, even where a smaller tile costs time
-SCHEMA = "Tensor? query_keys, Tensor? source_keys, Tensor? offsets, Tensor? indices"
 
 
 class Pairs(NamedTuple):
@@ -29,11 +28,6 @@ class Pairs(NamedTuple):
     indices: Tensor | None = None
     factors: Tensor | None = None
     places: tuple[Tensor, Tensor] | None = None  # which no native op but `formula` takes
-
-    @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        """As the `network` op takes them."""
-        return self[:5]
 
     @property
     def is_masked(self) -> bool:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..activation import activation_curvature, activation_slope, pulled_back
-from .network_sum import NetworkSum
-from .pairs import Tile
+from ..pairs import Tile
+from ..pointwise.activation import activation_curvature, activation_slope, pulled_back
+from .arguments import NetworkSum
 
 
 class _Stage(NamedTuple):
@@ -52,7 +52,7 @@ def _step_of_kernel(s: NetworkSum, tile: Tile, last: _Stage) -> Tensor:
 
 def tangent(s: NetworkSum, step: NetworkSum, tile: Tile) -> tuple[Tensor]:
     last = _stages(s, step, tile)[-1]
-    k, values = s.factors(tile, last.after)
+    k, values = s.terms(tile, last.after)
     sums = torch.einsum("sijo,sijgo->sigo", _step_of_kernel(s, tile, last), values)
     sums = sums + torch.einsum("sijo,sijgo->sigo", k, step.at_pairs(tile))
     return (tile.add_to_queries(sums.new_zeros(s.shape), sums),)

@@ -4,27 +4,26 @@ Its hidden layer is never stored; backward recomputes it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..activation import activate, activation_code, activation_slope, has_kink, pulled_back
 from ..dispatch import backend
+from ..dispatch.autograd import Gradients, Needs
 from ..dispatch.choice import Choice
 from ..dispatch.precision import check_precision
 from ..dispatch.probe import Probe, fitting
-from ..dispatch.registration import Needs, Shape, define, expect
-from ..pointwise import affine, input_gradient, linear, linear_gradients, weight_gradient
-from ..products import chunks, factor_dtype, product
+from ..dispatch.registration import Shape, define, expect
+from .activation import activate, activation_code, activation_slope, has_kink, pulled_back
+from .linear import affine, input_gradient, linear, linear_gradients, weight_gradient
+from .products import chunks, factor_dtype, product
 
 Block = tuple[slice, slice, slice]
 
 
 class _Network(NamedTuple):
-    """The op's arguments."""
-
     u: Tensor
     weight1: Tensor
     bias1: Tensor
@@ -47,13 +46,13 @@ class _Network(NamedTuple):
         return (self.u.shape[0], self.bias2.shape[0], *self.u.shape[2:])
 
 
-def _parse_backward(args: Sequence[Any]) -> tuple[_Network, bool]:
-    *others, need_u, precision = args
-    return _Network._make((*others, precision)), need_u
+class _Backward(NamedTuple):
+    grad: Tensor
+    of: _Network
+    need_u: bool
 
 
-def _shape(*args: Any) -> Shape:
-    a = _Network(*args)
+def _shape(a: _Network) -> Shape:
     activation_code(a.activation)
     check_precision(a.precision)
     if a.u.dim() < 3 or a.bias1.dim() != 1 or a.bias2.dim() != 1:
@@ -66,9 +65,9 @@ def _shape(*args: Any) -> Shape:
     return a.shape
 
 
-def _backward_shapes(grad: Tensor, *args: Any) -> list[Shape]:
-    a, need_u = _parse_backward(args)
-    expect("grad", grad, _shape(*a))
+def _backward_shapes(b: _Backward) -> list[Shape]:
+    grad, a, need_u = b
+    expect("grad", grad, _shape(a))
     return [a.u.shape if need_u else (0,), *[t.shape for t in a.parameters]]
 
 
@@ -79,8 +78,7 @@ def _fields(a: _Network, out: Tensor) -> tuple[Any, ...]:
     return (*arrays, *sizes, activation_code(a.activation), a.slope)
 
 
-def _native(*args: Any) -> Tensor | None:
-    a = _Network(*args)
+def _native(a: _Network) -> Tensor | None:
     if not backend.takes_channels(a.u, *a.channels):
         return None
     out = a.u.new_empty(a.shape)
@@ -88,8 +86,8 @@ def _native(*args: Any) -> Tensor | None:
     return out
 
 
-def _backward_native(grad: Tensor, *args: Any) -> tuple[Tensor, ...] | None:
-    a, need_u = _parse_backward(args)
+def _backward_native(b: _Backward) -> tuple[Tensor, ...] | None:
+    grad, a, need_u = b
     if not backend.takes_channels(a.u, *a.channels):
         return None
     grad_u = grad.new_empty(a.u.shape if need_u else 0)
@@ -113,8 +111,7 @@ def _blocks(a: _Network) -> Iterator[Block]:
             yield samples, slice(None), piece
 
 
-def _matmul(*args: Any) -> Tensor:
-    a = _Network(*args)
+def _matmul(a: _Network) -> Tensor:
     dtype, flat = factor_dtype(a.u, a.precision), a.u.flatten(2)
     first, second, out = a.weight1.to(dtype), a.weight2.to(dtype), flat.new_empty(a.shape)
     for block in _blocks(a):
@@ -123,8 +120,8 @@ def _matmul(*args: Any) -> Tensor:
     return out
 
 
-def _backward_matmul(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    a, need_u = _parse_backward(args)
+def _backward_matmul(b: _Backward) -> tuple[Tensor, ...]:
+    grad, a, need_u = b
     dtype, flat, grad = factor_dtype(a.u, a.precision), a.u.flatten(2), grad.flatten(2)
     first, second = a.weight1.to(dtype), a.weight2.to(dtype)
     grad_u = grad.new_empty(a.u.shape if need_u else 0)
@@ -142,14 +139,13 @@ def _backward_matmul(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return grad_u, of_first, of_bias, of_second, grad.sum((0, 2))
 
 
-def _reference(*args: Any) -> Tensor:
-    a = _Network(*args)
+def _reference(a: _Network) -> Tensor:
     hidden = activate(linear(a.u, a.weight1, a.bias1), a.activation, a.slope)
     return linear(hidden, a.weight2, a.bias2)
 
 
-def _backward_reference(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    a, need_u = _parse_backward(args)
+def _backward_reference(b: _Backward) -> tuple[Tensor, ...]:
+    grad, a, need_u = b
     z = linear(a.u, a.weight1, a.bias1)
     dz = linear(grad, a.weight2.T) * activation_slope(z, a.activation, a.slope)
     return (
@@ -165,45 +161,40 @@ def _window(a: _Network) -> Block:
     return slice(fitting(batch, each * first)), slice(None), slice(fitting(first, each))
 
 
-def _cut(u: Tensor, *others: Any) -> tuple[Any, ...]:
-    return (u[_window(_Network(u, *others))], *others)
+def _cut(a: _Network) -> _Network:
+    return a._replace(u=a.u[_window(a)])
 
 
-def _cut_backward(grad: Tensor, u: Tensor, *others: Any) -> tuple[Any, ...]:
-    window = _window(_parse_backward((u, *others))[0])
-    return (grad[window], u[window], *others)
+def _vjp(a: _Network, needs: Needs, grad: Tensor) -> Gradients:
+    return dict(zip(_TENSORS, _backward(grad, a, needs.u), strict=True))
 
 
-def _vjp(needs: Needs, *args: Any) -> tuple[Tensor | None, ...]:
-    *given, precision = args
-    grad_u, *others = _mlp_backward(*given, needs.u, precision)
-    return (grad_u if needs.u else None, *others)
-
-
-_ARGUMENTS = "Tensor u, Tensor w1, Tensor b1, Tensor w2, Tensor b2, str activation, float slope"
+_TENSORS = ("u", "weight1", "bias1", "weight2", "bias2")
 
 mlp = define(
-    f"mlp({_ARGUMENTS}, str precision) -> Tensor",
+    "mlp",
+    _Network,
     shapes=_shape,
     compute=Choice(
-        "mlp", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut, data=range(5))
+        "mlp", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut, data=_TENSORS)
     ),
     vjp=_vjp,
-    batched=(0,),
+    batched=("u",),
     replays=True,
 )
-_mlp_backward = define(
-    f"mlp_backward(Tensor grad, {_ARGUMENTS}, bool need_u, str precision) -> "
-    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+_backward = define(
+    "mlp_backward",
+    _Backward,
+    outputs=len(_TENSORS),
     shapes=_backward_shapes,
     compute=Choice(
         "mlp_backward",
         _backward_reference,
         {"native": _backward_native, "matmul": _backward_matmul},
         Probe(
-            _cut_backward,
-            data=range(6),
-            jumps=lambda _, *args: has_kink(_parse_backward(args)[0].activation),
+            lambda b: b._replace(grad=b.grad[_window(b.of)], of=_cut(b.of)),
+            data=("grad", *_TENSORS),
+            jumps=lambda b: has_kink(b.of.activation),
         ),
     ),
     replays=True,

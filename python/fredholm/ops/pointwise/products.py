@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .dispatch.precision import HALVES
+from ..dispatch.precision import HALVES
 
 # The numbers in a chunk's temporaries. A card needs many to hide its launches.
 CHUNK_NUMBERS = {"cpu": 1 << 21, "cuda": 1 << 25}

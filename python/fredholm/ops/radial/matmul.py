@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.profiles import profile, profile_slope
-from ..products import chunks
-from .pairs import Pairs
+from ..pairs import Pairs
+from ..pointwise.products import chunks
 
 _SOURCES = 1 << 13  # of a block, which keeps the sums short
 _TEMPORARIES = 2

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...kernels.profiles import PROFILES
 from ..dispatch import backend
+from ..pairs import Pairs
 from ..search.kd_tree import BoxTree, are_one, box_tree, kd_order, levels_above
-from .pairs import Pairs
 
 _TILE = 64  # Radial::kTile
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..activation import activation_code
 from ..dispatch import backend
 from ..dispatch.registration import Shape
-from .network_sum import NetworkSum, matrix_sizes, unpacked
+from ..pointwise.activation import activation_code
+from .arguments import NetworkSum, matrix_sizes, unpacked
 
 _HALVES = ("bfloat16", "float16")
 _MAX_WIDTH = 256  # beyond it, torch's own products are as fast
@@ -28,10 +28,10 @@ def forward(s: NetworkSum, precision: str) -> Tensor | None:
 
 
 def backward(
-    shapes: list[Shape], grad: Tensor, s: NetworkSum, precision: str, *, need_values: bool
+    grad: Tensor, s: NetworkSum, precision: str, *, need_values: bool
 ) -> tuple[Tensor, ...] | None:
     """The gradients of both parts, the values and the weights, or None as in `forward`."""
-    launch = _launch(s, precision, "backward")
+    launch, shapes = _launch(s, precision, "backward"), s.gradient_shapes(need_values=need_values)
     return None if launch is None else launch.backward(shapes, grad, need_values=need_values)
 
 

@@ -11,7 +11,7 @@ from ...kernels.profiles import profile
 from ..dispatch.torch_state import may_vary
 from ..formula.derivatives import gradient
 from ..formula.graph import ONE, ZERO, apply, leaf, substituted, total
-from ..formula.op import formula_jvp, formula_vjp
+from ..formula.op import Formula, formula_jvp, formula_vjp
 from ..formula.program import Program, Row, text_of
 from ..formula.selection import causal_factor
 from ..formula.tracing import formula_of
@@ -48,32 +48,20 @@ class RadialFormula:
         text, numbers = _program(
             name, tensors.x.dtype, *sizes, Parts(*live), is_sum=tensors.grad is None
         )
-        is_symmetric = False
-        self._arguments: tuple[Any, ...] = (
-            *self._rows(tensors),
-            *graph,
-            text,
-            numbers,
-            is_symmetric,
-        )
+        (x, y), (offsets, indices) = self._rows(tensors), graph
+        self._formula = Formula(x, y, offsets, indices, text, numbers)
 
-    def pulled_back(self, cotangent: Tensor, needs: Parts) -> Parts:
-        sides = (_QUERY_ROW, _SOURCE_ROW)
-        wanted = [any(getattr(needs, name) for name in side) for side in sides]
+    def pulled_back(self, cotangent: Tensor, needs: Parts) -> dict[str, Tensor]:
+        sides = {"x": _QUERY_ROW, "y": _SOURCE_ROW}
+        wanted = [any(getattr(needs, name) for name in side) for side in sides.values()]
         found = {}
-        for side, rows in zip(
-            sides, formula_vjp(wanted, cotangent, *self._arguments), strict=False
-        ):
-            given = {name: t for name in side if (t := getattr(self._tensors, name)) is not None}
-            if rows is not None:
-                parts = rows.split([t.shape[-1] for t in given.values()], 2)
-                found.update(
-                    {
-                        n: part.sum_to_size(given[n].shape)
-                        for n, part in zip(given, parts, strict=True)
-                    }
-                )
-        return Parts(*[found[name] if getattr(needs, name) else None for name in Parts._fields])
+        for side, rows in formula_vjp(self._formula, wanted, cotangent).items():
+            assert rows is not None
+            given = {n: t for n in sides[side] if (t := getattr(self._tensors, n)) is not None}
+            parts = rows.split([t.shape[-1] for t in given.values()], 2)
+            for (name, t), part in zip(given.items(), parts, strict=True):
+                found[name] = part.sum_to_size(t.shape)
+        return found
 
     def pushed_forward(self, tangents: Parts) -> Tensor:
         complete = [
@@ -86,7 +74,7 @@ class RadialFormula:
                 (_QUERY_ROW, _SOURCE_ROW), self._rows(Parts(*complete)), strict=True
             )
         ]
-        return formula_jvp(moved, *self._arguments)
+        return formula_jvp(self._formula, moved)
 
     @staticmethod
     def _rows(tensors: Parts) -> list[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._common.user_code import is_exactly
+from ..._common.user_code import is_exactly
 
 # In the order of the enum in csrc/common/activation.h.
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid")

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..activation import activate, pulled_back
-from ..products import chunks, factor_dtype, long_product
-from .network_sum import NetworkSum
-from .pairs import Tile
+from ..pairs import Tile
+from ..pointwise.activation import activate, pulled_back
+from ..pointwise.products import chunks, factor_dtype, long_product
+from .arguments import NetworkSum
 
 
 class _Chunk(NamedTuple):
@@ -51,9 +51,9 @@ def _values(s: NetworkSum, tile: Tile) -> Tensor:
     return values if s.per_feature else values[..., None]
 
 
-def forward(s: NetworkSum, precision: str) -> Tensor:
+def forward(s: NetworkSum) -> Tensor:
     out = s.values.new_zeros(s.shape)
-    for tile, _, _, k in _chunks(s, factor_dtype(s.values, precision)):
+    for tile, _, _, k in _chunks(s, factor_dtype(s.values, s.precision)):
         values = _values(s, tile)
         if _is_shared(s, tile):
             sums = torch.einsum("sijo,sijgo->sigo", k, values)
@@ -96,11 +96,9 @@ def _size(t: Tensor) -> Tensor:
     return torch.where(largest > 0, largest, 1)
 
 
-def backward(
-    grad: Tensor, s: NetworkSum, precision: str, *, need_values: bool
-) -> tuple[Tensor, ...]:
+def backward(grad: Tensor, s: NetworkSum, *, need_values: bool) -> tuple[Tensor, ...]:
     """The gradients of both parts, the values and the weights."""
-    dtype = factor_dtype(grad, precision)
+    dtype = factor_dtype(grad, s.precision)
     of_queries, of_sources = (t.new_zeros(t.shape) for t in (s.query_part, s.source_part))
     of_values = grad.new_zeros(s.values.shape if need_values else 0)
     matrices = [matrix[:-1].to(dtype) for matrix in s.matrices()]

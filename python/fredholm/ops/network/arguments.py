@@ -1,4 +1,4 @@
-"""The arguments of the `network` op by name, and its stages on a tile of pairs."""
+"""The arguments of the `network` op, and its stages on a tile of pairs."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,16 +7,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from ..activation import activate, activation_code
+from ..dispatch.precision import check_precision
 from ..dispatch.registration import Shape, expect
-from .pairs import SCHEMA, Pairs, Tile
+from ..pairs import Pairs, Tile
+from ..pointwise.activation import activate, activation_code
 
 MAX_STAGES = 5
-_PAIR_TENSORS = SCHEMA.count("Tensor") + 1  # with the factors
-ARGUMENTS = (
-    f"Tensor query_part, Tensor source_part, Tensor values, Tensor? weights, {SCHEMA}, "
-    "Tensor? factors, int[] widths, str activations, float[] slopes"
-)
+STEPPED = ("query_part", "source_part", "values", "weights")  # whose gradients the kernels give
 
 
 class NetworkSum(NamedTuple):
@@ -24,10 +21,23 @@ class NetworkSum(NamedTuple):
     source_part: Tensor
     values: Tensor
     weights: Tensor | None
-    pairs: Pairs
+    query_keys: Tensor | None
+    source_keys: Tensor | None
+    offsets: Tensor | None
+    indices: Tensor | None
+    factors: Tensor | None
     widths: Sequence[int]
-    activations: list[str]
+    names: str  # of the activations, with spaces between them
     slopes: Sequence[float]
+    precision: str = "float32"
+
+    @property
+    def pairs(self) -> Pairs:
+        return Pairs(self.query_keys, self.source_keys, self.offsets, self.indices, self.factors)
+
+    @property
+    def activations(self) -> list[str]:
+        return self.names.split()
 
     @property
     def per_feature(self) -> bool:
@@ -48,6 +58,7 @@ class NetworkSum(NamedTuple):
         ]
 
     def check(self) -> None:
+        check_precision(self.precision)
         count = len(self.widths)
         if (
             not 1
@@ -92,7 +103,7 @@ class NetworkSum(NamedTuple):
             after.append(activate(before[-1], self.activations[stage], self.slopes[stage]))
         return before, after
 
-    def factors(self, tile: Tile, k: Tensor) -> tuple[Tensor, Tensor]:
+    def terms(self, tile: Tile, k: Tensor) -> tuple[Tensor, Tensor]:
         """Both factors of the terms, to be multiplied as "sijo,sijgo"."""
         k = k if self.per_feature else functional.pad(k, (0, 1), value=1)
         return tile.weighted(k), self.at_pairs(tile)
@@ -101,14 +112,6 @@ class NetworkSum(NamedTuple):
         """The values, as "sijgo"."""
         values = tile.at_sources(self.values)
         return values if self.per_feature else values[..., None]
-
-
-def parse(args: Sequence[Any]) -> NetworkSum:
-    """The arguments may go on beyond `ARGUMENTS`."""
-    query_part, source_part, values, weights, *rest = args
-    pairs, (widths, activations, slopes, *_) = rest[:_PAIR_TENSORS], rest[_PAIR_TENSORS:]
-    stages = (widths, activations.split(), slopes)
-    return NetworkSum(query_part, source_part, values, weights, Pairs(*pairs), *stages)
 
 
 def matrix_sizes(widths: Sequence[int]) -> list[int]:

@@ -1,0 +1,1 @@
+"""Ops and products over the channels at each point, which every model shares."""

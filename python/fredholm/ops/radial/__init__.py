@@ -1,0 +1,1 @@
+"""The sum over pairs of a radial profile that the native kernels have."""
