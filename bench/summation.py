@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 import fredholm as fh
-from fredholm._common import constants
 
 from .case import Baseline, Case, Cases, Mode, Options, Source, as_written, forward_only
 from .precision import FLOAT32
@@ -36,7 +35,7 @@ def _mesh(points: Tensor) -> fh.Points:
 
 
 def _afresh(kernel: fh.kernels.Kernel, u: Tensor, mesh: fh.Points, tol: float | None) -> Tensor:
-    constants.forget_all()
+    fh.clear_caches()
     return fh.kernel_integral(kernel, u, mesh, tol=tol)
 
 

@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 import standin
 from fredholm.ops.dispatch import backend, replay, trial
 from fredholm.ops.formula import cuda
+from fredholm.ops.integral import select
 
 # A graph cached by an earlier run would hide a changed backward.
 _compile_cache = tempfile.TemporaryDirectory()
@@ -125,6 +126,15 @@ def _seed_and_threads(request):
 def _no_recordings():
     """Another test's would bypass what this one patches."""
     replay.known.clear()
+
+
+@pytest.fixture(autouse=True)
+def _fused_however_small(request, monkeypatch):
+    """The tests of a kernel or a method are small, but must not end in the path for few pairs."""
+    folder = request.path.relative_to(request.config.rootpath).parts[1]
+    is_of_kernel = folder in ("csrc", "ops", "solvers") or "device" in request.fixturenames
+    if is_of_kernel and not request.node.get_closest_marker("dense"):
+        monkeypatch.setattr(select, "_MOST_DENSE", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -18,10 +18,10 @@ void cholesky(const Call& call, Array x, Array scale, Array out, Array rank, Ind
 }
 
 void low_rank(const Call& call, Array u, Array out, Array weights, Array factor, Array transposed,
-              Array largest, Index rows, Index rows_of_mesh, Index points, Index rank,
-              int activation, double slope) {
-  invoke(call, LowRank{u, out, weights, factor, transposed, largest, rows, rows_of_mesh, points,
-                       rank, static_cast<Activation>(activation), slope});
+              Index rows, Index rows_of_mesh, Index points, Index rank, int activation,
+              double slope) {
+  invoke(call, LowRank{u, out, weights, factor, transposed, rows, rows_of_mesh, points, rank,
+                       static_cast<Activation>(activation), slope});
 }
 
 }  // namespace

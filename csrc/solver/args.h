@@ -42,15 +42,13 @@ struct Cholesky {
   double tolerance = 0;
 };
 
-// out = (weights activation(u)) transposed factor, and 0 where a weight is 0. Each entry of
-// `largest` grows to the sum of its row's weighted values, without their signs.
+// out = (weights activation(u)) transposed factor, and 0 where a weight is 0.
 struct LowRank {
   static constexpr Index kLongestSum = 256;
 
   Array u, out;              // (rows, points)
   Array weights;             // (rows / rows_of_mesh, points)
   Array factor, transposed;  // (rank, points) and (points, rank), readable for a vector more
-  Array largest;             // (rows,)
   Index rows = 0;
   Index rows_of_mesh = 0;
   Index points = 0;

@@ -16,17 +16,13 @@ void weigh(const LowRank& args, Index row, T* to) {
   const Index n = args.points;
   const T* u = args.u.as<T>() + row * n;
   const T* weights = args.weights_of<T>(row);
-  Vec<T> total{};
   VectorActivations<T>::choose(args.activation, args.slope, [&](auto g) {
     for (Index j = 0; j < n; j += kLanes<T>) {
       const Vec<T> weight = load(weights + j, n - j);
       const Vec<T> term = weight != 0 ? g(load(u + j, n - j)).value * weight : Vec<T>{};
       store(to + j, term, n - j);
-      total += Math<T>::abs(term);
     }
   });
-  T& largest = args.largest.as<T>()[row];
-  if (const T sum = sum_lanes<T>(total); sum > largest) largest = sum;
 }
 
 template <class T>

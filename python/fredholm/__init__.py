@@ -1,10 +1,12 @@
 """Fused PyTorch ops for learning maps between functions."""
 
 from . import bases, interop, kernels, nn
+from ._common.constants import clear_caches
 from .domains import Domain, Grid, Points, Sharded, Sphere, collate, integrate, quadrature_nodes
 from .nn.certificates import Certificate, certify
 from .ops import (
     Holder,
+    IntegralOperator,
     Neighbors,
     Sobolev,
     analyze,
@@ -39,6 +41,7 @@ __all__ = [
     "Domain",
     "Grid",
     "Holder",
+    "IntegralOperator",
     "Neighbors",
     "Points",
     "Sharded",
@@ -49,6 +52,7 @@ __all__ = [
     "bases",
     "blend",
     "certify",
+    "clear_caches",
     "collate",
     "curl",
     "distances",

@@ -69,7 +69,7 @@ CALLS = {
     "logdet": lambda u, d: fh.logdet(smooth(), d, u),
 }
 # They take no function on a domain.
-OTHERS = {"certify", "collate", "force_path", "quadrature_nodes", "record_paths"}
+OTHERS = {"certify", "clear_caches", "collate", "force_path", "quadrature_nodes", "record_paths"}
 
 LAYOUTS = {
     "plain": lambda u: u,

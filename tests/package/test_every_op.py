@@ -10,7 +10,6 @@ import torch
 import fredholm as fh
 import standin
 from every_op import CALLS
-from fredholm._common import constants
 from fredholm._common.checks import is_readable
 from fredholm._common.nested import tensors_in, with_each
 from fredholm.domains import kept
@@ -37,7 +36,7 @@ def test_the_calls_reach_every_op():
 def test_two_streams_give_the_same_bits_under_deterministic_algorithms(name, deterministic):
     """The second stream reads whatever the first has kept, without waiting for it."""
     work, results = CALLS[name]("cuda"), []
-    constants.forget_all()
+    fh.clear_caches()
     torch.cuda.synchronize()
     with standin.watch() if standin.is_active() else contextlib.nullcontext() as seen:
         for _ in range(2):

@@ -5,7 +5,7 @@ import torch
 
 import fredholm as fh
 from fredholm.kernels import Gaussian, Hammerstein, Laplace, Linear, Matern
-from fredholm.ops.integral.plans import stored
+from fredholm.solvers import operator
 from summation_cases import F64, mesh_of, plans_in, relative
 
 
@@ -84,8 +84,8 @@ def test_gmres_gives_way_to_factors(max_steps):
 
 @pytest.mark.parametrize(("function", "matrices"), [(torch.special.i0e, 1), (torch.cos, 0)])
 def test_only_a_slow_kernel_is_stored_in_a_short_iteration(function, matrices, monkeypatch):
-    built, original = [], stored.kernel_matrix
-    monkeypatch.setattr(stored, "kernel_matrix", lambda *args: built.append(1) or original(*args))
+    built, original = [], operator.kernel_matrix
+    monkeypatch.setattr(operator, "kernel_matrix", lambda *args: built.append(1) or original(*args))
     kernel, f = Linear(lambda x, y: function(9 * (x - y)) / 2), torch.randn(1, 1, 2100)
     u = fh.solve(kernel, f, LONG_LINE).value
     assert len(built) == matrices and true_residual(kernel, u, f, LONG_LINE) <= 1.1e-5

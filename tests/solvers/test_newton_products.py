@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fredholm as fh
+from fredholm.ops.integral.binding import Binding
 from fredholm.ops.integral.geometry import Reach
-from fredholm.ops.integral.select import prepare
-from fredholm.solvers.operator import IntegralOperator, Operator
+from fredholm.solvers.operator import KernelOperator, Operator
 from kernel_cases import build
 
 GRID = fh.Grid(12, rule="gauss")
@@ -21,7 +21,7 @@ GRID = fh.Grid(12, rule="gauss")
 def test_a_float32_product_has_all_its_digits(name):
     kernel, (u, v) = build(name)[0], torch.randn(2, 3, 2, 12)
     with torch.no_grad():
-        operator = IntegralOperator(prepare(kernel, GRID, GRID, u, Reach()), u)
+        operator = KernelOperator(Binding(GRID, GRID, Reach()).plan(kernel, u), u)
         found = operator.derivative(u, operator(u), at_any_cost=name in ("network", "attention"))(v)
         kernel.double()
         ends = [

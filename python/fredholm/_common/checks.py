@@ -116,8 +116,10 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def in_precision(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """In the working precision of `dtype`, and complex if it was."""
-    dtype = working_dtype(dtype)
-    return tensor.to(torch.promote_types(dtype, torch.complex64) if tensor.is_complex() else dtype)
+    own, dtype = tensor.dtype, working_dtype(dtype)
+    if own == dtype:
+        return tensor
+    return tensor.to(torch.promote_types(dtype, torch.complex64) if own.is_complex else dtype)
 
 
 def widened_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -45,6 +45,7 @@ _entries: dict[Hashable, Entry] = {}
 now = itertools.count().__next__
 # Whoever keeps tables of its own accord is told here which ones to let go.
 on_drop: list[Callable[[set[Entry]], None]] = []
+on_clear: list[Callable[[], None]] = []  # each drops what meshes or operators hold
 
 
 def cached_constants(build: Callable[..., Result]) -> Callable[..., Result]:
@@ -142,8 +143,16 @@ def forget(key: Hashable) -> None:
         _drop({key: entry}, entry.device)
 
 
-def forget_all() -> None:
-    """But for the tables at which a CUDA graph points."""
+def clear_caches() -> None:
+    """Frees all tables, stencils, searches and trees that earlier calls have kept.
+
+    No result changes: the next call builds again what it needs. Tables that a captured CUDA graph
+    reads stay.
+
+    >>> fh.clear_caches()
+    """
+    for clear in on_clear:
+        clear()
     for device in {entry.device for entry in _entries.copy().values()}:
         _drop(dict(_loose(device)), device)
 

@@ -80,6 +80,10 @@ class Domain:
         """The tensors that it holds: its points, its weights and any normals, or none."""
         return []
 
+    def _moved(self, leaves: list[Tensor]) -> "Domain":
+        """The same with other tensors in their place."""
+        return self
+
     def _interpolated(self, u: Tensor, query: "Domain", method: str) -> Tensor | None:
         """u at the query's points, which may be flattened. None leaves it to a fit."""
         return None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._common.constants import built, finished, isolated
+from .._common.constants import built, finished, isolated, on_clear
 from .._common.nested import tensors_in
 from .._torch_private import is_in_torch_func, untraced, version
 
@@ -118,3 +118,12 @@ def kept_for(domain: Points) -> Kept:
     if (kept := _kept.get(domain.points)) is None or not kept.suits(domain):
         kept = _kept[domain.points] = Kept(domain)
     return kept
+
+
+def _clear() -> None:
+    _kept.clear()
+    for shelf in list(_shelves.values()):
+        shelf.results.clear()
+
+
+on_clear.append(_clear)

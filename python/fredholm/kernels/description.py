@@ -15,6 +15,7 @@ class Profile(NamedTuple):
     name: str | None  # one of `PROFILES`, if the native kernels have it
     scale: Callable[[Tensor], Tensor]  # for points like these
     in_units: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]  # x, y and their scale
+    is_ordinary: Callable[[], bool]  # whether the lengths are known to be far from overflow
     lengthscale: float | tuple[float, ...] | Tensor
     is_bump: bool  # whether it is known to lie between 0 and 1
 

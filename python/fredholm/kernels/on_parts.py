@@ -32,7 +32,7 @@ def joined_parts(u: Tensor) -> Tensor:
 
 
 def matrix_on_parts(k: Tensor, channels: int) -> Tensor:
-    """From a kernel's values, as `dense.kernel_matrix` has them, to those on the parts."""
+    """From a kernel's values, as `kernel_matrix` has them, to those on the parts."""
     if k.dim() == 4 and not k.is_complex():
         return k if k.shape[3] == 1 else torch.cat([k, k], 3)
     k = k if k.dim() == 5 else k.expand(-1, -1, -1, channels).diag_embed()

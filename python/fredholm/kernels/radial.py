@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.checks import check_positive, check_real, holds, holds_without_waiting
+from .._common.checks import check_positive, check_real, holds, holds_without_waiting, is_readable
 from .._common.module import unless_tensor
 from .description import Description, Profile
 from .kernel import Kernel
@@ -60,7 +60,9 @@ class Radial(Kernel):
         if not self._is(Radial):
             return Description(self)
         is_bump = type(self) in (Gaussian, Matern, Cauchy, Wendland)
-        form = Profile(self._profile, self._scale, self._in_units, self.lengthscale, is_bump)
+        form = Profile(
+            self._profile, self._scale, self._in_units, self._is_ordinary, self.lengthscale, is_bump
+        )
         return Description(self, is_ours=True, profile=form)
 
     def _in_units(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,17 +70,23 @@ class Radial(Kernel):
 
         That rounds nothing, and keeps the factors of each gradient far from overflow.
         """
-        given = self.lengthscale
-        if not isinstance(given, Tensor):
-            lengths = given if isinstance(given, tuple) else (given,)
-            if all(2.0**-20 < length < 2.0**20 for length in lengths):
-                return x, y, self._scale(x)
+        if self._is_ordinary():
+            return x, y, self._scale(x)
         precise = self._lengths(x if x.is_mps else x.new_empty(x.shape[-1], dtype=torch.float64))
         most = 100 if x.dtype == torch.float32 else 900
         units = torch.exp2(precise.detach().log2().round().clamp(-most, most))
         scale = (self._gain / (precise / units)).clamp(max=torch.finfo(x.dtype).max)
         units = units.to(x.dtype)
         return x / units, y / units, scale.to(x.dtype)
+
+    def _is_ordinary(self) -> bool:
+        given: Any = self.lengthscale
+        if isinstance(given, Tensor):
+            if not (given.is_cpu and is_readable(given)):
+                return False
+            given = given.tolist()
+        lengths = given if isinstance(given, tuple | list) else (given,)
+        return all(2.0**-20 < length < 2.0**20 for length in lengths)
 
     def _scale(self, x: Tensor) -> Tensor:
         """What multiplies each axis's difference."""
@@ -87,7 +95,8 @@ class Radial(Kernel):
     def _lengths(self, x: Tensor) -> Tensor:
         given = self.lengthscale
         if isinstance(given, Tensor):
-            lengths = _checked(given, holds_without_waiting).to(x.device, x.dtype)
+            lengths = given if self._is_ordinary() else _checked(given, holds_without_waiting)
+            lengths = lengths.to(x.device, x.dtype)
         elif isinstance(given, tuple):  # no copy from the host, which a CUDA graph cannot hold
             lengths = torch.cat([x.new_zeros(0), *[x.new_ones(1) * one for one in given]])
         else:

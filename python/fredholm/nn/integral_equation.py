@@ -8,8 +8,10 @@ from .._common.checks import check_count, real_part
 from .._common.module import Module
 from ..domains import Domain
 from ..kernels.kernel import Kernel
-from ..solvers import Solution, solve
+from ..solvers import Solution
+from ..solvers.entry import solved
 from ..solvers.options import Options
+from ..solvers.setting import eager
 from .inputs import check_input, required_domain
 
 
@@ -67,7 +69,9 @@ class IntegralEquation(Module):
         domain = required_domain(domain)
         if self.in_channels is not None:
             check_input(real_part(f), self.in_channels, real_part(f))
-        return solve(self.kernel, f, domain, **vars(self._options) | options)
+        named = {name: options.pop(name) for name in ("initial", "throw") if name in options}
+        checked = Options.checked(self.kernel, **vars(self._options) | options)
+        return eager(solved)(self.kernel, f, domain, checked, self, **named)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in vars(self._options).items())

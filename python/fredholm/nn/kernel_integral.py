@@ -8,8 +8,9 @@ from .._common.checks import check_count, check_flag, check_positive, real_part
 from .._common.module import Module
 from ..domains import Domain
 from ..kernels.kernel import Kernel, check_kernel
-from ..ops.integral import Neighbors, kernel_integral
-from ..ops.integral.entry import check_causal, checked_tolerance
+from ..ops.integral import Neighbors
+from ..ops.integral.binding import Binding
+from ..ops.integral.entry import check_causal, checked_options, checked_tolerance, integral
 from ..ops.resampling import resample
 from .inputs import check_input, required_domain
 
@@ -78,18 +79,10 @@ class KernelIntegral(Module):
         ):
             u_query = resample(u, domain, query)
         radius = self.radius if neighbors is None else None
-        out = kernel_integral(
-            self.kernel,
-            u,
-            domain,
-            query=query,
-            u_query=u_query,
-            radius=radius,
-            causal=self.causal,
-            neighbors=neighbors,
-            tol=self.tol,
-            skip_self=self.skip_self,
-        )
+        reach, tolerance = checked_options(radius, self.causal, neighbors, self.tol, self.skip_self)
+        owner = None if radius is None else self  # which keeps the search
+        binding = Binding(domain, domain if query is None else query, reach, owner)
+        out = integral(self.kernel, u, u_query, binding, tolerance)
         if self.out_channels is not None and self.out_channels != out.shape[1]:
             raise ValueError(
                 f"the kernel gives {out.shape[1]} channels but the layer has "

@@ -3,7 +3,7 @@
 from .calculus import curl, divergence, gradient, laplacian
 from .dispatch.paths import force_path, record_paths
 from .gavurin import gavurin_integral
-from .integral import Neighbors, find_neighbors, kernel_integral
+from .integral import IntegralOperator, Neighbors, find_neighbors, kernel_integral
 from .norms import Holder, Sobolev, norm
 from .partition import blend, distances, epsilon_net, leray_schauder, partition_of_unity
 from .resampling import resample
@@ -11,6 +11,7 @@ from .spectral import analyze, synthesize
 
 __all__ = [
     "Holder",
+    "IntegralOperator",
     "Neighbors",
     "Sobolev",
     "analyze",

@@ -81,6 +81,17 @@ def pinned(module: nn.Module) -> Callable[..., Any]:
     return functools.partial(call_on_copies, call)
 
 
+def called_once(module: nn.Module) -> Callable[..., Any]:
+    """`pinned`, for a call that backward does not repeat."""
+    return pinned(module) if _has_halves(module) else functools.partial(call_on_copies, module)
+
+
+def _has_halves(part: Tensor | nn.Module | None) -> bool:
+    if isinstance(part, nn.Module):
+        return any(_has_halves(one) for store in stores(part).values() for one in store.values())
+    return part is not None and part.dtype in (torch.float16, torch.bfloat16)
+
+
 def pinned_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same for any callable. torch's plain activations change nothing, and get no copy."""
     if isinstance(function, nn.Module):

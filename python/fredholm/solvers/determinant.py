@@ -13,22 +13,21 @@ from .._common.checks import (
     check_positive,
     checked_finite,
     widened,
-    working_dtype,
 )
 from ..domains import Domain
 from ..domains.domain import check_domain, check_function
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.dispatch.precision import full_precision
+from ..ops.integral.binding import Binding
 from ..ops.integral.causal import CausalOrder
-from ..ops.integral.dense import jacobian
 from ..ops.integral.entry import check_causal
 from ..ops.integral.geometry import Reach
+from ..ops.integral.matrices import implied, jacobian, zero_function
 from ..ops.integral.plans.base import Plan
-from ..ops.integral.select import prepare
-from ..ops.modules import doubled, pinned
+from ..ops.modules import doubled
 from .direct import Factors, by_matrix
 from .marching import BLOCK
-from .operator import MOST_DENSE, IntegralOperator
+from .operator import MOST_DENSE, KernelOperator
 from .setting import eager, iterating
 from .trace import check_finite_derivative, estimate
 
@@ -142,9 +141,9 @@ def _logdet(
             full_precision(u.device),
         ):
             point = point.clone()
-            plan = prepare(kernel, domain, domain, point, reach)
+            plan = Binding(domain, domain, reach).plan(kernel, point)
             with iterating(u):
-                operator = IntegralOperator(plan, point.detach(), stores=False)
+                operator = KernelOperator(plan, point.detach(), stores=False)
             shape = operator.dense_shape
             if operator.is_linear and shape[0] == 1:
                 point = point[:1]
@@ -232,23 +231,4 @@ def _zero_function(kernel: Kernel, domain: Domain) -> Tensor:
             f"u is None, but this {type(kernel).__name__} is not linear, so its determinant "
             "depends on u. Pass u, such as the value of fh.solve."
         )
-    own = [t for t in (*kernel.parameters(), *kernel.buffers()) if t.is_floating_point()]
-    placed = domain._leaves()[:1]
-    dtype = working_dtype([*own, *placed, torch.empty(0, dtype=torch.float64)][0].dtype)
-    device = [*placed, *own, torch.empty(0)][0].device
-    like = torch.empty(0, dtype=dtype, device=device)
-    description = kernel._describe()
-    x = domain._coordinates(like)[:, None]
-    try:
-        with torch.no_grad():
-            k = pinned(description.kernel)(x[:, :, -1:], x[:, :, :1])
-    except RuntimeError as error:
-        raise ValueError(
-            f"u is None, so the kernel got {dtype} points on {device}, and failed. Pass a u of the "
-            "precision and device that it needs."
-        ) from error
-    channels = k.shape[-1]
-    if getattr(description.kernel, "output", None) == "matrix":
-        channels = math.isqrt(channels)
-    samples = max(domain._meshes(), k.shape[0] if k.dim() > 3 else 1)
-    return like.new_zeros(samples, channels, *domain.shape)
+    return zero_function(kernel, domain, domain, implied(kernel, domain, domain))

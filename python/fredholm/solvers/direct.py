@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.integral.dense import jacobian
+from ..ops.integral.matrices import jacobian
 from .failure import Status, why_singular
-from .operator import IntegralOperator, Map
+from .operator import KernelOperator, Map
 from .progress import Numbers, Progress
 
 
@@ -23,7 +23,7 @@ def by_matrix(
 
 
 class Factors:
-    """Of I - K', from `dense.jacobian`."""
+    """Of I - K', from `matrices.jacobian`."""
 
     def __init__(self, derivative: Tensor) -> None:
         matrix = derivative.neg()
@@ -56,7 +56,7 @@ class Factors:
         return norm, inverse_norm
 
 
-def direct(progress: Progress, operator: IntegralOperator) -> Map:
+def direct(progress: Progress, operator: KernelOperator) -> Map:
     """Steps after the first refine the solution. Gives the solver of the transposed equation."""
     u, residual = progress.begin(steps=5, patience=2)
     factors = Factors(jacobian(operator.plan, u))

@@ -12,9 +12,9 @@ from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
 from ..kernels.on_parts import OnParts, joined_parts, split_parts
 from ..ops.dispatch.precision import full_precision
+from ..ops.integral.binding import Binding, Owner
 from ..ops.integral.geometry import Tolerance
 from ..ops.integral.plans.base import Plan
-from ..ops.integral.select import prepare, select_fast
 from ..ops.modules import doubled, snapshot
 from ..ops.pointwise.activation import recognized
 from .adjoint import with_gradient
@@ -23,9 +23,10 @@ from .frozen import frozen, frozen_domain
 from .methods import iterate, settled, summation_error
 from .operator import ComplexKernel, Map
 from .options import Options
-from .progress import Flags, Progress, checked_samples, per_sample, select
+from .progress import Counts, Flags, Numbers, Progress, checked_samples, per_sample, select
 from .refinement import conclude, is_spoiled, refinement
 from .setting import default_tolerance, eager, iterating
+from .small import solve_small
 from .solution import Problem, Solution
 
 
@@ -67,10 +68,26 @@ def solve(
     tensor([[[0.0000, 0.3750, 0.7500]]])
     """
     options = Options.checked(kernel, causal, method, tol, max_steps, radius, damping, skip_self)
+    return solved(kernel, f, domain, options, initial=initial, throw=throw)
+
+
+def solved(
+    kernel: Kernel,
+    f: Tensor,
+    domain: Domain,
+    options: Options,
+    owner: object = None,
+    *,
+    initial: Tensor | None = None,
+    throw: bool = True,
+) -> Solution:
+    """`owner` keeps the search for a radius, as in `Binding`."""
     check_function(real_part(f), domain, "f")
+    owner = None if options.radius is None else owner or Owner()
+    binding = Binding(domain, domain, options.reach, owner)
     if not (f.is_complex() or (isinstance(initial, Tensor) and initial.is_complex())):
         try:
-            return _solve(kernel, f, domain, initial, options, throw=throw)
+            return _solve(kernel, f, binding, initial, options, throw=throw)
         except ComplexKernel:
             if not kernel._is_linear:
                 raise
@@ -83,7 +100,7 @@ def solve(
     return _solve(
         OnParts(kernel),
         split_parts(widened(f)),
-        domain,
+        binding,
         start,
         options,
         throw=throw,
@@ -94,7 +111,7 @@ def solve(
 def _solve(
     kernel: Kernel,
     f: Tensor,
-    domain: Domain,
+    binding: Binding,
     initial: Tensor | None,
     options: Options,
     *,
@@ -102,51 +119,80 @@ def _solve(
     is_complex: bool = False,
 ) -> Solution:
     """f and `initial` are real. With `is_complex`, they are the parts of complex functions."""
+    domain = binding.domain
     known = widened(domain._masked(f)).flatten(2)
-    start = None if initial is None else _checked_start(initial, f, domain)
-    usable = checked_samples("f", known, throw) & (
-        start is None or checked_samples("initial", start, throw)
-    )
-    known = known if usable.all() else known.where(per_sample(usable, known), 0)
-    kernel, tol = snapshot(kernel), default_tolerance(known.dtype)
-
-    if f.numel() == 0:
-        u, failure = known, None
-        residual, solved, steps = np.zeros(len(f)), usable, np.zeros(len(f), np.int64)
+    tol = options.tol or default_tolerance(known.dtype)
+    small = None if initial is not None else solve_small(kernel, known, binding, options, tol)
+    if small is None:
+        start = None if initial is None else _checked_start(initial, f, domain)
+        found = _iterated(kernel, known, binding, start, options, throw=throw)
     else:
-        with iterating(f):
-            plan, progress, inverse, tol = _refined(kernel, known, domain, start, usable, options)
-            u = _with_stand_ins(progress, plan)
-        if u.dtype != known.dtype:
-            kernel, known = doubled(kernel), known.to(u.dtype)
-        if torch.is_grad_enabled():
-            with full_precision(f.device):
-                if known.requires_grad or _may_have_graph(kernel, domain, plan, u):
-                    reach = options.reach._replace(neighbors=plan.geometry.neighbors)
-                    tracked = prepare(kernel, domain, domain, u, reach)
-                    tracked = select_fast(tracked, u, Tolerance(summation_error(tol)))
-                    u = with_gradient(progress, u, known + tracked(u), inverse, throw, tol)
-        failure = progress.failure("solve")
-        residual, solved, steps = progress.residual, progress.solved, progress.steps
+        (u, residual), ones = small, np.ones(len(f), np.int64)
+        found = _Outcome(kernel, known, u, u, tol, residual, ones == 1, ones, None)
 
-    kept = (frozen(kernel), domain, frozen_domain(domain), options.reach, tol)
-    problem = Problem(*kept, known.view(f.shape).clone(), u.view(f.shape), throw, is_complex)
-    value = u
-    if failure is not None:  # u holds stand-ins
-        missing = per_sample(np.where(np.isnan(residual), np.nan, 0), u)
-        value = progress.value + missing + (u - u.detach())
-    value = value.reshape(f.shape).to(f.dtype, copy=True)  # no view, which FSDP2 could lose
+    kept = (frozen(found.kernel), domain, frozen_domain(domain), options.reach, found.tol)
+    functions = (found.f.view(f.shape).clone(), found.u.view(f.shape))
+    value = found.value.reshape(f.shape).to(f.dtype, copy=True)  # no view, which FSDP2 could lose
     solution = Solution(
         joined_parts(value) if is_complex else value,
-        torch.tensor(residual, dtype=widened_dtype(f.dtype), device=f.device),
-        torch.tensor(solved, device=f.device),
-        torch.tensor(steps, device=f.device),
-        failure,
-        problem,
+        torch.from_numpy(found.residual).to(f.device, widened_dtype(f.dtype)),
+        torch.from_numpy(found.solved).to(f.device),
+        torch.from_numpy(found.steps).to(f.device),
+        found.failure,
+        Problem(*kept, *functions, throw, is_complex),
     )
-    if failure is not None and throw:
-        raise ConvergenceError(f"{failure} With throw=False, the other samples are kept.", solution)
+    if found.failure is not None and throw:
+        message = f"{found.failure} With throw=False, the other samples are kept."
+        raise ConvergenceError(message, solution)
     return solution
+
+
+class _Outcome(NamedTuple):
+    kernel: Kernel  # and f, in the precision of the last solve
+    f: Tensor
+    u: Tensor  # with stand-ins for the failed samples
+    value: Tensor
+    tol: float
+    residual: Numbers
+    solved: Flags
+    steps: Counts
+    failure: str | None
+
+
+def _iterated(
+    kernel: Kernel,
+    f: Tensor,
+    binding: Binding,
+    start: Tensor | None,
+    options: Options,
+    *,
+    throw: bool,
+) -> _Outcome:
+    usable = checked_samples("f", f, throw) & (
+        start is None or checked_samples("initial", start, throw)
+    )
+    f = f if usable.all() else f.where(per_sample(usable, f), 0)
+    kernel = snapshot(kernel)
+    if f.numel() == 0:
+        zeros, tol = np.zeros(len(f)), default_tolerance(f.dtype)
+        return _Outcome(kernel, f, f, f, tol, zeros, usable, zeros.astype(np.int64), None)
+
+    with iterating(f):
+        plan, progress, inverse, tol = _refined(kernel, f, binding, start, usable, options)
+        u = _with_stand_ins(progress, plan)
+    if u.dtype != f.dtype:
+        kernel, f = doubled(kernel), f.to(u.dtype)
+    if torch.is_grad_enabled():
+        with full_precision(f.device):
+            if f.requires_grad or _may_have_graph(kernel, binding.domain, plan, u):
+                tracked = binding.plan(kernel, u, Tolerance(summation_error(tol)))
+                u = with_gradient(progress, u, f + tracked(u), inverse, throw, tol)
+    value, failure = u, progress.failure("solve")
+    if failure is not None:
+        missing = per_sample(np.where(np.isnan(progress.residual), np.nan, 0), u)
+        value = progress.value + missing + (u - u.detach())
+    results = (progress.residual.copy(), progress.solved, progress.steps.copy())
+    return _Outcome(kernel, f, u, value, tol, *results, failure)
 
 
 class _Found(NamedTuple):
@@ -159,7 +205,7 @@ class _Found(NamedTuple):
 def _refined(
     kernel: Kernel,
     f: Tensor,
-    domain: Domain,
+    binding: Binding,
     initial: Tensor | None,
     usable: Flags,
     options: Options,
@@ -170,8 +216,8 @@ def _refined(
     kernel, tol = snapshot(kernel, Tensor.detach), options.tol or default_tolerance(f.dtype)
 
     def prepared(kernel: Kernel, like: Tensor) -> tuple[Plan, Tensor, Tensor]:
-        plan = prepare(kernel, domain, domain, like, options.reach)
-        return plan.on(plan.geometry.detached()), like, domain._measure(like).flatten(2).sqrt()
+        plan, roots = binding.plan(kernel, like), binding.domain._measure(like).flatten(2).sqrt()
+        return plan.on(plan.geometry.detached()), like, roots
 
     plan, _, roots = prepared(kernel, f)
     options = settled(options, plan, f)

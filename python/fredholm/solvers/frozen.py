@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..domains import Domain, Points
+from ..domains import Domain
 from ..ops.modules import snapshot
 
 _LARGEST = 1 << 22  # numbers in a tensor that is copied
@@ -45,8 +45,6 @@ def frozen(value: Any, depth: int = 0) -> Any:
 
 
 def frozen_domain(domain: Domain) -> Domain:
-    if not isinstance(domain, Points):
-        return domain
     return domain._moved([t.clone() for t in domain._leaves()])
 
 

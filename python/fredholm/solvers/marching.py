@@ -14,7 +14,7 @@ from ..ops.integral.plans.base import Plan
 from ..ops.pairs import Pairs
 from .adjoint import solve_transposed
 from .failure import Status
-from .operator import IntegralOperator, Map, Operator, transposed
+from .operator import KernelOperator, Map, Operator, transposed
 from .progress import Progress, norms, select
 from .strategy import solve_linear, solve_nonlinear
 
@@ -43,7 +43,7 @@ def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> M
         block = Progress(
             operator, known, roots[..., rows], guess, progress.tol / 2, progress.max_steps, alive
         )
-        if isinstance(operator, IntegralOperator) and operator.is_linear:
+        if isinstance(operator, KernelOperator) and operator.is_linear:
             solve_linear(block, operator)
         else:
             solve_nonlinear(block, damping, is_near, thorough=False)
@@ -83,9 +83,12 @@ def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> M
 def _operator(plan: Plan, u: Tensor, rows: slice) -> Operator:
     """K on a block, without the past unless the two cannot be separated."""
     if not plan.description.reads_queries:
-        return IntegralOperator(plan.restricted(rows, rows), u[..., rows])
+        return KernelOperator(plan.restricted(rows, rows), u[..., rows])
     part = plan.restricted(rows, slice(rows.stop))
-    return Operator(lambda own: part(torch.cat([u[..., : rows.start], own], 2), own), plan=part)
+    return Operator(
+        lambda own: part(torch.cat([u[..., : rows.start], own], 2), own),
+        course=lambda: part.course(u[..., : rows.stop], u[..., rows]),
+    )
 
 
 def _history(plan: Plan, u: Tensor, rows: slice) -> Map:

@@ -12,7 +12,7 @@ from .failure import Status
 from .gmres import gmres
 from .marching import marching
 from .newton import newton
-from .operator import IntegralOperator, Map
+from .operator import KernelOperator, Map
 from .options import Options
 from .picard import picard
 from .progress import Flags, Progress, select
@@ -38,8 +38,8 @@ def iterate(
 ) -> tuple[Progress, Map | None]:
     """Also gives the solver of the transposed equation, if the method has one."""
 
-    def begun(start: Tensor, error: float) -> tuple[Progress, IntegralOperator]:
-        operator = IntegralOperator(plan, start, error=error)
+    def begun(start: Tensor, error: float) -> tuple[Progress, KernelOperator]:
+        operator = KernelOperator(plan, start, error=error)
         if options.method == "direct":
             operator.check_dense()
         return Progress(operator, f, roots, start, tol, options.max_steps, usable), operator
@@ -86,7 +86,7 @@ def _is_trusted(progress: Progress, plan: Plan, wanted: Flags) -> bool:
 
 
 def _run(
-    progress: Progress, operator: IntegralOperator, options: Options, is_near: bool
+    progress: Progress, operator: KernelOperator, options: Options, is_near: bool
 ) -> Map | None:
     method, damping, inverse = options.method, options.damping, None
     if method == "marching":

@@ -1,5 +1,6 @@
 """K, and its products with its derivative in memory linear in the points."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -7,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..ops.dispatch.torch_state import pushed_forward
-from ..ops.integral.dense import pointwise_slopes, row_shape
 from ..ops.integral.inspection import findings
-from ..ops.integral.plans.base import ForwardMode, Plan
-from ..ops.integral.select import select_repeated
+from ..ops.integral.matrices import kernel_matrix, pointwise_slopes, row_shape
+from ..ops.integral.plans.base import Course, ForwardMode, Plan
+from ..ops.integral.plans.stored import StoredPlan
+from ..ops.integral.select import select_repeated, sums_before_storing
 
 Map = Callable[[Tensor], Tensor]
 
@@ -18,23 +20,25 @@ MOST_DENSE = 1 << 28
 
 
 class Operator:
-    """Any map of functions that treats each sample by itself, such as one made from a `plan`."""
+    """Any map of functions that treats each sample by itself.
 
-    def __init__(self, apply: Map, *, is_linear: bool = False, plan: Plan | None = None) -> None:
-        self._apply, self.is_linear, self._plan = apply, is_linear, plan
+    Args:
+        course: it tells how a kernel that is not linear after g is summed.
+    """
+
+    is_approximate = False  # whether its sums may have errors beyond rounding
+
+    def __init__(
+        self, apply: Map, *, is_linear: bool = False, course: Callable[[], Course] | None = None
+    ) -> None:
+        self._apply, self.is_linear, self._course = apply, is_linear, course
 
     def __call__(self, u: Tensor) -> Tensor:
         return self._apply(u)
 
-    @property
-    def is_approximate(self) -> bool:
-        return self._plan is not None and self._plan.is_approximate
-
-    @property
+    @functools.cached_property
     def forward_mode(self) -> ForwardMode:
-        if self._plan is None or self._plan.description.is_linear_after_g:
-            return ForwardMode.UNKNOWN  # which linear kernels do not need
-        return self._plan.forward_mode
+        return ForwardMode.UNKNOWN if self._course is None else self._course().forward_mode
 
     def derivative(self, u: Tensor, image: Tensor, *, at_any_cost: bool = False) -> Map:
         """v -> K'(u) v, where `image` is K(u).
@@ -100,7 +104,7 @@ def _peak(u: Tensor) -> Tensor:
     return u.detach().abs().amax((1, 2), keepdim=True)
 
 
-class IntegralOperator(Operator):
+class KernelOperator(Operator):
     """An integral whose queries are its sources.
 
     Args:
@@ -119,9 +123,19 @@ class IntegralOperator(Operator):
                 "defines no one equation. Turn dropout off, with eval() on that part."
             )
         self._shape = row_shape(plan, like) if description.is_linear_after_g else None
-        self.plan = select_repeated(plan, like, row=self._shape if stores else None, error=error)
-        super().__init__(self.plan, is_linear=description.is_linear, plan=self.plan)
-        # That of `dense.jacobian`.
+        self.plan = plan = select_repeated(plan, like, error)
+        course = None if description.is_linear_after_g else functools.partial(plan.course, like)
+        super().__init__(plan, is_linear=description.is_linear, course=course)
+        self.is_approximate = plan.usual.is_approximate or (
+            plan.geometry.tolerance is not None and plan.course(like).is_approximate
+        )
+        self._like, self._sums_left = like, math.inf  # before the kernel is stored
+        self._tracks = torch.is_grad_enabled()
+        if stores and self._shape is not None:
+            self._sums_left = sums_before_storing(plan, like, math.prod(self._shape) * points)
+        if self._sums_left == 0:
+            self._next_plan()
+        # That of `matrices.jacobian`.
         self.dense_shape = (batch, 1, channels * points, channels * points)
         if self._shape is not None and self.is_linear:
             samples = self._shape[0]
@@ -132,7 +146,7 @@ class IntegralOperator(Operator):
             )
 
     def __call__(self, u: Tensor) -> Tensor:
-        out = self.plan(u)
+        out = self._next_plan()(u)
         _check_channels(out, u)
         return out
 
@@ -158,10 +172,18 @@ class IntegralOperator(Operator):
             elif slopes is not None:
                 v = torch.einsum("bnoc,bdcn->bdon", slopes, v)
             if is_scalar:  # the directions are more channels, which share the kernel's evaluation
-                return self.plan.after_g(v.flatten(1, 2), u).unflatten(1, v.shape[1:3])
-            return torch.stack([self.plan.after_g(one, u) for one in v.unbind(1)], 1)
+                return self._next_plan().after_g(v.flatten(1, 2), u).unflatten(1, v.shape[1:3])
+            return torch.stack([self._next_plan().after_g(one, u) for one in v.unbind(1)], 1)
 
         return products
+
+    def _next_plan(self) -> Plan:
+        if self._sums_left == 0:
+            with torch.set_grad_enabled(self._tracks):
+                matrix = kernel_matrix(self.plan, self.plan.pointwise(self._like))
+            self.plan = StoredPlan(self.plan, matrix)
+        self._sums_left -= 1
+        return self.plan
 
     def check_dense(self) -> None:
         if math.prod(self.dense_shape) > MOST_DENSE:

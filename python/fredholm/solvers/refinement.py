@@ -65,6 +65,11 @@ def error_of(progress: Progress, factors: Numbers) -> Numbers:
     return factors * (np.maximum(progress.residual, _NOISE * progress.eps) + hidden)
 
 
+def is_accurate(factor: float, residual: float, tol: float, eps: float) -> bool:
+    """Whether an exact sum's residual needs no second solve, at that `amplification`."""
+    return factor * max(residual, _NOISE * eps) <= _allowed(tol)
+
+
 def _allowed(tol: float) -> float:
     return max(_LEAST_ERROR, _ORDINARY * tol)
 

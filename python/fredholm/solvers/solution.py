@@ -14,10 +14,9 @@ from ..kernels.kernel import Kernel
 from ..kernels.on_parts import joined_parts, split_parts
 from ..ops.dispatch import paths
 from ..ops.dispatch.precision import full_precision
-from ..ops.integral import Neighbors
+from ..ops.integral.binding import Binding, Owner
 from ..ops.integral.geometry import Reach, Tolerance
 from ..ops.integral.plans.base import checked_rows
-from ..ops.integral.select import prepare, select_fast
 from ..ops.modules import snapshot
 from ..ops.resampling import resample
 from .adjoint import with_gradient
@@ -56,7 +55,7 @@ class Problem(NamedTuple):
             return
         with iterating(u), paths.unrecorded():
             rows = checked_rows(u.shape[2])
-            plan = prepare(self.kernel, domain, domain, u, self.reach)
+            plan = Binding(domain, domain, self.reach).plan(self.kernel, u)
             image = plan.restricted(rows, slice(None))(u, u[..., rows])
             roots = domain._measure(u).flatten(2).sqrt().double()
             miss = norms(((f - u)[..., rows] + image) * roots[..., rows])
@@ -124,12 +123,12 @@ class Solution:
             -1, 1, 1
         )
         with full_precision(u.device):
-            plan = prepare(problem.kernel, domain, query, u, problem.reach)
-            plan = select_fast(plan, u, Tolerance(summation_error(problem.tol)))
+            binding = Binding(domain, query, problem.reach, Owner())
+            plan = binding.plan(problem.kernel, u, Tolerance(summation_error(problem.tol)))
             if not plan.description.reads_queries or known.numel() == 0:
                 out = known + plan(u, known)
             else:
-                progress = self._solve_at(query, known, plan.geometry.neighbors)
+                progress = self._solve_at(binding, known)
                 image = known + plan(u, progress.value)
                 out = with_gradient(
                     progress, progress.value, image, None, problem.throw, problem.tol
@@ -138,16 +137,17 @@ class Solution:
         out = out.where(valid, torch.nan).contiguous().view(f.shape).to(like.dtype, copy=True)
         return joined_parts(out) if problem.is_complex else out
 
-    def _solve_at(self, query: Domain, known: Tensor, neighbors: Neighbors | None) -> Progress:
-        problem, usable = self._problem, self.converged.cpu().numpy()
+    def _solve_at(self, binding: Binding, known: Tensor) -> Progress:
+        problem, query, usable = self._problem, binding.query, self.converged.cpu().numpy()
         with iterating(known):
             kernel, u = snapshot(problem.kernel, Tensor.detach), problem.u.detach()
             start = query._masked(resample(u, problem.domain, query)).flatten(2)
-            reach = problem.reach._replace(neighbors=neighbors)
-            plan = prepare(kernel, problem.domain, query, u, reach)
+            plan = binding.plan(kernel, u)
             plan = plan.on(plan.geometry.detached())
             present = (query._measure(u) != 0).flatten(2).to(u.dtype)
-            operator = Operator(lambda v: plan(u.flatten(2), v), plan=plan)
+            operator = Operator(
+                lambda v: plan(u.flatten(2), v), course=lambda: plan.course(u.flatten(2), start)
+            )
             progress = Progress(operator, known.detach(), present, start, problem.tol, None, usable)
             solve_nonlinear(progress, damping=1.0, is_near=True, thorough=True)
         message = progress.failure("Solution.at", np.logical_and(usable, ~progress.solved))

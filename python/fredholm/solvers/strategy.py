@@ -9,14 +9,14 @@ from .direct import direct
 from .failure import Status
 from .gmres import gmres
 from .newton import newton
-from .operator import IntegralOperator, Map
+from .operator import KernelOperator, Map
 from .picard import picard
 from .progress import Progress
 
 _MOST_FACTORED = 1 << 27
 
 
-def solve_linear(progress: Progress, operator: IntegralOperator) -> Map | None:
+def solve_linear(progress: Progress, operator: KernelOperator) -> Map | None:
     """Gives the solver of the transposed equation, if it has factored the matrix.
 
     GMRES goes first, unless the factors are cheap. It has as many steps as cost what they do.

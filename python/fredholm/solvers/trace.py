@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.integral.dense import OrdinaryTensors
+from ..ops.integral.matrices import OrdinaryTensors
 from ..ops.integral.plans.base import Plan
 from .adjoint import attached
 from .arnoldi import Krylov, arnoldi
 from .failure import ConvergenceError
-from .operator import IntegralOperator, Map
+from .operator import KernelOperator, Map
 from .progress import Numbers, norms
 from .setting import iterating
 
@@ -44,7 +44,7 @@ def estimate(
         return 2 * bits.to(u.device, u.dtype) - 1
 
     with iterating(u):
-        operator = IntegralOperator(plan, u.detach())
+        operator = KernelOperator(plan, u.detach())
         leading, step = signs(), None
         if not plan.description.is_linear_after_g:
             step = _best_step(operator, u.detach(), leading.unflatten(2, u.shape[1:]), roots)
@@ -63,7 +63,7 @@ def estimate(
         vectors[:, -probes:] /= probes
     if not torch.is_grad_enabled():
         return value, error
-    derivative = weighted(IntegralOperator(plan, u).derivatives(u, step))
+    derivative = weighted(KernelOperator(plan, u).derivatives(u, step))
     terms = [
         (some * derivative(solved)).sum((1, 2))
         for some, (_, solved) in zip(vectors.split(_AT_ONCE, 1), parts, strict=True)
@@ -71,7 +71,7 @@ def estimate(
     return attached(-torch.stack(terms).sum(0), value, lambda grad: grad), error
 
 
-def _best_step(operator: IntegralOperator, u: Tensor, signs: Tensor, roots: Tensor) -> Tensor:
+def _best_step(operator: KernelOperator, u: Tensor, signs: Tensor, roots: Tensor) -> Tensor:
     """The least step of central differences that agrees with exact transposed products.
 
     Exact products would need a second derivative for the gradient, which stores every pair.

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fredholm as fh
-from fredholm._common import constants
 from fredholm.kernels import MLP, Cauchy, Gaussian, Laplace, Linear, Matern, Urysohn, Wendland
 from fredholm.ops.summation import fast as fast_module
 from fredholm.ops.summation import layout, tree
@@ -173,7 +172,7 @@ def test_a_lax_layout_is_caught_and_tightened(monkeypatch):
     monkeypatch.setitem(layout._SHARE_OF_LEVEL, 2, 30.0)
     out, plans = fast(Laplace(), u, mesh, 1e-5)
     assert plans == ["multipole"] and relative(out, exact(Laplace(), u, mesh)) <= 1e-5
-    constants.forget_all()
+    fh.clear_caches()
 
 
 def test_a_wrong_far_field_gives_way_to_the_exact_sum(monkeypatch):
@@ -187,7 +186,7 @@ def test_a_wrong_far_field_gives_way_to_the_exact_sum(monkeypatch):
 def test_a_fixed_mesh_builds_its_tree_once_and_a_changed_one_again(monkeypatch):
     built, original = [], tree._sorted
     monkeypatch.setattr(tree, "_sorted", lambda *args: built.append(1) or original(*args))
-    constants.forget_all()
+    fh.clear_caches()
     mesh, u = mesh_of("cube", 800, 2), torch.randn(1, 1, 800, dtype=F64, requires_grad=True)
     first = fast(Matern(0.1, 0.5), u, mesh, 1e-4)[0]
     with fh.force_path("multipole"):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..._common.user_code import is_exactly
 from ...domains import Domain
-from ...ops.integral.geometry import Geometry, Reach, geometry_of
+from ...ops.integral.geometry import Demands, Geometry, Reach, geometry_of
 from ...ops.pointwise.activation import recognized
 from ...ops.spectral.groups import groups_of
 from ...ops.spectral.modes import gram_bound
@@ -88,7 +88,7 @@ def weight_of(layer: OperatorLayer, domain: Domain, like: Tensor) -> Tensor:
 
 def causal_geometry(integral: KernelIntegral, domain: Domain, like: Tensor) -> Geometry:
     return geometry_of(
-        integral.kernel._describe()._replace(gain=None), domain, domain, like, Reach(causal=True)
+        Demands.of(integral.kernel._describe()), domain, domain, like, Reach(causal=True)
     )
 
 

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from ..._common.tiles import tiles
 from ..._common.user_code import is_exactly
 from ...domains import Domain
-from ...ops.integral.dense import OrdinaryTensors, jacobian
+from ...ops.integral.binding import Binding
 from ...ops.integral.geometry import Reach
+from ...ops.integral.matrices import OrdinaryTensors, jacobian
 from ...ops.integral.plans.base import Plan
-from ...ops.integral.select import prepare, select_repeated
 from ...ops.pointwise.linear import linear
 from ...solvers.operator import MOST_DENSE, Map
 from ...solvers.setting import eager
@@ -47,7 +47,7 @@ def _kernel_form(layer: nn.Module, domain: Domain, like: Tensor) -> tuple[Tensor
         and is_exactly(inner := layer.integral, KernelIntegral)
     ):
         reach = Reach(inner.causal, inner.radius, skip_self=inner.skip_self)
-        plan = prepare(inner.kernel, domain, domain, like, reach)
+        plan = Binding(domain, domain, reach).plan(inner.kernel, like)
         return layer.weight.to(like.dtype).contiguous(), plan
     return None
 
@@ -59,17 +59,14 @@ def repeated(layer: nn.Module, domain: Domain, like: Tensor) -> Map:
         return run_square(layer, u.unflatten(2, domain.shape), domain).flatten(2)
 
     form = _kernel_form(layer, domain, like)
-    if form is None or isinstance(layer.bias, nn.Module):
+    if form is None or isinstance(layer.bias, nn.Module) or getattr(layer.integral, "tol", None):
         return whole
     weight, plan = form
-    with torch.no_grad():
-        if (repeating := select_repeated(plan, like.flatten(2))) is plan:
-            return whole
     bias = None if layer.bias is None else layer.bias.to(like.dtype)
     present = (domain._measure(like) != 0).flatten()
 
     def fused(u: Tensor) -> Tensor:
-        out = linear(u, weight, bias).add_(repeating(u))
+        out = linear(u, weight, bias).add_(plan(u))
         return out if plan.geometry.sources.present is None else out.where(present, 0)
 
     return fused

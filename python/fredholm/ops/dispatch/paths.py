@@ -22,7 +22,7 @@ class Explained(str):
     reason = ""
 
     def __repr__(self) -> str:
-        return f"'{self}' (because {self.reason})"
+        return f"'{self}' (because {self.reason})" if self.reason else super().__repr__()
 
 
 class _Thread(threading.local):
@@ -78,11 +78,15 @@ def record_paths() -> Iterator[list[tuple[str, str]]]:
         del _records[id(taken)]
 
 
+def explained(path: str, reason: str | None) -> Explained:
+    named = Explained(path)
+    named.reason = reason or ""
+    return named
+
+
 def record(op: str, path: str, reason: str | None = None) -> None:
-    if reason is not None:
-        path = Explained(path)
-        path.reason = reason
-    record_all([(op, path)])
+    if _records or _thread.taken is not None:
+        record_all([(op, path if reason is None else explained(path, reason))])
 
 
 def record_all(entries: Sequence[tuple[str, str]]) -> None:

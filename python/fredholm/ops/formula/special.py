@@ -52,7 +52,8 @@ def called(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 class WithDerivatives(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return called(func, args, kwargs or {})
+        is_usual = func is not functional.batch_norm and func not in _WITHOUT_DERIVATIVE
+        return func(*args, **(kwargs or {})) if is_usual else called(func, args, kwargs or {})
 
 
 class Refusing(TorchFunctionMode):

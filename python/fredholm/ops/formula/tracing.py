@@ -39,6 +39,7 @@ _FACTS = {
     *(torch.is_complex, torch.is_floating_point),
 }
 _SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.__len__}  # type: ignore[attr-defined]
+QUESTIONS = _FACTS | _SIZES
 _FACTORIES = {
     Tensor.new_empty,
     Tensor.new_full,

@@ -2,5 +2,6 @@
 
 from .entry import kernel_integral
 from .neighbors import Neighbors, find_neighbors
+from .operator import IntegralOperator
 
-__all__ = ["Neighbors", "find_neighbors", "kernel_integral"]
+__all__ = ["IntegralOperator", "Neighbors", "find_neighbors", "kernel_integral"]

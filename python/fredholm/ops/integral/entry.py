@@ -9,13 +9,14 @@ from ..._common.checks import check_flag, check_positive, real_part, widened, wi
 from ...domains import Domain, Sharded
 from ...domains.domain import check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
+from ..dispatch import paths
 from ..dispatch.precision import requested_precision, without_autocast
 from ..modules import snapshot
+from .binding import Binding
 from .geometry import Reach, Tolerance
 from .neighbors import Neighbors
-from .select import leaves_graph, prepare
+from .select import leaves_graph
 from .sharded import sum_shards
-from .sides import extreme_volume
 
 
 def kernel_integral(
@@ -54,7 +55,52 @@ def kernel_integral(
     tensor([[[0.0000, 0.0625, 0.2500, 0.5625, 1.0000]]])
     """
     check_kernel(kernel)
+    reach, tolerance = checked_options(radius, causal, neighbors, tol, skip_self)
+    binding = Binding(domain, domain if query is None else query, reach)
+    return integral(kernel, u, u_query, binding, tolerance)
+
+
+def integral(
+    kernel: Kernel, u: Tensor, u_query: Tensor | None, binding: Binding, tolerance: Tolerance | None
+) -> Tensor:
+    """What `kernel_integral`, `IntegralOperator` and the layers share."""
+    domain, query, reach = binding[:3]
     check_function(like := real_part(u), domain, sharded=True)
+    if query is not domain:
+        check_query(u, domain, query, sharded=True)
+    _check_u_query(kernel, u, query, u_query, query is domain or query == domain)
+    precision, values = requested_precision(like), widened(u).flatten(2)
+    at_queries = values if u_query is None else widened(u_query).flatten(2)
+
+    def summed(values: Tensor, binding: Binding) -> Tensor:
+        with without_autocast(u.device):  # which would round coordinates and weights
+            plan = binding.plan(kernel, like, tolerance, precision=precision, rescales=True)
+            if plan.why_exact is not None and not torch.compiler.is_compiling():
+                paths.record("summation", "exact", plan.why_exact)
+            return plan(values, at_queries)
+
+    if leaves_graph(kernel, reach, has_tolerance=tolerance is not None):
+        summed = torch.compiler.disable(summed)
+    if not isinstance(domain, Sharded):
+        out = summed(values, binding._replace(query=query._own()) if query._is_sharded else binding)
+    elif reach.neighbors is None:
+        kernel = snapshot(kernel)  # backward calls it again
+        out = sum_shards(
+            lambda part, sources: summed(part, Binding(sources, query._own(), reach)),
+            kernel,
+            values,
+            domain,
+        )
+    else:
+        raise ValueError("neighbors is given, but the domain is sharded. Pass radius instead.")
+    if out.dtype != like.dtype and not out.is_complex():
+        out = out.to(like.dtype)
+    return out.contiguous() if len(query.shape) == 1 else out.contiguous().unflatten(2, query.shape)
+
+
+def checked_options(
+    radius: Any, causal: Any, neighbors: Neighbors | None, tol: Any, skip_self: Any
+) -> tuple[Reach, Tolerance | None]:
     check_causal(causal)
     check_flag("skip_self", skip_self)
     tolerance = None if tol is None else Tolerance(checked_tolerance(tol))
@@ -62,31 +108,11 @@ def kernel_integral(
         radius = check_positive("radius", radius)
         if neighbors is not None:
             raise ValueError(f"radius is {radius}, and neighbors is given too. Pass only one.")
-    target = domain if query is None else query
-    check_query(u, domain, target, sharded=True)
-    _check_u_query(kernel, u, target, u_query, target is domain or target == domain)
-    precision, reach = requested_precision(like), Reach(causal, radius, neighbors, skip_self)
-    values = widened(u).flatten(2)
-    at_queries = values if u_query is None else widened(u_query).flatten(2)
-
-    def integral(values: Tensor, sources: Domain) -> Tensor:
-        with without_autocast(u.device):  # which would round coordinates and weights
-            where, volume = (sources, target._own()), extreme_volume(sources, like)
-            plan = prepare(
-                kernel, *where, like, reach, precision=precision, volume=volume, tolerance=tolerance
-            )
-            return plan(values, at_queries)
-
-    if leaves_graph(kernel, reach, has_tolerance=tol is not None):
-        integral = torch.compiler.disable(integral)
-    if not isinstance(domain, Sharded):
-        out = integral(values, domain)
-    elif neighbors is None:
-        kernel = snapshot(kernel)  # backward calls it again
-        out = sum_shards(integral, kernel, values, domain)
-    else:
-        raise ValueError("neighbors is given, but the domain is sharded. Pass radius instead.")
-    return (out if out.is_complex() else out.to(like.dtype)).contiguous().unflatten(2, target.shape)
+    if neighbors is not None and not isinstance(neighbors, Neighbors):
+        raise TypeError(
+            f"neighbors is a {type(neighbors).__name__}, but it must come from fh.find_neighbors."
+        )
+    return Reach(causal, radius, neighbors, skip_self), tolerance
 
 
 def checked_tolerance(tol: Any) -> float:

@@ -16,7 +16,7 @@ from .abel import abel_keys, check_abel
 from .causal import causal_keys
 from .coincidence import joined
 from .neighbors import Neighbors, neighbors_of, sides_for
-from .sides import Side, centred, side_of
+from .sides import Side, centred, count_samples, side_of
 
 
 class Reach(NamedTuple):
@@ -33,6 +33,28 @@ class Tolerance(NamedTuple):
     uses: int = 1  # how many sums share its set-up
 
 
+class Demands(NamedTuple):
+    """All that a geometry must know of its kernel."""
+
+    has_layer: bool
+    reads_normals: bool
+    is_singular: bool
+    is_softmax: bool
+    may_centre: bool  # whether it sees only x - y
+    is_function: bool  # any code, in which a short wave may lose digits far from the origin
+
+    @staticmethod
+    def of(description: Description) -> "Demands":
+        return Demands(
+            description.layer is not None or description.holds_layer,
+            description.reads_normals,
+            description.is_singular,
+            description.softmax is not None,
+            description.is_number_of_gap,
+            description.is_users and description.network is None,
+        )
+
+
 class Geometry(NamedTuple):
     queries: Side
     sources: Side  # with the kernel's gain in the weights, which go with the keys
@@ -40,11 +62,11 @@ class Geometry(NamedTuple):
     radius: float | None
     neighbors: Neighbors | None
     skip_self: bool
-    alpha: Tensor | None  # the exponent of a singular factor, for which the weights are cells
-    may_centre: bool  # whether the kernel sees only x - y
-    in_float64: bool  # whether it needs its coordinates so
+    may_centre: bool
+    in_float64: bool  # whether the kernel needs its coordinates so
     volume: Tensor | None  # by which the weights were divided
     normals: Tensor | None  # of the sources, if the kernel reads them
+    alpha: Tensor | None = None  # the exponent of a singular factor, whose weights are cells
     tolerance: Tolerance | None = None
     inspect: Callable[[], None] | None = None  # the kernel on the whole of which this is a part
 
@@ -61,6 +83,12 @@ class Geometry(NamedTuple):
     def has_all_pairs(self) -> bool:
         return self.neighbors is None and self.keys.query_keys is None
 
+    @property
+    def joined_meshes(self) -> int:
+        """How many a graph counts through."""
+        points = (self.queries.points, self.sources.points)
+        return 1 if self.neighbors is None else count_samples(*points)
+
     def placed(self, dtype: torch.dtype) -> torch.dtype:
         """The precision of the coordinates, for values in `dtype`."""
         return torch.float64 if self.in_float64 else working_dtype(dtype)
@@ -69,6 +97,16 @@ class Geometry(NamedTuple):
         """x and y as the kernel gets them."""
         x, y, dtype = self.queries.points, self.sources.points, self.placed(dtype)
         return centred(x, y, dtype) if self.may_centre else (x.to(dtype), y.to(dtype))
+
+    def with_parameters(self, description: Description, like: Tensor) -> "Geometry":
+        """With the kernel's gain and exponent as they are now."""
+        geometry, gain, sources = self, description.gain, self.sources
+        if description.exponent is not None:
+            geometry = geometry._replace(alpha=description.exponent(like))
+        if gain is None:
+            return geometry
+        gain = gain.reshape(-1, 1, 1).to(sources.weights) if isinstance(gain, Tensor) else gain
+        return geometry._replace(sources=sources._replace(weights=sources.weights * gain))
 
     def with_normals(self, y: Tensor) -> Tensor:
         """Normals travel as more coordinates of the sources, until `Plan.on_pairs` parts them."""
@@ -116,7 +154,7 @@ def _taken(t: Tensor | None, index: slice | Tensor) -> Any:
 
 
 def geometry_of(
-    description: Description,
+    demands: Demands,
     domain: Domain,
     query: Domain,
     like: Tensor,
@@ -126,44 +164,40 @@ def geometry_of(
     causal, radius, neighbors = reach.causal, reach.radius, reach.neighbors
     sources = side_of(domain, like, volume)
     queries = sources if query is domain else side_of(query, like)
-    if has_layer := description.layer is not None or description.holds_layer:
+    if demands.has_layer:
         queries, sources = _for_layer(domain, queries, sources)
-    if reach.skip_self or has_layer:
+    if reach.skip_self or demands.has_layer:
         queries, sources = joined(domain, queries, sources)
     if neighbors is not None:
         queries, sources = sides_for(neighbors, queries, sources)
     elif radius is not None:
         neighbors = neighbors_of(queries, sources, radius)
 
-    keys, weights, alpha = Pairs(), sources.weights, None
-    if description.exponent is not None:
-        alpha = description.exponent(like)
+    keys, weights = Pairs(), sources.weights
+    if demands.is_singular:
         check_abel(causal, domain)
         own, other, weights = abel_keys(domain, queries.points, sources)
         keys = Pairs(own, other)
     elif causal:
         own, other, weights = causal_keys(causal, domain, queries.points, sources, volume)
-        if description.softmax is not None and causal is True and domain._rules:
+        if demands.is_softmax and causal is True and domain._rules:
             # A mean over a vanishing interval has a limit, which a tiny share gives.
             order, shares = own.chunk(2, 2)
             own = torch.cat([order, shares.clamp(min=1e-9)], 2)
         keys = Pairs(own, other)
-    if (gain := description.gain) is not None:
-        weights = weights * (
-            gain.reshape(-1, 1, 1).to(weights) if isinstance(gain, Tensor) else gain
-        )
     sources = Side(sources.points, weights, *sources[2:])
 
-    may_centre = description.is_number_of_gap
+    may_centre = demands.may_centre
     roundings = (domain._rounding(), query._rounding())
     in_float64 = not like.is_mps and any(
         one.loses_when_centred if may_centre else one.loses_in_place for one in roundings
     )
-    if description.is_users and description.network is None and not torch.compiler.is_compiling():
+    if demands.is_function and not torch.compiler.is_compiling():
         in_float64 |= not like.is_mps and any(one.is_far for one in roundings)
     if roundings[0].is_guess and not (may_centre or in_float64 or like.dtype == torch.float64):
         sources = sources._replace(weights=weights + nan_if_merged(sources.points).to(weights))
-    volume = None if description.ties_sources else volume  # such sums are not proportional to it
+    if demands.is_softmax or demands.is_singular:  # whose sums are not proportional to it
+        volume = None
     return Geometry(
         queries,
         sources,
@@ -171,11 +205,10 @@ def geometry_of(
         radius,
         neighbors,
         reach.skip_self,
-        alpha,
         may_centre,
         in_float64,
         volume,
-        _normals_of(domain, sources) if description.reads_normals else None,
+        _normals_of(domain, sources) if demands.reads_normals else None,
     )
 
 

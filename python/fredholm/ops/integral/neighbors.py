@@ -134,12 +134,8 @@ def _for_each_sample(queries: Side, sources: Side) -> tuple[Side, Side]:
     return other if queries is sources else own, other
 
 
-def sides_for(neighbors: Any, queries: Side, sources: Side) -> tuple[Side, Side]:
+def sides_for(neighbors: Neighbors, queries: Side, sources: Side) -> tuple[Side, Side]:
     """Both sides with as many meshes as `neighbors` counts through. Raises if it does not suit."""
-    if not isinstance(neighbors, Neighbors):
-        raise TypeError(
-            f"neighbors is a {type(neighbors).__name__}, but it must come from fh.find_neighbors."
-        )
     found = (neighbors.offsets.shape[0] - 1, neighbors._sources)
     samples = _count_samples(queries, sources)
     shares_points = samples != count_samples(queries.points, sources.points)
@@ -158,6 +154,19 @@ def sides_for(neighbors: Any, queries: Side, sources: Side) -> tuple[Side, Side]
             "neighbors.to(u.device)."
         )
     return queries, sources
+
+
+def as_mask(neighbors: Neighbors, rows: slice, queries: Side, sources: Side) -> Tensor:
+    """(meshes, rows, sources)"""
+    meshes, offsets = count_samples(queries.points, sources.points), neighbors.offsets
+    n = sources.points.shape[1]
+    starts, ends = (t.view(meshes, -1)[:, rows] for t in (offsets[:-1], offsets[1:]))
+    counts = (ends - starts).flatten()
+    own = torch.repeat_interleave(counts)
+    edges = torch.arange(len(own), device=own.device) + (ends.flatten() - counts.cumsum(0))[own]
+    mask = offsets.new_zeros(len(counts), n, dtype=torch.bool)
+    mask[own, neighbors.indices[edges] % n] = True
+    return mask.view(*starts.shape, n)
 
 
 def _unflatten(leaves: Iterable[Any], context: list[Any]) -> Neighbors:

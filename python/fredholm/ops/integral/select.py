@@ -2,37 +2,41 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..._common.checks import is_readable
+from ..._common.user_code import has_hooks
 from ..._torch_private import may_break_graph
 from ...domains import Domain
 from ...domains.rounding import some_points
-from ...kernels.abel import without_singularity
 from ...kernels.description import Description, Profile
 from ...kernels.kernel import Kernel
 from ..dispatch import faults, paths
+from ..dispatch.torch_state import is_eager
 from ..formula.op import why_no_back_end
 from ..summation.gap_kernel import DIPOLE, LAPLACE, kernel_of
 from ..summation.op import FEW_POINTS, why_exact
 from .fused_mlp import fusable_sequence
-from .geometry import Geometry, Reach, Tolerance, geometry_of
-from .inspection import is_due
+from .geometry import Geometry, Reach, Tolerance
+from .inspection import findings, is_due
 from .plans.attention import AttentionPlan
 from .plans.base import Plan
+from .plans.dense import DensePlan
 from .plans.formula import FormulaPlan
 from .plans.laplace import LaplacePlan
 from .plans.low_rank import ENTRY_ERROR, LowRankPlan, low_rank_factor
 from .plans.multipole import MultipoleFormulaPlan, MultipolePlan
 from .plans.network import NetworkPlan
-from .plans.radial import LaidOutPlan, RadialPlan
+from .plans.radial import RadialPlan
 from .plans.stored import StoredPlan
 from .plans.tiled import TiledPlan
 from .sides import count_samples
 
+# Pairs times their numbers, up to which plain torch ends before a fused op would begin.
+_MOST_DENSE = 1 << 16
+_WIDEST_DENSE = 16  # times as many, in the widest tensor of a user's function
 _MOST_STORED_AT_ONCE = 1 << 22
 _MOST_STORED = 1 << 26
 _SUMS_OF_AN_ITERATION = 12  # as a guess
@@ -42,93 +46,130 @@ _LEAST_FOR_COMPACT = 1e-4
 _FEWEST_IN_SUPPORT = 1 << 13
 
 
-def prepare(
-    kernel: Kernel,
-    domain: Domain,
-    query: Domain,
+def select(
+    description: Description,
+    geometry: Geometry,
     like: Tensor,
-    reach: Reach,
-    *,
-    precision: str = "float32",
-    volume: Tensor | None = None,
-    tolerance: Tolerance | None = None,
+    precision: str,
+    tolerance: Tolerance | None,
 ) -> Plan:
-    """For functions like these. With `volume`, the weights are divided by it until the end."""
-    description = kernel._describe()
-    geometry = geometry_of(description, domain, query, like, reach, volume)
-    if description.holds_singularity:
-        description = without_singularity(
-            description, geometry.queries.points, geometry.sources.points
-        )
-    exact = select(description, geometry, like)(description, geometry, precision)
-    if (
-        description.is_users
-        and isinstance(exact, TiledPlan)
-        and is_due(description.kernel, geometry, like)
-    ):
-        whole = TiledPlan(description, geometry, precision)
-        exact.geometry = geometry._replace(inspect=functools.partial(whole.inspect, like.detach()))
-    if tolerance is None:
-        return exact
-    if (reason := _why_exact(exact, like, tolerance)) is None:
-        return _fast(exact, tolerance)
-    if not torch.compiler.is_compiling():
-        paths.record("summation", "exact", reason)
-    return exact
+    """For functions like these."""
+    kind, reason = _exact_kind(description, geometry, like)
+    if description.is_users and kind in (DensePlan, FormulaPlan, TiledPlan):
+        geometry, kind = _inspected(description, geometry, like, kind)
+    why = tolerance and _why_exact(kind, description, geometry, like, tolerance)
+    if tolerance is not None and why is None:
+        return _fast(description, geometry, precision, tolerance)
+    if kind is TiledPlan:
+        return TiledPlan(description, geometry, precision, why, reason)
+    return kind(description, geometry, precision, why)
 
 
-def select(description: Description, geometry: Geometry, like: Tensor) -> Callable[..., Plan]:
-    profile, network = description.profile, description.network
+def has_few_pairs(domain: Domain, query: Domain, reach: Reach, like: Tensor) -> bool:
+    """Whether `DensePlan` may serve."""
+    pairs = math.prod(domain.shape) * math.prod(query.shape)
+    return like.is_cpu and reach == Reach() and pairs <= _MOST_DENSE
+
+
+def _exact_kind(
+    description: Description, geometry: Geometry, like: Tensor
+) -> tuple[type[Plan], str | None]:
+    """Also gives the reason for tiles, if the device is the cause."""
+    profile, network, forced = description.profile, description.network, paths.forced
     if description.softmax is not None:
-        return AttentionPlan
+        return AttentionPlan, None
     if description.is_singular:
-        return TiledPlan
-    is_forced = paths.forced == "formula"
-    if description.layer is not None and geometry.has_all_pairs and not is_forced:
-        return LaplacePlan
-    if not (geometry.skip_self or geometry.keys.is_differentiable or is_forced):
+        return TiledPlan, None
+    if description.layer is not None and geometry.has_all_pairs and forced != "formula":
+        return LaplacePlan, None
+    if forced is None and network is None and _is_dense(description, geometry, like):
+        return DensePlan, None
+    if not (geometry.skip_self or geometry.keys.is_differentiable or forced == "formula"):
         if profile is not None and profile.name is not None:
-            return RadialPlan
+            return RadialPlan, None
         if network is not None and like.shape[1] > 0 and fusable_sequence(network.net) is not None:
-            return NetworkPlan
+            return NetworkPlan, None
     if (
-        paths.forced in ("reference", "matmul")
+        forced in ("reference", "matmul")
         or torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or (network is not None and not is_forced)  # torch's products are faster
+        or (network is not None and forced != "formula")  # torch's products are faster
         or 0
         in (*like.shape[:2], geometry.queries.points.shape[1], geometry.sources.points.shape[1])
     ):
-        return TiledPlan
-    if reason := why_no_back_end(like):
-        return functools.partial(TiledPlan, reason=reason)
-    return FormulaPlan
+        return TiledPlan, None
+    reason = why_no_back_end(like)
+    return (FormulaPlan, None) if reason is None else (TiledPlan, reason)
 
 
-def select_fast(exact: Plan, like: Tensor, tolerance: Tolerance) -> Plan:
-    """The same integral to a tolerance, if that may pay."""
-    return _fast(exact, tolerance) if _why_exact(exact, like, tolerance) is None else exact
+def _is_dense(description: Description, geometry: Geometry, like: Tensor) -> bool:
+    if not (like.is_cpu and is_eager()) or torch.jit.is_tracing():
+        return False
+    if not geometry.has_all_pairs or geometry.skip_self or description.reads_normals:
+        return False
+    width = geometry.dimension + (0 if description.is_linear_after_g else like.shape[:2].numel())
+    name = description.profile and description.profile.name
+    if like.numel() == 0 or not 0 < _count_pairs(geometry) * width <= _most_dense(name):
+        return False
+    if description.profile is not None and name is not None:
+        return description.profile.is_ordinary()
+    return why_no_back_end(like) is None and not any(map(has_hooks, description.kernel.modules()))
 
 
-def _fast(exact: Plan, tolerance: Tolerance) -> Plan:
-    description, geometry = exact.description, exact.geometry._replace(tolerance=tolerance)
-    profile = description.profile
+def _most_dense(profile: str | None) -> int:
+    """A trace takes longer to begin than a native sum, and a root is slow in plain torch."""
+    if profile is None:
+        return 4 * _MOST_DENSE
+    return _MOST_DENSE if profile in ("gaussian", "cauchy") else _MOST_DENSE // 4
+
+
+def _count_pairs(geometry: Geometry) -> int:
+    x, y = geometry.queries.points, geometry.sources.points
+    return count_samples(x, y) * x.shape[1] * y.shape[1]
+
+
+def _inspected(
+    description: Description, geometry: Geometry, like: Tensor, kind: type[Plan]
+) -> tuple[Geometry, type[Plan]]:
+    """A user's function is tried once before it sees real pairs. A trace may make that needless."""
+    if is_due(description.kernel, geometry, like):
+        whole = TiledPlan(description, geometry, "float32")
+        if kind is not DensePlan:
+            return geometry._replace(inspect=functools.partial(whole.inspect, like.detach())), kind
+        whole.inspect(like)
+    if kind is DensePlan:
+        width = findings(description.kernel, geometry).width
+        if _count_pairs(geometry) * width > _MOST_DENSE * _WIDEST_DENSE:
+            return geometry, FormulaPlan
+    return geometry, kind
+
+
+def _fast(
+    description: Description, geometry: Geometry, precision: str, tolerance: Tolerance
+) -> Plan:
+    geometry, profile = geometry._replace(tolerance=tolerance), description.profile
     if description.layer is not None:
-        return LaplacePlan(description, geometry, exact.precision)
+        return LaplacePlan(description, geometry, precision)
     if profile is not None and profile.name is not None:
-        return MultipolePlan(description, geometry, exact.precision)
-    return MultipoleFormulaPlan(description, geometry, exact.precision)
+        return MultipolePlan(description, geometry, precision)
+    return MultipoleFormulaPlan(description, geometry, precision)
 
 
-def _why_exact(exact: Plan, like: Tensor, tolerance: Tolerance) -> str | None:
-    description, geometry = exact.description, exact.geometry
+def _why_exact(
+    kind: type[Plan],
+    description: Description,
+    geometry: Geometry,
+    like: Tensor,
+    tolerance: Tolerance,
+) -> str | None:
+    """`kind` is that of the exact plan."""
     (x, y), profile = (geometry.queries.points, geometry.sources.points), description.profile
     name = LAPLACE if description.layer is not None else None if profile is None else profile.name
     if not geometry.has_all_pairs:
         return "a causal sum or one over neighbours has no fast plan"
     if not description.is_linear_after_g or description.network is not None:
         return f"this {type(description.kernel).__name__} has no fast plan"
-    if name is None and not isinstance(exact, FormulaPlan):
+    if name is None and kind not in (FormulaPlan, DensePlan, StoredPlan):
         return "the kernel is not traced here"
     if name is not None and geometry.dimension > 3:
         return f"the points have {geometry.dimension} axes, and a tree at most 3"
@@ -173,44 +214,44 @@ def leaves_graph(kernel: Kernel, reach: Reach, *, has_tolerance: bool) -> bool:
     return (is_function or has_tolerance) and may_break_graph()
 
 
-def select_repeated(
-    plan: Plan, like: Tensor, *, row: Sequence[int] | None = None, error: float = 0.0
-) -> Plan:
-    """The same integral for an iteration. Its queries must be its sources.
-
-    Args:
-        row: the shape of one row of a linear kernel's matrix, if the matrix may be stored.
-        error: the relative error that its sums may have.
+def select_repeated(plan: Plan, like: Tensor, error: float) -> Plan:
+    """The same integral for an iteration, whose sums may have that relative error. Its queries must
+    be its sources.
     """
-    geometry, profile = plan.geometry, plan.description.profile
-    keeps_layout = (
+    description, geometry, profile = plan.description, plan.geometry, plan.description.profile
+    points = geometry.sources.points
+    if (
         isinstance(plan, RadialPlan)
         and not torch.is_grad_enabled()
         and geometry.placed(like.dtype) == like.dtype
-        and geometry.neighbors is None
+        and geometry.has_all_pairs
         and paths.forced not in ("reference", "matmul", "multipole")
-        and like.is_cpu  # on a card, the op's trial decides
-        and faults.DISABLED.isdisjoint(("radial", "cholesky"))
-    )
-    points = geometry.sources.points
-    if (
-        keeps_layout
+        and like.is_cpu
+        and "cholesky" not in faults.DISABLED
         and ENTRY_ERROR[like.dtype] < error
         and len(points) == 1
-        and geometry.has_all_pairs
     ):
         assert profile is not None and profile.name is not None
         points = points[0].double()
         factor = low_rank_factor(points, profile.scale(points), profile.name, like)
         if factor is not None:
             return LowRankPlan(plan, factor)
-    if error > 0:
-        plan = select_fast(plan, like, Tolerance(error, _SUMS_OF_AN_ITERATION))
-    if isinstance(plan, RadialPlan | MultipolePlan | LaplacePlan):  # no slower than a matrix
-        return LaidOutPlan(plan, like) if keeps_layout and isinstance(plan, RadialPlan) else plan
-    entries = math.inf if row is None else math.prod(row) * like.shape[2]
-    if entries <= _MOST_STORED_AT_ONCE and plan.geometry.tolerance is None:
-        return StoredPlan(plan, like, waits=False)
-    if entries <= _MOST_STORED and geometry.neighbors is None and not torch.is_grad_enabled():
-        return StoredPlan(plan, like, waits=True)
+    tolerance = Tolerance(error, _SUMS_OF_AN_ITERATION)
+    if error > 0 and _why_exact(type(plan), description, geometry, like, tolerance) is None:
+        return _fast(description, geometry, plan.precision, tolerance)
     return plan
+
+
+def sums_before_storing(plan: Plan, like: Tensor, entries: int) -> float:
+    """How often an iteration calls a linear kernel before it stores that many entries instead.
+
+    A short one then stores nothing.
+    """
+    geometry = plan.geometry
+    if plan.usual.sums_per_matrix == math.inf:  # no slower than a matrix
+        return math.inf
+    if entries <= _MOST_STORED_AT_ONCE and geometry.tolerance is None:
+        return 0
+    if entries <= _MOST_STORED and geometry.neighbors is None and not torch.is_grad_enabled():
+        return plan.course(like).sums_per_matrix
+    return math.inf

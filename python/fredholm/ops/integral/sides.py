@@ -53,7 +53,8 @@ def side_of(domain: Domain, like: Tensor, volume: Tensor | None = None) -> Side:
     if volume is not None:
         weights = (weights / volume).to(working_dtype(like.dtype))
     points, present = domain._own_points(like.device), domain._presence()
-    if present is None:
+    # Not with NaN, which marks the points that a compiled function has found to be bad.
+    if present is None or (len(present) == 1 and holds_without_waiting(weights.abs() > 0)):
         return Side(points, weights, None, None)
     return Side(points, torch.where(present[..., None], weights, 0), present[..., None], None)
 
@@ -68,6 +69,8 @@ def count_samples(*tensors: Tensor | None) -> int:
 
 def centred(x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Both in `dtype`. If that rounds them, they first move together to the origin."""
+    if x.dtype == y.dtype == dtype:
+        return x, y
     if dtype == torch.float32 and torch.float64 in (x.dtype, y.dtype) and y.shape[1] > 0:
         origin = middle(y).double()
         x, y = x - origin, y - origin

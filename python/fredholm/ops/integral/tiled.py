@@ -143,26 +143,11 @@ def integrand_sum(function: Callable[..., Tensor], multiplies: bool) -> TileSum:
         u_x = None if queries.u is None else tile.at_queries(queries.u)
         u_y = None if sources.u is None else tile.at_sources(sources.u)
         k = function(x, y, u_x, u_y)
-        k = k[(None,) * (4 - k.dim())] if k.dim() < 3 else k
         values = tile.weighted(tile.at_sources(sources.weights))
         if multiplies and u_y is not None:
             values = values * u_y
         pairs = (count_samples(x, values, u_x, u_y), x.shape[1], y.shape[2])
-        channels = values.shape[3]
-        if (
-            k.dim() not in ((4, 5) if multiplies else (4,))
-            or any(size not in (1, wanted) for size, wanted in zip(k.shape, pairs, strict=False))
-            or (k.shape[-1] != channels and (k.dim() == 5 or 1 not in (k.shape[-1], channels)))
-        ):
-            forms = (
-                f"1 or {channels} features, or an (out, {channels}) matrix"
-                if multiplies
-                else "the output's channels"
-            )
-            raise ValueError(
-                f"the kernel gave shape {tuple(k.shape)} for x of shape {tuple(x.shape)} and y of "
-                f"shape {tuple(y.shape)}. It must broadcast to {pairs}, followed by {forms}."
-            )
+        k = check_features(k, x, y, pairs, values.shape[3], multiplies=multiplies)
         if tile.substitute is not None:
             k = tile.substitute.where_kept(k, 0)
         if k.is_complex() != values.is_complex():
@@ -174,3 +159,25 @@ def integrand_sum(function: Callable[..., Tensor], multiplies: bool) -> TileSum:
         return torch.einsum("sijc,sijc->sic" if k.dim() == 4 else "sijoc,sijc->sio", k, values)
 
     return tile_sum
+
+
+def check_features(
+    k: Tensor, x: Tensor, y: Tensor, pairs: tuple[int, ...], channels: int, *, multiplies: bool
+) -> Tensor:
+    """Gives the kernel's value k at x and y with the three axes of the `pairs` first."""
+    k = k[(None,) * (4 - k.dim())] if k.dim() < 3 else k
+    if (
+        k.dim() not in ((4, 5) if multiplies else (4,))
+        or any(size not in (1, wanted) for size, wanted in zip(k.shape, pairs, strict=False))
+        or (k.shape[-1] != channels and (k.dim() == 5 or 1 not in (k.shape[-1], channels)))
+    ):
+        forms = (
+            f"1 or {channels} features, or an (out, {channels}) matrix"
+            if multiplies
+            else "the output's channels"
+        )
+        raise ValueError(
+            f"the kernel gave shape {tuple(k.shape)} for x of shape {tuple(x.shape)} and y of "
+            f"shape {tuple(y.shape)}. It must broadcast to {pairs}, followed by {forms}."
+        )
+    return k

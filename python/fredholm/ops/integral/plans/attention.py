@@ -17,7 +17,7 @@ from ..containment import contained
 from ..recompute import recomputed_sum
 from ..sides import Side, count_samples
 from ..tiled import tiled_sum
-from .base import ForwardMode, Plan
+from .base import Course, ForwardMode, Plan
 
 # The logarithm of 0: so low that no score makes up for it, yet finite, since gradients multiply it
 # by 0. A weight's and a mask's together still fit float16.
@@ -26,7 +26,10 @@ _HALF_FLOOR = -3e4
 
 
 class AttentionPlan(Plan):
-    forward_mode = ForwardMode.SLOW
+    usual = Course("attention", forward_mode=ForwardMode.SLOW)
+
+    def course(self, u: Tensor, u_query: Tensor | None = None) -> Course:
+        return self.usual if self.geometry.neighbors is None else self.usual._replace(path="tiled")
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         assert self.description.softmax is not None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,11 @@ from ...._common.user_code import call_at_coordinates
 from ....kernels.description import Description
 from ....kernels.on_parts import joined_parts, split_parts
 from ...formula.special import WithDerivatives
-from ...modules import pinned, pinned_function
+from ...modules import called_once, pinned, pinned_function
 from ...pairs import Pairs
 from ..geometry import Geometry
 from ..inspection import findings
-from ..sides import Side, count_samples
+from ..sides import Side
 
 _CHECKED_ROWS = 256
 
@@ -35,22 +35,49 @@ class ForwardMode(Enum):
     UNKNOWN = auto()  # the function may leave torch, and then only a difference sees its slope
 
 
-class Plan:
-    """Its functions are (batch, channels, points), in single or double precision.
+class Course(NamedTuple):
+    """How a plan sums some functions."""
 
-    A subclass gives `_sum`. `precision` is that of a network's or attention's products.
+    path: str
+    reason: str | None = None  # why the kernel is not fused, or the sum exact
+    is_approximate: bool = False  # whether it may have errors beyond rounding
+    sums_per_matrix: float = 8  # about how many cost as much as storing a linear kernel
+    forward_mode: ForwardMode = ForwardMode.UNKNOWN
+
+
+class Plan:
+    """One way to sum. Its functions are (batch, channels, points), in single or double precision.
+
+    A subclass gives `usual` and `_sum`. No call changes a plan.
+
+    Args:
+        precision: that of a network's or attention's products.
+        why_exact: why it ignores a tolerance that was asked for.
     """
 
-    is_approximate = False  # whether its sums have had errors beyond rounding
-    sums_per_matrix = 8  # about how many cost as much as storing a linear kernel
-    forward_mode = ForwardMode.UNKNOWN
+    usual: Course
 
-    def __init__(self, description: Description, geometry: Geometry, precision: str) -> None:
+    def __init__(
+        self,
+        description: Description,
+        geometry: Geometry,
+        precision: str,
+        why_exact: str | None = None,
+    ) -> None:
         self.description, self.geometry, self.precision = description, geometry, precision
+        self.why_exact = why_exact
         self._g = None if description.g is None else pinned_function(description.g)
 
     def __call__(self, u: Tensor, u_query: Tensor | None = None) -> Tensor:
         return self.after_g(self.pointwise(u), u if u_query is None else u_query)
+
+    def course(self, u: Tensor, u_query: Tensor | None = None) -> Course:
+        """Of a call with these arguments, which is not made."""
+        return self.usual
+
+    def whole_matrix(self, values: Tensor) -> Tensor | None:
+        """As `kernel_matrix` gives it, if a call is a product with it anyway."""
+        return None
 
     def restricted(self, rows: slice | Tensor, columns: slice | Tensor) -> "Plan":
         """From some sources to some queries. Indices are (1 or meshes, count)."""
@@ -100,11 +127,10 @@ class Plan:
         return self._apply(values, u_query)
 
     def _apply(self, values: Tensor, u_query: Tensor) -> Tensor:
-        geometry = self.geometry
-        queries, sources = geometry.queries, geometry.sources.holding(values)
-        queries = queries.holding(u_query) if self.description.reads_queries else queries
-        self.description.kernel._check_suits(values, geometry.dimension)
-        out = self._on_meshes(queries, sources, values.dtype)
+        geometry, queries = self.geometry, self.geometry.queries
+        out = self._sum(*self._posed(values, u_query))
+        if (meshes := geometry.joined_meshes) != 1:
+            out = out[0].unflatten(0, (meshes, queries.points.shape[1]))
         if geometry.volume is not None:
             out = (out * geometry.volume).to(out.dtype)
         if queries.present is not None:
@@ -112,10 +138,18 @@ class Plan:
             out = torch.where(queries.present, out, 0) + 0 * queries.weights.detach()
         return out.expand(values.shape[0], -1, -1).mT
 
-    def on_pairs(self, dtype: torch.dtype) -> Callable[..., Tensor]:
-        """The kernel's `forward`, with its result in the precision of `dtype`."""
+    def on_pairs(
+        self, dtype: torch.dtype, once: WithDerivatives | None = None
+    ) -> Callable[..., Tensor]:
+        """The kernel's `forward`, with its result in the precision of `dtype`.
+
+        `once` watches a call that backward does not repeat.
+        """
         kernel = self.description.kernel
-        function, d = pinned(kernel), self.geometry.dimension
+        function, d = (
+            pinned(kernel) if once is None else called_once(kernel),
+            self.geometry.dimension,
+        )
 
         def with_normals(x: Tensor, y: Tensor, *u: Any) -> Tensor:
             return function(x, y[..., :d], *u, normals=y[..., d:])
@@ -123,7 +157,7 @@ class Plan:
         def call(x: Tensor, y: Tensor, u_x: Any, u_y: Any) -> Tensor:
             own = with_normals if self.description.reads_normals else function
             is_watched = self.description.is_users and not torch.compiler.is_dynamo_compiling()
-            with WithDerivatives() if is_watched else nullcontext():
+            with once or (WithDerivatives() if is_watched else nullcontext()):
                 k = call_at_coordinates(kernel, own, (x, y), (u_x, u_y), working_dtype(dtype))
             return in_precision(k, dtype)
 
@@ -138,13 +172,16 @@ class Plan:
         """(1 or batch, queries, channels)"""
         raise NotImplementedError
 
-    def _on_meshes(self, queries: Side, sources: Side, dtype: torch.dtype) -> Tensor:
+    def _posed(self, values: Tensor, u_query: Tensor) -> tuple[Side, Side, Pairs]:
+        """The arguments of `_sum`."""
         geometry, keys = self.geometry, list(self.geometry.keys[:2])
+        queries, sources = geometry.queries, geometry.sources.holding(values)
+        queries = queries.holding(u_query) if self.description.reads_queries else queries
+        self.description.kernel._check_suits(values, geometry.dimension)
         if geometry.alpha is None:  # product weights need the points as they are
-            x, y = geometry.coordinates(dtype)
+            x, y = geometry.coordinates(values.dtype)
             queries, sources = Side(x, *queries[1:]), Side(geometry.with_normals(y), *sources[1:])
-        neighbors, count = geometry.neighbors, queries.points.shape[1]
-        meshes = 1 if neighbors is None else count_samples(queries.points, sources.points)
+        neighbors, meshes = geometry.neighbors, geometry.joined_meshes
 
         def joined(tensors: Any) -> list[Any]:
             """All meshes as one, as the graph counts them."""
@@ -159,12 +196,11 @@ class Plan:
         places = None
         if geometry.skip_self:
             places = (queries.points.detach(), sources.points.detach()[..., : geometry.dimension])
-        out = self._sum(queries, sources, Pairs(keys[0], keys[1], offsets, indices, None, places))
-        return out if meshes == 1 else out[0].unflatten(0, (meshes, count))
+        return queries, sources, Pairs(keys[0], keys[1], offsets, indices, None, places)
 
 
 class Shortcut(Plan):
-    """Serves an iteration in place of an `exact` plan, whose queries are its sources."""
+    """Serves many calls in place of an `exact` plan."""
 
     def __init__(self, exact: Plan) -> None:
         vars(self).update(vars(exact))

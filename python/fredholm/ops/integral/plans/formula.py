@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from itertools import starmap
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from ...._common.checks import holds_without_waiting, working_dtype
 from ...._common.user_code import has_hooks
 from ....domains.points import filled
+from ....kernels.on_parts import joined_parts
 from ...dispatch import paths
 from ...dispatch.torch_state import may_vary
 from ...formula.columns import Columns, Untraceable
@@ -24,17 +26,27 @@ from ...formula.tracing import MOST_NODES, ReadsSizes, Trace
 from ...pairs import Pairs
 from ..containment import contained
 from ..sides import Side
-from .base import ForwardMode
+from .base import Course, ForwardMode
 from .tiled import TiledPlan
 
 _FEW_PAIRS = 1 << 22  # a number for each of them does no harm
 _I = Complex(ZERO, ONE)
 
+Staged = tuple[Course, Callable[[], Tensor]]  # what a trace shows, and the sum itself
+
 
 class FormulaPlan(TiledPlan):
     """The function is traced on every call, so it reads afresh whatever it closes over."""
 
+    def course(self, u: Tensor, u_query: Tensor | None = None) -> Course:
+        values = self.pointwise(u)
+        values = joined_parts(values) if self.description.is_on_parts else values
+        return self._staged(*self._posed(values, u if u_query is None else u_query))[0]
+
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        return self._staged(queries, sources, pairs)[1]()
+
+    def _staged(self, queries: Side, sources: Side, pairs: Pairs) -> Staged:
         try:
             if any(map(has_hooks, self.description.kernel.modules())):
                 raise Untraceable("it has a hook, which must see real tensors")
@@ -45,25 +57,33 @@ class FormulaPlan(TiledPlan):
                 trace, k = self._traced(*self._without_unused(queries, sources, pairs))
             return self._of_trace(trace, k, queries, sources, pairs)
         except Untraceable as error:
-            self.reason = str(error)
-        return self._in_tiles(queries, sources, pairs)
+            reason = str(error)
 
-    def _in_tiles(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
-        if paths.forced == "formula":
-            warnings.warn(f"the kernel runs in tiles, because {self.reason}.", stacklevel=3)
-        return super()._sum(queries, sources, pairs)
+        def in_tiles() -> Tensor:
+            if self.geometry.tolerance is not None:
+                paths.record("summation", "exact", f"the kernel is not traced, since {reason}")
+            if paths.forced == "formula":
+                warnings.warn(f"the kernel runs in tiles, because {reason}.", stacklevel=3)
+            return self._in_tiles(queries, sources, pairs, reason)
 
-    def _of_trace(self, trace: Trace, k: Any, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        return self.usual._replace(reason=reason), in_tiles
+
+    def _of_trace(self, trace: Trace, k: Any, queries: Side, sources: Side, pairs: Pairs) -> Staged:
         factor, mask = _selection(trace.columns, queries, sources, pairs)
-        paths.record("kernel_integral", "formula")
-        self.forward_mode = ForwardMode.UNKNOWN if trace.detaches else ForwardMode.FUSED
-        self.sums_per_matrix = 16
         fused = _Sum(trace.columns, mask, pairs, is_symmetric=self.geometry.is_symmetric)
-        if not self.description.kernel._multiplies:
-            return fused.of_integrand(k * factor, sources)
-        product = functools.partial(fused.of_product, k * factor)
-        queries = Side(*queries[:3], None)  # a mask already keeps its u in place
-        return contained(product, queries, sources, pairs, mixes_channels=k.ndim == 2)
+        multiplies = self.description.kernel._multiplies
+        weight = None if multiplies else trace.columns.add("source", sources.weights)[0]
+
+        def run() -> Tensor:
+            paths.record("kernel_integral", "formula")
+            if weight is not None:
+                return fused.of_integrand(k * factor * weight)
+            product = functools.partial(fused.of_product, k * factor)
+            own = Side(*queries[:3], None)  # a mask already keeps its u in place
+            return contained(product, own, sources, pairs, mixes_channels=k.ndim == 2)
+
+        mode = ForwardMode.UNKNOWN if trace.detaches else ForwardMode.FUSED
+        return Course("formula", sums_per_matrix=16, forward_mode=mode), run
 
     def _traced(self, queries: Side, sources: Side) -> tuple[Trace, Any]:
         is_small = queries.points.shape[1] * sources.points.shape[1] <= _FEW_PAIRS
@@ -165,9 +185,8 @@ class _Sum:
         arguments = self._arguments((ONE,), ())
         return formula(*arguments), reversed_sum(arguments)
 
-    def of_integrand(self, k: Any, sources: Side) -> Tensor:
-        (weight,) = self._columns.add("source", sources.weights)
-        out = formula(*self._arguments(tuple(_parts(k * weight)), ()))
+    def of_integrand(self, k: Any) -> Tensor:
+        out = formula(*self._arguments(tuple(_parts(k)), ()))
         return self._result(out[..., None], is_complex=isinstance(k[0], Complex))[..., 0]
 
     def of_product(self, k: Any, queries: Side, sources: Side) -> Tensor:

@@ -1,5 +1,7 @@
 """Layer potentials over all pairs, exactly or to a tolerance."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,11 +9,16 @@ from ....domains.rounding import middle, some_points
 from ...pairs import Pairs
 from ...summation.gap_kernel import DIPOLE, LAPLACE
 from ..sides import Side
-from .base import Plan
-from .multipole import summed
+from .base import Course, Plan
+from .multipole import FAST, summed
 
 
 class LaplacePlan(Plan):
+    usual = Course("native", sums_per_matrix=math.inf)
+
+    def course(self, u: Tensor, u_query: Tensor | None = None) -> Course:
+        return self.usual if self.geometry.tolerance is None else FAST
+
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         assert sources.u is not None
         d, is_double = self.geometry.dimension, self.description.layer == "double"
@@ -25,7 +32,6 @@ class LaplacePlan(Plan):
         values = (sources.u * weights)[:, :, None]
         if is_double:
             values = values * sources.points[..., d:, None].to(weights.dtype)
-        self.is_approximate = self.geometry.tolerance is not None
         recipe = DIPOLE if is_double else LAPLACE
         return summed(x, y, None, values, recipe, self.geometry.tolerance)[:, :, 0]
 

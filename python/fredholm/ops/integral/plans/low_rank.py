@@ -4,6 +4,8 @@ Like `AndersonSteps`, it serves iterations alone, so it is not registered with t
 wait for each pivot, so it is for the CPU.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,7 +13,7 @@ from torch.nn.functional import pad
 from ....kernels.profiles import PROFILES
 from ...dispatch import backend, faults, paths
 from ...pointwise.activation import ACTIVATIONS, recognized
-from .base import Plan, Shortcut
+from .base import Course, Plan, Shortcut
 
 # The most by which an entry of Lᵀ L may miss the kernel, whose largest value is 1.
 ENTRY_ERROR = {torch.float32: 2.0**-28, torch.float64: 2.0**-48}
@@ -21,16 +23,15 @@ _SLACK = 16  # numbers after a factor, which a vector may read
 
 
 class LowRankPlan(Shortcut):
-    """With gradients, `exact` serves."""
+    """Its queries are its sources. With gradients, `exact` serves."""
 
-    is_approximate = True
+    usual = Course("native", is_approximate=True, sums_per_matrix=math.inf)
 
     def __init__(self, exact: Plan, factor: Tensor) -> None:
         super().__init__(exact)
         self._rank, self._weights = len(factor), self.geometry.sources.weights.contiguous()
         self._factors = [pad(t.flatten(), (0, _SLACK)) for t in (factor, factor.T)]
         self._activation = recognized(self.description.g)
-        self._largest: dict[int, Tensor] = {}  # by the number of rows
 
     def __call__(self, u: Tensor, u_query: Tensor | None = None) -> Tensor:
         if self._activation is None or torch.is_grad_enabled():
@@ -43,18 +44,16 @@ class LowRankPlan(Shortcut):
         return self._product(values, "identity", slope=0.0)
 
     def deviation(self, u: Tensor) -> Tensor:
-        """A bound for all functions of this shape so far, from the error of an entry."""
-        sums = self._largest[u.shape[0] * u.shape[1]].view(u.shape[:2]).double().norm(dim=1)
+        """A bound, from the error of an entry."""
+        weights = self._weights.mT
+        sums = (
+            (self.pointwise(u) * weights).where(weights != 0, 0).abs().sum(2).double().norm(dim=1)
+        )
         return ENTRY_ERROR[u.dtype] * sums * self.geometry.queries.weights.sum((1, 2)).sqrt()
 
     def _product(self, u: Tensor, activation: str, slope: float) -> Tensor:
-        (batch, channels, n), out = (
-            u.shape,
-            torch.empty_like(u, memory_format=torch.contiguous_format),
-        )
-        if (rows := batch * channels) not in self._largest:
-            self._largest[rows] = u.new_zeros(rows)
-        arrays = (u.contiguous(), out, self._weights, *self._factors, self._largest[rows])
+        out, (batch, channels, n) = u.new_empty(u.shape), u.shape
+        arrays, rows = (u.contiguous(), out, self._weights, *self._factors), batch * channels
         sizes = (rows, rows // len(self._weights), n, self._rank)
         backend.call("low_rank", u, *arrays, *sizes, ACTIVATIONS.index(activation), slope)
         return out

@@ -1,5 +1,7 @@
 """Kernels of x - y to a tolerance, by the `gap_sum` op. That also finds cut-offs and low ranks."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,8 +18,12 @@ from ...summation.op import gap_sum, why_exact
 from ...summation.recognition import GapFormula
 from ..geometry import Tolerance
 from ..sides import Side, count_samples
-from .base import ForwardMode, Plan
-from .formula import FormulaPlan
+from .base import Course, ForwardMode, Plan
+from .formula import FormulaPlan, Staged
+
+FAST = Course(
+    "multipole", is_approximate=True, sums_per_matrix=math.inf, forward_mode=ForwardMode.FUSED
+)
 
 
 def summed(
@@ -46,7 +52,7 @@ def summed(
 class MultipolePlan(Plan):
     """For a radial profile that the native kernels have."""
 
-    is_approximate = True
+    usual = FAST
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         profile = self.description.profile
@@ -65,23 +71,22 @@ class MultipolePlan(Plan):
 class MultipoleFormulaPlan(FormulaPlan):
     """For a linear function, if its trace shows one of x - y."""
 
-    def _of_trace(self, trace: Trace, k: Any, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+    def _of_trace(self, trace: Trace, k: Any, queries: Side, sources: Side, pairs: Pairs) -> Staged:
         if self.geometry.tolerance is None:
             return super()._of_trace(trace, k, queries, sources, pairs)
         try:
-            out = self._fast(trace, k, queries, sources)
-        except Declined as reason:
-            paths.record("summation", "exact", str(reason))
-            return super()._of_trace(trace, k, queries, sources, pairs)
-        self.forward_mode, self.is_approximate = ForwardMode.FUSED, True
-        self.sums_per_matrix = 1 << 30
-        return out
+            return FAST, self._fast(trace, k, queries, sources)
+        except Declined as error:
+            reason = str(error)
+        course, exact = super()._of_trace(trace, k, queries, sources, pairs)
 
-    def _in_tiles(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
-        paths.record("summation", "exact", f"the kernel is not traced, since {self.reason}")
-        return super()._in_tiles(queries, sources, pairs)
+        def run() -> Tensor:
+            paths.record("summation", "exact", reason)
+            return exact()
 
-    def _fast(self, trace: Trace, k: Any, queries: Side, sources: Side) -> Tensor:
+        return course._replace(reason=reason), run
+
+    def _fast(self, trace: Trace, k: Any, queries: Side, sources: Side) -> Callable[[], Tensor]:
         assert sources.u is not None
         is_complex = any(isinstance(z, Complex) for z in k.flat)
         found = GapFormula(
@@ -91,19 +96,17 @@ class MultipoleFormulaPlan(FormulaPlan):
             raise Declined("skip_self is set, and the kernel does not subtract x and y as they are")
         values = sources.u * sources.weights
         if k.ndim == 2:
-            return self._by_matrix(found, k.tolist(), values[..., None], is_complex=is_complex)[
-                ..., 0
-            ]
-        if len(k) == 1:
-            return self._by_matrix(found, [k], values[:, :, None], is_complex=is_complex)[:, :, 0]
-        channels = values.expand(-1, -1, len(k))[:, :, None].split(1, 3)
+            whole = self._by_matrix(found, k.tolist(), values[..., None], is_complex=is_complex)
+            return lambda: whole()[..., 0]
+        values = values[:, :, None]
+        channels = [values] if len(k) == 1 else values.expand(-1, -1, -1, len(k)).split(1, 3)
         each = zip(k, channels, strict=True)
         sums = [self._by_matrix(found, [[z]], own, is_complex=is_complex) for z, own in each]
-        return torch.cat(sums, 3)[:, :, 0]
+        return lambda: torch.cat([one() for one in sums], 3)[:, :, 0]
 
     def _by_matrix(
         self, found: GapFormula, rows: Any, values: Tensor, *, is_complex: bool
-    ) -> Tensor:
+    ) -> Callable[[], Tensor]:
         """The real and the imaginary part of a row are two outputs."""
         split = (zip(*[_parts(z, is_complex=is_complex) for z in row], strict=True) for row in rows)
         entries = tuple(part for parts in split for part in parts)
@@ -116,8 +119,12 @@ class MultipoleFormulaPlan(FormulaPlan):
         counts = (found.x.shape[1], found.y.shape[1])
         if (reason := why_exact(kernel, found.x, *counts, channels, *tolerance)) is not None:
             raise Declined(reason)
-        out = summed(found.x, found.y, found.parameters, values, kernel.recipe(), tolerance)
-        return out[:, :, ::2] + 1j * out[:, :, 1::2] if is_complex else out
+
+        def run() -> Tensor:
+            out = summed(found.x, found.y, found.parameters, values, kernel.recipe(), tolerance)
+            return out[:, :, ::2] + 1j * out[:, :, 1::2] if is_complex else out
+
+        return run
 
 
 def _parts(z: Any, *, is_complex: bool) -> tuple[Node, ...]:

@@ -10,11 +10,11 @@ from ...pairs import Pairs
 from ..containment import contained
 from ..fused_mlp import fusable_sequence, mlp_sum
 from ..sides import Side
-from .base import ForwardMode, Plan
+from .base import Course, ForwardMode, Plan
 
 
 class NetworkPlan(Plan):
-    forward_mode = ForwardMode.SLOW
+    usual = Course("native", forward_mode=ForwardMode.SLOW)
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         network = self.description.network

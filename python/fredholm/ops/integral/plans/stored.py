@@ -3,33 +3,34 @@
 import torch
 from torch import Tensor
 
-from ..dense import kernel_matrix
-from .base import Plan, Shortcut
+from ...dispatch import paths
+from .base import Course, Plan, Shortcut
 
 
 class StoredPlan(Shortcut):
-    """With `waits`, `exact` serves until its sums have cost as much as the matrix would. So a short
-    iteration stores nothing. The matrix then has no gradient.
-    """
+    """Its `matrix` is as `kernel_matrix` gives it. The values must be 0 at absent points."""
 
-    def __init__(self, exact: Plan, like: Tensor, *, waits: bool) -> None:
+    usual = Course("dense")
+
+    def __init__(self, exact: Plan, matrix: Tensor) -> None:
         super().__init__(exact)
-        self._like, self._sums = like, 0
-        self._matrix = None if waits else self._evaluated()
+        self._matrix = matrix
+
+    def whole_matrix(self, values: Tensor) -> Tensor:
+        return self._matrix
 
     def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
-        if self._matrix is None:
-            self._sums += 1
-            if self._sums <= self.exact.sums_per_matrix:
-                out = self.exact.after_g(values, u_query)
-                self.is_approximate = self.exact.is_approximate
-                return out
-            with torch.no_grad():
-                self._matrix = self._evaluated()
-        k = self._matrix
-        if k.shape[3:] == (1,):
-            return values @ k[..., 0].squeeze(0).mT
-        return torch.einsum("sijc,scj->sci" if k.dim() == 4 else "sijoc,scj->soi", k, values)
+        paths.record("kernel_integral", "dense")
+        return applied(self._matrix, values)
 
-    def _evaluated(self) -> Tensor:
-        return kernel_matrix(self.exact, self.exact.pointwise(self._like))
+
+def applied(k: Tensor, values: Tensor) -> Tensor:
+    """From (batch, channels, sources) to (batch, outputs, queries)."""
+    if k.dtype != values.dtype:
+        dtype = torch.promote_types(k.dtype, values.dtype)
+        k, values = k.to(dtype), values.to(dtype)
+    if k.shape[3:] != (1,):
+        return torch.einsum("sijc,scj->sci" if k.dim() == 4 else "sijoc,scj->soi", k, values)
+    if len(k) == 1:
+        return torch.nn.functional.linear(values, k.view(k.shape[1:3]))
+    return values @ k.squeeze(3).mT

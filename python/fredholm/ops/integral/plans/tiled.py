@@ -13,21 +13,27 @@ from ..geometry import Geometry
 from ..inspection import findings, inspect, is_due
 from ..sides import Side
 from ..tiled import integrand_sum, tiled_sum
-from .base import Plan
+from .base import Course, Plan
 
 
 class TiledPlan(Plan):
-    sums_per_matrix = 1
+    """`reason` says why the kernel is not fused."""
+
+    usual = Course("tiled", sums_per_matrix=1)
 
     def __init__(
         self,
         description: Description,
         geometry: Geometry,
         precision: str,
+        why_exact: str | None = None,
         reason: str | None = None,
     ) -> None:
-        super().__init__(description, geometry, precision)
-        self.reason = reason  # why the kernel is not fused
+        super().__init__(description, geometry, precision, why_exact)
+        self.reason = reason
+
+    def course(self, u: Tensor, u_query: Tensor | None = None) -> Course:
+        return self.usual._replace(reason=self.reason)
 
     def inspect(self, like: Tensor) -> None:
         """Raises if the kernel mixes pairs."""
@@ -36,6 +42,9 @@ class TiledPlan(Plan):
             inspect(kernel, self.on_pairs(u.dtype), self.geometry, u.mT, self._g)
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
+        return self._in_tiles(queries, sources, pairs, self.reason)
+
+    def _in_tiles(self, queries: Side, sources: Side, pairs: Pairs, reason: str | None) -> Tensor:
         u, geometry = sources.u, self.geometry
         assert u is not None
         if geometry.inspect is not None:
@@ -46,7 +55,7 @@ class TiledPlan(Plan):
                 "lists of pairs, but its result then has another shape. Let x and y broadcast, and "
                 "pass a value for each point as a further coordinate or channel."
             )
-        paths.record("kernel_integral", "tiled", self.reason)
+        paths.record("kernel_integral", "tiled", reason)
         tile_sum = integrand_sum(self.on_pairs(u.dtype), self.description.kernel._multiplies)
         if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
             self._check_derivatives(queries, sources)

@@ -1,5 +1,7 @@
 """An integral and its derivative as stored matrices, from one visit to each pair."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +9,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._common.checks import working_dtype
 from ..._common.nested import with_each
 from ..._common.tiles import map_tiles
+from ..._common.user_code import call_at_coordinates
+from ...domains import Domain
 from ...kernels.description import Softmax
+from ...kernels.kernel import Kernel
 from ...kernels.on_parts import matrix_on_parts
 from ..modules import pinned
 from ..search.radius import reach_of
 from .abel import abel_weights
 from .geometry import Geometry
+from .neighbors import as_mask
 from .plans.base import Plan
 from .sides import count_samples
 
@@ -49,6 +56,61 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
         return matrix_on_parts(k, values.shape[1]) if is_on_parts else k
 
     return _in_rows(rows, plan, values, count_samples(*geometry.queries, *geometry.sources))
+
+
+def flat_matrix(k: Tensor) -> Tensor:
+    """From `kernel_matrix` to one matrix for each sample: on the points if the kernel is a number,
+    and otherwise on `u.flatten(1)`.
+    """
+    if k.shape[3:] == (1,):
+        return k[..., 0]
+    k = k.diag_embed() if k.dim() == 4 else k
+    return k.permute(0, 3, 1, 4, 2).flatten(3).flatten(1, 2)
+
+
+def implied(kernel: Kernel, domain: Domain, query: Domain) -> Tensor:
+    """An empty tensor in the precision of the kernel's parameters, or else of the points."""
+    own = [t for t in (*kernel.parameters(), *kernel.buffers()) if t.is_floating_point()]
+    placed = [*domain._leaves()[:1], *query._leaves()[:1]]
+    dtype = working_dtype([*own, *placed, torch.empty(0, dtype=torch.float64)][0].dtype)
+    return torch.empty(0, dtype=dtype, device=[*placed, *own, torch.empty(0)][0].device)
+
+
+def one_value(kernel: Kernel, domain: Domain, query: Domain, like: Tensor) -> Tensor:
+    """A linear kernel at one pair, with at least four axes. Only its shape and dtype count."""
+    description = kernel._describe()
+    if description.is_number_of_gap:
+        return like.new_zeros(1, 1, 1, 1)
+    x, y = query._coordinates(like)[:, -1:, None], domain._coordinates(like)[:, None, :1]
+    normals = {"normals": y} if description.reads_normals else {}
+    function = functools.partial(pinned(description.kernel), **normals)
+    try:
+        with torch.no_grad():
+            k = call_at_coordinates(description.kernel, function, (x, y), (), like.dtype)
+    except RuntimeError as error:
+        raise ValueError(
+            f"the kernel got {like.dtype} points on {like.device}, and failed. Pass a function, or "
+            "a dtype, of the precision and device that it needs."
+        ) from error
+    return k[(None,) * (4 - k.dim())]
+
+
+def zero_function(
+    kernel: Kernel, domain: Domain, query: Domain, like: Tensor, channels: int | None = None
+) -> Tensor:
+    """With the samples and the channels that a linear kernel implies. A network's matrix counts as
+    square, unless `channels` is given.
+    """
+    k = one_value(kernel, domain, query, like)
+    count = k.shape[-1]
+    if getattr(kernel._describe().kernel, "output", None) == "matrix":
+        if channels is None and math.isqrt(count) ** 2 != count:
+            raise ValueError(
+                f"the network gives {count} features, which are no square matrix, so the channels "
+                "of u are unknown. Pass channels, or for a determinant u."
+            )
+        count = channels or math.isqrt(count)
+    return like.new_zeros(max(domain._meshes(), query._meshes(), len(k)), count, *domain.shape)
 
 
 def row_shape(plan: Plan, u: Tensor) -> tuple[int, ...]:
@@ -125,6 +187,8 @@ def _weights(geometry: Geometry, piece: slice, dtype: torch.dtype) -> tuple[Tens
     if geometry.radius is not None:
         reach = reach_of(queries.points.double(), sources.points.double(), geometry.radius)
         conditions.append(((x.double() - y.double()) / reach).norm(dim=3) <= 1)
+    elif geometry.neighbors is not None:
+        conditions.append(as_mask(geometry.neighbors, piece, queries, sources))
     if geometry.skip_self:
         own, other = geometry.coordinates(dtype)
         conditions.append((own[:, piece, None] != other[:, None]).any(3))

@@ -1,0 +1,167 @@
+"""The set-up of an integral as a value: its points, its pairs, and what follows from them alone."""
+
+import functools
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._common import constants
+from ..._common.checks import is_readable
+from ..._torch_private import current_stream, version
+from ...domains import Domain
+from ...domains.kept import are_equal
+from ...kernels.abel import without_singularity
+from ...kernels.kernel import Kernel
+from ..dispatch import paths
+from ..dispatch.torch_state import is_eager
+from .constancy import state_of
+from .geometry import Demands, Geometry, Reach, Tolerance, geometry_of
+from .neighbors import Neighbors
+from .plans.base import Plan
+from .plans.dense import DensePlan
+from .select import has_few_pairs, select
+from .sides import extreme_volume
+
+_MOST_STORED = 4  # kernels on one small mesh
+
+
+class Owner:
+    """For a `Binding` that has no other."""
+
+
+class Binding(NamedTuple):
+    """Where an integral runs. It serves any kernel, and reads that afresh for each plan.
+
+    What it has set up stays with its `owner`, which is any object, until that dies or meets other
+    points. The latest few small meshes are kept without one.
+    """
+
+    domain: Domain
+    query: Domain
+    reach: Reach
+    owner: object = None
+    trusts_versions: bool = False  # on a card, where comparing the points would be a wait
+
+    def plan(
+        self,
+        kernel: Kernel,
+        like: Tensor,
+        tolerance: Tolerance | None = None,
+        *,
+        precision: str = "float32",
+        rescales: bool = False,
+    ) -> Plan:
+        """For functions like these. With `rescales`, extreme weights are divided by the volume."""
+        kept = self._kept(like)
+        is_fixed = kept is not None and not (kept.has_gradients and torch.is_grad_enabled())
+        state = None
+        if kept is not None and is_fixed and kept.is_small and paths.forced is None:
+            state, call = state_of(kernel), (like.shape, like.dtype, tolerance, rescales)
+            for known, plan in kept.stored:
+                if known == (call, state):
+                    return plan
+
+        description = kernel._describe()
+        key = (Demands.of(description), like.dtype, rescales)
+        if kept is None or not is_fixed:
+            geometry = self._geometry(*key, like, kept)
+        elif (found := kept.geometries.get(key)) is None:
+            with torch.inference_mode(False):  # which autograd could not use later
+                geometry = kept.geometries[key] = kept.copy._geometry(*key, like, kept)
+        else:
+            geometry = found
+        if description.holds_singularity:
+            points = (geometry.queries.points, geometry.sources.points)
+            description = without_singularity(description, *points)
+        geometry = geometry.with_parameters(description, like)
+        plan = select(description, geometry, like, precision, tolerance)
+        if kept is not None and state is not None and isinstance(plan, DensePlan):
+            plan = plan.stored(like)
+            kept.stored = [((call, state), plan), *kept.stored[: _MOST_STORED - 1]]
+        return plan
+
+    def _geometry(
+        self, demands: Demands, _: torch.dtype, rescales: bool, like: Tensor, kept: "_Kept | None"
+    ) -> Geometry:
+        reach = self.reach
+        if kept is not None and kept.neighbors is not None:
+            reach = reach._replace(neighbors=kept.neighbors)
+        volume = extreme_volume(self.domain, like) if rescales else None
+        geometry = geometry_of(demands, self.domain, self.query, like, reach, volume)
+        if kept is not None:
+            kept.neighbors = geometry.neighbors
+        return geometry
+
+    def _kept(self, like: Tensor) -> "_Kept | None":
+        if not is_eager() or (like.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return None
+        is_small = has_few_pairs(self.domain, self.query, self.reach, like)
+        owner = self.owner
+        if owner is None and is_small:
+            owner = _anyone(self.domain.shape, self.query.shape)
+        if owner is None:
+            return None
+        leaves = self.domain._leaves() + ([] if self.query is self.domain else self.query._leaves())
+        if not is_readable(like, *leaves):
+            return None
+        stream = current_stream(like.get_device()) if like.is_cuda else None
+        sides = (_kind(self.domain), self.query is self.domain or _kind(self.query))
+        kind = (self.reach, sides, like.device, stream, [t.requires_grad for t in leaves])
+        kept = _owners.get(owner)
+        if kept is None or not kept.suits(kind, leaves, trusts_versions=self.trusts_versions):
+            _owners.pop(owner, None)
+            others = () if is_small else set(_owners.copy().values())  # layers share a search
+            suiting = (one for one in others if one.suits(kind, leaves, trusts_versions=False))
+            kept = _owners[owner] = next(suiting, None) or _Kept(self, kind, leaves, is_small)
+        return kept
+
+
+@functools.lru_cache(16)
+def _anyone(shape: tuple[int, ...], query_shape: tuple[int, ...]) -> Owner:
+    return Owner()
+
+
+def _kind(domain: Domain) -> Hashable:
+    """All that tells it from another, apart from its tensors."""
+    return domain if domain._is_fixed else (domain.bounds, domain._is_plane_curve)
+
+
+class _Kept:
+    """It holds copies of the points, so that it notices any change, and keeps no graph alive."""
+
+    def __init__(self, binding: Binding, kind: Any, leaves: list[Tensor], is_small: bool) -> None:
+        with torch.inference_mode(False):
+            domain = _copied(binding.domain)
+            query = domain if binding.query is binding.domain else _copied(binding.query)
+        self.copy, self.is_small = Binding(domain, query, binding.reach), is_small
+        self.has_gradients = any(t.requires_grad for t in leaves)
+        self._kind, self._copies = kind, domain._leaves() + query._leaves() * (query is not domain)
+        self._seen = [(weakref.ref(t), version(t)) for t in leaves if t.is_cuda]
+        self.neighbors: Neighbors | None = None
+        self.geometries: dict[Hashable, Geometry] = {}
+        self.stored: list[tuple[Any, Plan]] = []  # by the kind of call and the kernel's state
+
+    def suits(self, kind: Any, leaves: list[Tensor], *, trusts_versions: bool) -> bool:
+        if kind != self._kind:
+            return False
+        if not self._seen:
+            return all(map(are_equal, leaves, self._copies))
+        pairs = zip(leaves, self._seen, strict=True)
+        if not all(t is seen() and version(t) == known for t, (seen, known) in pairs):
+            return False
+        if trusts_versions and not self.has_gradients:  # a fused optimiser counts no version
+            return True
+        both = zip(leaves, self._copies, strict=True)
+        changes = [(~torch.isclose(t.detach(), old, 0, 0, equal_nan=True)).any() for t, old in both]
+        return not torch.stack(changes).any()
+
+
+def _copied(domain: Domain) -> Domain:
+    return domain._moved([t.detach().clone() for t in domain._leaves()])
+
+
+_owners = weakref.WeakKeyDictionary[Any, _Kept]()
+constants.on_clear.append(_owners.clear)
