@@ -25,7 +25,7 @@ def host(options: Options) -> Cases:
         u = torch.randn(_TINY.batch, 1, *_TINY.grid, device=options.device, requires_grad=True)
         grad = torch.rand_like(u)  # of one sign, or the few biases would get sums that cancel
         return _steady(
-            operator_case(_TINY, u, lambda m: both_ways([u, *m.parameters()], grad), 2, options)
+            operator_case(_TINY, u, lambda m: both_ways([u, *m.parameters()], grad), 3, options)
         )
 
     yield f"FiniteRank, {_TINY}", finite_rank

@@ -8,7 +8,7 @@
 
 namespace fredholm {
 
-// In the order of ACTIVATIONS in ops/activation.py.
+// In the order of ACTIVATIONS in ops/pointwise/activation.py.
 enum class Activation : std::uint8_t {
   kIdentity,
   kRelu,

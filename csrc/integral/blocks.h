@@ -1,4 +1,4 @@
-// Some rectangles of the matrix of all pairs. ops/integral/blocks.py builds them.
+// Some rectangles of the matrix of all pairs. ops/blocks.py builds them.
 #pragma once
 
 #include "common/context.h"

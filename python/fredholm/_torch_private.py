@@ -117,6 +117,22 @@ def is_in_dual_level() -> bool:
     return not _refuses(lambda: forward_ad.make_dual(torch.zeros(()), torch.zeros(())))
 
 
+# Where torch's dispatcher has nothing to add, an op skips it, which spares the host.
+keys_of = _find("torch._C._dispatch_keys")
+_THREAD_KEYS = [
+    _find(f"torch._C._dispatch_tls_local_{kind}_set") for kind in ("include", "exclude")
+]
+_is_profiling = _find("torch._C._autograd._profiler_enabled")
+_HAS_KEYS = None not in (keys_of, *_THREAD_KEYS, _is_profiling)
+
+
+def thread_keys() -> tuple[int, int] | None:
+    """They tell of autocast, inference mode, tracing, dispatch modes and torch.func."""
+    if not _HAS_KEYS or _is_profiling():
+        return None
+    return _THREAD_KEYS[0]().raw_repr(), _THREAD_KEYS[1]().raw_repr()
+
+
 # Whether backward may run again, so that what it has computed must stay.
 keeps_graph = _find("torch._C._autograd._get_current_graph_task_keep_graph") or (lambda: True)
 

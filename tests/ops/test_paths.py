@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fredholm as fh
+from fredholm.ops.dispatch.torch_state import needs_dispatch
 
 GRID = fh.Grid(6, rule="left")
 
@@ -70,3 +72,25 @@ def test_forward_mode_in_the_points_needs_no_twin():
         return fh.kernel_integral(fh.kernels.Gaussian(0.3), torch.ones(1, 1, 6), domain)
 
     assert not twins_in(forward_mode, moving)
+
+
+def test_a_plain_call_skips_the_dispatcher_but_no_tool_misses_it():
+    class Functions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    class Dispatches(TorchDispatchMode):
+        __torch_dispatch__ = Functions.__torch_function__
+
+    u, basis = torch.randn(1, 1, 8), fh.bases.Fourier(4)
+    assert not needs_dispatch([u, None, nn.Parameter(u)])
+    assert needs_dispatch([torch._neg_view(u)]) and needs_dispatch([u.to("meta")])
+    for mode in (Functions(), Dispatches()):
+        seen = []
+        with mode:
+            fh.analyze(u, basis)
+        assert "fredholm.project.default" in seen
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        fh.analyze(u, basis)
+    assert "fredholm::project" in {event.name for event in trace.events()}

@@ -96,7 +96,19 @@ INTEGRAL_OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "options"), INTEGRAL_OPTIONS, ids=str)
+# Each kernel and each kind of pairs. The quicker test of export has all their combinations.
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gaussian", {"causal": True}),
+        ("gaussian", {"radius": 0.5}),
+        ("diagonal", {"causal": True}),
+        ("diagonal", {"radius": 0.5}),
+        ("shared", {}),
+        ("attention", {}),
+    ],
+    ids=str,
+)
 def test_one_compiled_integral_serves_every_mesh(name, options):
     torch.compiler.reset()
     layer = fh.nn.KernelIntegral(INTEGRALS[name](), **options)

@@ -4,6 +4,8 @@ import doctest
 import importlib.util
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,13 @@ def test_docstrings(name):
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(SNIPPETS[page]), {"fh": fh, "torch": torch})
+
+
+@pytest.mark.slow
+def test_the_example_of_a_new_op():
+    """In a process of its own, since an op stays registered."""
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.S)
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_tests_requirements_are_those_of_the_extra():

@@ -13,7 +13,7 @@ from every_op import CALLS
 from fredholm._common.checks import is_readable
 from fredholm._common.nested import tensors_in, with_each
 from fredholm.domains import kept
-from fredholm.ops.dispatch import backend, faults, replay
+from fredholm.ops.dispatch import backend, faults, registration, replay
 
 
 def registered():
@@ -61,6 +61,7 @@ def test_an_op_that_waits_is_kept_out_of_cuda_graphs(name, deterministic, monkey
 
     with monkeypatch.context() as patch:
         patch.setattr(torch._ops.OpOverload, "__call__", noted)
+        patch.setattr(registration, "needs_dispatch", lambda tensors: True)
         CALLS[name]("cuda")()
     for op, args in latest.items():
         for mode in (contextlib.nullcontext, standin.capturing):
@@ -111,6 +112,7 @@ def test_every_op_passes_opcheck(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(torch._ops.OpOverload, "__call__", noted)
+        patch.setattr(registration, "needs_dispatch", lambda tensors: True)
         for prepare in CALLS.values():
             prepare("cpu")()
     assert registered() - {op.name() for op in found} == {"fredholm::domain_table"}

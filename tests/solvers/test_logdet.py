@@ -13,6 +13,8 @@ from fredholm.solvers import determinant
 from integral_oracles import with_parameters
 from oracles import assert_close
 
+ALL_DIRECTIONS = {"method": "stochastic", "probes": 18}  # as many as there are unknowns
+
 
 def dense(kernel, domain, u, **options):
     full = torch.autograd.functional.jacobian(
@@ -40,7 +42,7 @@ def test_it_matches_a_dense_jacobian(name, domain, options, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"method": "stochastic"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"causal": True}, ALL_DIRECTIONS], ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_gradients(name, options, monkeypatch):
     monkeypatch.setattr(tiles, "_TILE_ENTRIES", 4000)

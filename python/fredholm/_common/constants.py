@@ -109,7 +109,9 @@ def _can_wait(device: torch.device) -> bool:
 
 def use(entries: Sequence[Entry], device: torch.device) -> None:
     moment = now()
-    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    is_captured = (
+        device != _CPU and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    )
     for entry in entries:
         entry.last_use = moment
         if is_captured:

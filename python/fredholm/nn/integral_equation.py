@@ -9,7 +9,7 @@ from .._common.module import Module
 from ..domains import Domain
 from ..kernels.kernel import Kernel
 from ..solvers import Solution
-from ..solvers.entry import solved
+from ..solvers.entry import solve_for
 from ..solvers.options import Options
 from ..solvers.setting import eager
 from .inputs import check_input, required_domain
@@ -64,6 +64,7 @@ class IntegralEquation(Module):
         solution = self.solve(u, domain, initial=initial)
         return solution.value if query is None or query is domain else solution.at(query)
 
+    @eager
     def solve(self, f: Tensor, domain: Domain | None, **options: Any) -> Solution:
         """The whole `Solution`. `options`, such as throw=False, go to `fh.solve`."""
         domain = required_domain(domain)
@@ -71,7 +72,7 @@ class IntegralEquation(Module):
             check_input(real_part(f), self.in_channels, real_part(f))
         named = {name: options.pop(name) for name in ("initial", "throw") if name in options}
         checked = Options.checked(self.kernel, **vars(self._options) | options)
-        return eager(solved)(self.kernel, f, domain, checked, self, **named)
+        return solve_for(self.kernel, f, domain, checked, self, **named)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in vars(self._options).items())

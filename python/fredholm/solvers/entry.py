@@ -68,10 +68,10 @@ def solve(
     tensor([[[0.0000, 0.3750, 0.7500]]])
     """
     options = Options.checked(kernel, causal, method, tol, max_steps, radius, damping, skip_self)
-    return solved(kernel, f, domain, options, initial=initial, throw=throw)
+    return solve_for(kernel, f, domain, options, initial=initial, throw=throw)
 
 
-def solved(
+def solve_for(
     kernel: Kernel,
     f: Tensor,
     domain: Domain,

@@ -29,7 +29,7 @@ def solve_small(
     if not (is_direct and has_few_pairs(*binding[:3], f)):
         return None
     with without_autocast(f.device):
-        plan = binding.plan(kernel, f)
+        plan = binding.ready(kernel, f, None, "float32")
         k = plan.whole_matrix(f)
         if k is None or len(k) != 1 or k.shape[3:] != (1,) or k.dtype != f.dtype:
             return None

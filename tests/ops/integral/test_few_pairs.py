@@ -149,3 +149,16 @@ def test_a_wide_function_keeps_nothing_per_pair():
     waves = torch.randn(1, 1000, requires_grad=True)
     kernel = kernels.Linear(lambda x, y: ((x - y) @ waves).cos().sum(-1))
     assert fh.IntegralOperator(kernel, random_points(100, 1, dtype=torch.float32)).path != "dense"
+
+
+@pytest.mark.parametrize("wrap", [lambda k: k, lambda k: kernels.Hammerstein(k, torch.tanh)])
+def test_a_kernel_is_not_served_by_an_equal_one_that_has_changed_since(wrap):
+    first, second = (wrap(kernels.Gaussian(torch.tensor(0.21, dtype=F64))) for _ in range(2))
+
+    def results(kernel):
+        solved = fh.solve(kernel, U, GRID, method="newton").value
+        return fh.kernel_integral(kernel, U, GRID), solved, fh.logdet(kernel, GRID, U)
+
+    expected = results(first)
+    next(first.buffers()).mul_(2)
+    torch.testing.assert_close(results(second), expected)

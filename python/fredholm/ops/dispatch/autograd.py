@@ -4,8 +4,10 @@
 and `compile`, so every op gets a kernel of its own there.
 """
 
+import functools
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -52,9 +54,9 @@ def product_rule(op: Callable[..., Tensor], a: NamedTuple, tangents: Tangents) -
 
 def autograd_kernel(
     name: str, op: Callable[..., Any], kernel: Callable[..., Any], derivatives: Derivatives
-) -> Callable[..., Any]:
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """`op` goes through torch's dispatcher, and `kernel` is where that ends. Both take the leaves
-    and then the revision.
+    and then the revision. The second result is the first for a call that skips the dispatcher.
     """
     names, packed, twin, vjp, jvp, _, kept, takes_none = derivatives
     count, unsaved = len(names), [names.index(one) for one in derivatives.unsaved]
@@ -118,18 +120,17 @@ def autograd_kernel(
     function: Any = type(f"fredholm_{name}", (private.SingleLevelFunction,), methods)
 
     def autograd(keys: Any, *args: Any) -> Any:
-        tensors = args[:count]
-        duals = [(t, None) if t is None else private.unpack_dual(t, 0) for t in tensors]
+        duals = [(t, None) if t is None else private.unpack_dual(t, 0) for t in args[:count]]
         if any(tangent is not None for _, tangent in duals):
             return pushed_forward(duals, args)
         is_plain = (keys & private.KEYS_BELOW_AUTOGRAD).raw_repr() in _PLAIN
-        if not (
-            torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-        ):
-            return below(is_plain, *args)
-        if not private.is_in_torch_func():
-            return function.apply(is_plain, args[count:], *tensors)
-        with private.single_level_functions():
-            return function.apply(is_plain, args[count:], *tensors)
+        with private.single_level_functions() if private.is_in_torch_func() else nullcontext():
+            return recorded(is_plain, args)
 
-    return autograd
+    def recorded(is_plain: bool, args: Sequence[Any]) -> Any:
+        tensors = args[:count]
+        if torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors]):
+            return function.apply(is_plain, args[count:], *tensors)
+        return below(is_plain, *args)
+
+    return autograd, functools.partial(recorded, True)

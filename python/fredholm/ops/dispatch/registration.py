@@ -15,6 +15,7 @@ from .choice import Choice
 from .precision import without_autocast
 from .replay import replayed
 from .signature import Arguments, converters, declared
+from .torch_state import needs_dispatch
 
 Shape = tuple[int, ...]
 Fields = ParamSpec("Fields")
@@ -107,6 +108,8 @@ def define(
     def on_leaves(*flat: Any) -> Any:
         if not private.HAS_FUSED_OPS:
             return as_twin(flat)
+        if not needs_dispatch(flat[:count]):
+            return undispatched((*flat, REVISION))
         if is_exporting_to_onnx():
             return in_torch(packed(flat))
         if "SymInt[]" in fields and torch.jit.is_tracing():
@@ -140,9 +143,8 @@ def define(
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     takes_none = joins is not None and vjp is not None
     derivatives = Derivatives(tensors, packed, in_torch, vjp, jvp, unsaved, kept, takes_none)
-    _library.impl(
-        name, autograd_kernel(name, op, kernel, derivatives), "Autograd", with_keyset=True
-    )
+    autograd, undispatched = autograd_kernel(name, op, kernel, derivatives)
+    _library.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(
         op, lambda *args: _each(args[0].new_empty, checked_shapes(args[:-1])), lib=_library
     )

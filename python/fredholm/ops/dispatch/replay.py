@@ -61,7 +61,7 @@ def replayed(kind: Hashable, compute: Callable[..., Any], args: Sequence[Any], c
     replay = known.get(kind, _Unrecorded.NEW)
     if type(replay) is _Replay:
         constants.use(replay.entries, like.device)
-        outputs = [like.new_empty(shape) for shape in replay.shapes]
+        outputs = [like.new_empty(size=shape) for shape in replay.shapes]
         backend.call("replay", like, replay.recording, [None, *tensors, *outputs])
         paths.record_all(replay.taken)
         return outputs[0] if replay.is_single else tuple(outputs)

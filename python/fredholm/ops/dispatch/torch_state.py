@@ -1,13 +1,17 @@
 """Which of torch's transforms and compilers are at work, and how to step outside them."""
 
+import functools
+import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from ... import _torch_private as private
+from ..._common.constants import isolated
 
 Result = TypeVar("Result")
 
@@ -28,6 +32,28 @@ def is_transformed() -> bool:
 def is_eager() -> bool:
     """Whether ops simply run: nothing compiles or transforms them."""
     return not (torch.compiler.is_compiling() or is_transformed())
+
+
+def _plain_keys(device: str) -> int:
+    names = (device, f"Autograd{device}", f"Autocast{device}", "ADInplaceOrView")
+    first, *others = [torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names]
+    return functools.reduce(operator.or_, others, first).raw_repr()
+
+
+_PLAIN_TENSORS = {_plain_keys("CPU"), _plain_keys("CUDA")}
+_PLAIN_THREAD = isolated(private.thread_keys) or "none"
+
+
+def needs_dispatch(tensors: Sequence[Tensor | None]) -> bool:
+    """False only if torch would take an op straight to autograd, in reverse mode."""
+    if torch.compiler.is_compiling() or private.thread_keys() != _PLAIN_THREAD:
+        return True
+    if is_transformed() or private.compiler_callback() or has_torch_function(tensors):
+        return True
+    for t in tensors:
+        if t is not None and private.keys_of(t).raw_repr() not in _PLAIN_TENSORS:
+            return True
+    return False
 
 
 def is_plain_backward() -> bool:

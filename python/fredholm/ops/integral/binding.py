@@ -45,46 +45,58 @@ class Binding(NamedTuple):
     owner: object = None
     trusts_versions: bool = False  # on a card, where comparing the points would be a wait
 
-    def plan(
+    def plan(self, kernel: Kernel, like: Tensor, tolerance: Tolerance | None = None) -> Plan:
+        """For functions like these."""
+        return self._plan(kernel, like, tolerance, "float32", self._kept(like), rescales=False)
+
+    def ready(
+        self, kernel: Kernel, like: Tensor, tolerance: Tolerance | None, precision: str
+    ) -> Plan:
+        """A plan that is only called. So it may divide extreme weights by their volume, or be the
+        matrix of an earlier kernel with the same values.
+        """
+        kept, state = self._kept(like), None
+        if kept is not None and kept.is_small and kept.is_fixed and paths.forced is None:
+            state, call = state_of(kernel), (like.shape, like.dtype, tolerance)
+            for known, stored in kept.stored:
+                if known == (call, state):
+                    return stored
+        plan = self._plan(kernel, like, tolerance, precision, kept, rescales=True)
+        if kept is None or state is None or not isinstance(plan, DensePlan):
+            return plan
+        if (found := plan.stored(like)) is not None:
+            kept.stored = [((call, state), found), *kept.stored[: _MOST_STORED - 1]]
+        return found or plan
+
+    def _plan(
         self,
         kernel: Kernel,
         like: Tensor,
-        tolerance: Tolerance | None = None,
+        tolerance: Tolerance | None,
+        precision: str,
+        kept: "_Kept | None",
         *,
-        precision: str = "float32",
-        rescales: bool = False,
+        rescales: bool,
     ) -> Plan:
-        """For functions like these. With `rescales`, extreme weights are divided by the volume."""
-        kept = self._kept(like)
-        is_fixed = kept is not None and not (kept.has_gradients and torch.is_grad_enabled())
-        state = None
-        if kept is not None and is_fixed and kept.is_small and paths.forced is None:
-            state, call = state_of(kernel), (like.shape, like.dtype, tolerance, rescales)
-            for known, plan in kept.stored:
-                if known == (call, state):
-                    return plan
-
         description = kernel._describe()
-        key = (Demands.of(description), like.dtype, rescales)
-        if kept is None or not is_fixed:
-            geometry = self._geometry(*key, like, kept)
-        elif (found := kept.geometries.get(key)) is None:
-            with torch.inference_mode(False):  # which autograd could not use later
-                geometry = kept.geometries[key] = kept.copy._geometry(*key, like, kept)
-        else:
+        demands = Demands.of(description)
+        key = (demands, like.dtype, rescales)
+        if kept is None or not kept.is_fixed:
+            geometry = self._geometry(demands, like, kept, rescales=rescales)
+        elif (found := kept.geometries.get(key)) is not None:
             geometry = found
+        else:
+            with torch.inference_mode(False):  # which autograd could not use later
+                geometry = kept.copy._geometry(demands, like, kept, rescales=rescales)
+            kept.geometries[key] = geometry
         if description.holds_singularity:
             points = (geometry.queries.points, geometry.sources.points)
             description = without_singularity(description, *points)
         geometry = geometry.with_parameters(description, like)
-        plan = select(description, geometry, like, precision, tolerance)
-        if kept is not None and state is not None and isinstance(plan, DensePlan):
-            plan = plan.stored(like)
-            kept.stored = [((call, state), plan), *kept.stored[: _MOST_STORED - 1]]
-        return plan
+        return select(description, geometry, like, precision, tolerance)
 
     def _geometry(
-        self, demands: Demands, _: torch.dtype, rescales: bool, like: Tensor, kept: "_Kept | None"
+        self, demands: Demands, like: Tensor, kept: "_Kept | None", *, rescales: bool
     ) -> Geometry:
         reach = self.reach
         if kept is not None and kept.neighbors is not None:
@@ -137,12 +149,17 @@ class _Kept:
             domain = _copied(binding.domain)
             query = domain if binding.query is binding.domain else _copied(binding.query)
         self.copy, self.is_small = Binding(domain, query, binding.reach), is_small
-        self.has_gradients = any(t.requires_grad for t in leaves)
+        self._has_gradients = any(t.requires_grad for t in leaves)
         self._kind, self._copies = kind, domain._leaves() + query._leaves() * (query is not domain)
         self._seen = [(weakref.ref(t), version(t)) for t in leaves if t.is_cuda]
         self.neighbors: Neighbors | None = None
         self.geometries: dict[Hashable, Geometry] = {}
         self.stored: list[tuple[Any, Plan]] = []  # by the kind of call and the kernel's state
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the copies can stand in for the points. Otherwise only the search is reused."""
+        return not (self._has_gradients and torch.is_grad_enabled())
 
     def suits(self, kind: Any, leaves: list[Tensor], *, trusts_versions: bool) -> bool:
         if kind != self._kind:
@@ -152,7 +169,7 @@ class _Kept:
         pairs = zip(leaves, self._seen, strict=True)
         if not all(t is seen() and version(t) == known for t, (seen, known) in pairs):
             return False
-        if trusts_versions and not self.has_gradients:  # a fused optimiser counts no version
+        if trusts_versions and not self._has_gradients:  # a fused optimiser counts no version
             return True
         both = zip(leaves, self._copies, strict=True)
         changes = [(~torch.isclose(t.detach(), old, 0, 0, equal_nan=True)).any() for t, old in both]

@@ -74,7 +74,7 @@ def integral(
 
     def summed(values: Tensor, binding: Binding) -> Tensor:
         with without_autocast(u.device):  # which would round coordinates and weights
-            plan = binding.plan(kernel, like, tolerance, precision=precision, rescales=True)
+            plan = binding.ready(kernel, like, tolerance, precision)
             if plan.why_exact is not None and not torch.compiler.is_compiling():
                 paths.record("summation", "exact", plan.why_exact)
             return plan(values, at_queries)

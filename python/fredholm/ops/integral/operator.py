@@ -119,7 +119,7 @@ class IntegralOperator(Module):
             kernel, u = self.kernel, widened(torch.zeros(shape, dtype=dtype, device=device))
         at_queries = u.new_zeros(*u.shape[:2], math.prod(binding.query.shape))
         with without_autocast(u.device), paths.unrecorded():
-            plan = binding.plan(kernel, real_part(u), self._tolerance, rescales=True)
+            plan = binding.ready(kernel, real_part(u), self._tolerance, "float32")
             course = plan.course(u.flatten(2), at_queries)
         return paths.explained(course.path, course.reason or plan.why_exact)
 

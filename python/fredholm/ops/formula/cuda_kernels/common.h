@@ -63,7 +63,7 @@ extern __shared__ __align__(16) unsigned char shared_bytes[];
 FH_DEVICE Index smaller(Index a, Index b) { return a < b ? a : b; }
 
 // A block's share of all pairs: some queries of one sample, with one part of the sources. Or a task
-// of ops/integral/blocks.py, whose sources come in several runs.
+// of ops/blocks.py, whose sources come in several runs.
 struct Task {
   Index part = 0, sample = 0, first_query, end_query, first_source, end_source;
   Index run = 0, end_run = 0;

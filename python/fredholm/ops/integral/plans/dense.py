@@ -76,15 +76,15 @@ class DensePlan(Plan):
         except _Delicate:
             return None
 
-    def stored(self, like: Tensor) -> Plan:
+    def stored(self, like: Tensor) -> Plan | None:
         """For a kernel that stays as it is. One that is random is evaluated at each call."""
         if self.description.g is not None:
-            return self
+            return None
         before = torch.get_rng_state()
         with torch.inference_mode(False), torch.no_grad():
             matrix = self._matrix(like.flatten(2))
         is_random = not torch.equal(before, torch.get_rng_state())
-        return self if matrix is None or is_random else StoredPlan(self, matrix)
+        return None if matrix is None or is_random else StoredPlan(self, matrix)
 
     def _traced(self) -> Plan:
         return FormulaPlan(self.description, self.geometry, self.precision)
