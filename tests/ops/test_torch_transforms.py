@@ -261,7 +261,16 @@ def pushed(f):
     return lambda x: func.jvp(f, (x,), (x.cos(),))[1]
 
 
+def by_backward(f):
+    def gradient(x):
+        x = x.requires_grad_()
+        return torch.autograd.grad(scalar(f)(x), x, create_graph=True)[0]
+
+    return gradient
+
+
 TRANSFORMS = {
+    "dual_of_backward": lambda f: dual(by_backward(f)),
     "jacfwd": func.jacfwd,
     "jacrev": func.jacrev,
     "dual": dual,

@@ -51,3 +51,10 @@ def test_an_overflowed_gradient_marks_its_whole_sample():
     grad[1, 0, 3] = torch.inf
     fh.solve(kernels.Gaussian(0.1), f, GRID).value.backward(grad)
     assert f.grad[0].isfinite().all() and f.grad[1].isnan().all()
+
+
+def test_a_negative_multiple_and_a_sample_of_zeros_need_no_iteration(monkeypatch):
+    monkeypatch.setattr(entry, "_iterated", None)
+    kernel, f = -0.5 * kernels.Gaussian(0.2), torch.randn(2, 1, 24) * torch.arange(2).view(2, 1, 1)
+    u = fh.solve(kernel, f, GRID).value
+    assert_close(u, f + fh.kernel_integral(kernel, u, GRID))

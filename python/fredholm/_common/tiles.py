@@ -6,10 +6,11 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from .._torch_private import is_in_dual_level, is_in_torch_func
-from .checks import is_exporting_to_onnx
+from .checks import holds_without_waiting, is_exporting_to_onnx
+from .nested import tensors_in
 
 Result = TypeVar("Result")
 
@@ -33,10 +34,33 @@ def map_tiles(
     """Yields function(piece). With several pieces, backward recomputes each one's temporaries."""
     pieces = tiles(count, entries_each, least)
     for piece in pieces:
-        if len(pieces) > 1 and torch.is_grad_enabled():
+        if len(pieces) == 1 or not torch.is_grad_enabled() or is_in_torch_func():
+            yield function(piece)
+        elif piece is not pieces[0] or torch.compiler.is_compiling():
             yield checkpoint(function, piece, use_reentrant=False)
         else:
-            yield function(piece)
+            with set_checkpoint_early_stop(enable=False):
+                first = checkpoint(_repeating(function), piece, use_reentrant=False)
+            yield first
+
+
+def _repeating(function: Callable[[slice], Result]) -> Callable[[slice], Result]:
+    """The same function, which raises if a second call gives other values."""
+    earlier: list[Tensor] = []
+
+    def run(piece: slice) -> Result:
+        out = function(piece)
+        now = next(tensors_in(out)).detach().nan_to_num(0, 0, 0)
+        earlier[:] = earlier or [now]
+        is_changed = (now - earlier[0]).norm() > 1e-3 * now.norm()
+        if holds_without_waiting(~is_changed) is False:
+            raise RuntimeError(
+                "a function gives other values in backward than it did in forward. Leave its "
+                "points, and what it closes over, unchanged until backward has run."
+            )
+        return out
+
+    return run
 
 
 def cat_tiles(

@@ -15,7 +15,7 @@ from .kernel import Kernel
 Factor = float | complex | Tensor
 
 
-def multiple(kernel: Kernel, factor: Any) -> Kernel:
+def multiple(kernel: Kernel, factor: Any, *, divides: bool = False) -> Kernel:
     if not isinstance(factor, Tensor | numbers.Complex) or isinstance(factor, bool):
         return NotImplemented
     if isinstance(factor, Tensor) and factor.numel() != 1:
@@ -25,10 +25,12 @@ def multiple(kernel: Kernel, factor: Any) -> Kernel:
         )
     if not isinstance(factor, Tensor):
         factor = float(factor) if isinstance(factor, numbers.Real) else complex(factor)
-        if not cmath.isfinite(factor):
-            raise ValueError(f"the factor is {factor}, but it must be finite.")
+        if not cmath.isfinite(factor) or (divides and factor == 0):
+            raise ValueError(
+                f"the factor is {factor}, but it must be finite, and as a divisor not 0."
+            )
     _check_linear(kernel)
-    return Scaled(kernel, factor)
+    return Scaled(kernel, factor, divides=divides)
 
 
 def _check_linear(kernel: Kernel) -> None:
@@ -77,9 +79,9 @@ class Scaled(_Composed):
 
     factor: Factor
 
-    def __init__(self, kernel: Kernel, factor: Factor) -> None:
+    def __init__(self, kernel: Kernel, factor: Factor, *, divides: bool = False) -> None:
         super().__init__()
-        self.kernel = kernel
+        self.kernel, self.divides = kernel, divides
         self._keep("factor", factor)
         self._inputs, self._multiplies = kernel._inputs, kernel._multiplies
 
@@ -87,20 +89,23 @@ class Scaled(_Composed):
         self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **normals: Tensor
     ) -> Tensor:
         (k,), factor = self._values(x, y, u_y, normals), self.factor
+        factor = 1 / factor if self.divides else factor
         return k * (factor.reshape(()) if isinstance(factor, Tensor) else factor)
 
     def extra_repr(self) -> str:
-        return f"factor={self.factor.tolist() if isinstance(self.factor, Tensor) else self.factor}"
+        factor = self.factor.tolist() if isinstance(self.factor, Tensor) else self.factor
+        return f"factor={factor}{', divides=True' * self.divides}"
 
     def _parts(self) -> list[Kernel]:
         return [self.kernel]
 
     def _meaning(self) -> dict[str, Any]:
         factor = None if isinstance(self.factor, Tensor) else repr(self.factor)
-        return super()._meaning() | {"factor": factor}
+        return super()._meaning() | {"factor": factor, "divides": self.divides}
 
     def _describe(self) -> Description:
         factor: Any = current(self, "factor")
+        factor = 1 / factor if self.divides else factor
         inner, is_exact = self.kernel._describe(), self._is(Scaled) or not self._is_linear
         is_complex = (
             factor.is_complex() if isinstance(factor, Tensor) else isinstance(factor, complex)

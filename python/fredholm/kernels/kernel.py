@@ -40,6 +40,11 @@ class Kernel(Module):
     def __rmul__(self, factor: complex | Tensor) -> "Kernel":
         return self.__mul__(factor)
 
+    def __truediv__(self, divisor: complex | Tensor) -> "Kernel":
+        from .algebra import multiple
+
+        return multiple(self, divisor, divides=True)
+
     def __neg__(self) -> "Kernel":
         return -1 * self
 

@@ -65,7 +65,9 @@ def profile_slope(name: str, s: Tensor) -> Tensor:
 def matern(nu: float, s: Tensor) -> Tensor:
     """For a whole or half-whole nu of at least 1. Each step to the next nu adds positive terms."""
     is_near = s < torch.finfo(s.dtype).eps ** 0.5
-    near, far = torch.where(is_near, s, 0), torch.where(is_near, 1, s).clamp(max=1e6)
+    # Where exp(-t) leaves the range, the kernel has vanished, but its slope in exp(-t) overflows.
+    is_gone = s > math.log(torch.finfo(s.dtype).tiny) ** 2
+    near, far = torch.where(is_near, s, 0), torch.where(is_near | is_gone, 1, s)
     t = far.sqrt()
     if nu % 1 == 0:
         order, lower = 2.0, t * _bessel_k(1, t)
@@ -83,7 +85,7 @@ def matern(nu: float, s: Tensor) -> Tensor:
         series = 1 + near / 4 * (
             log - 1 + near / 8 * (log - 2.5) if nu == 1 else -1 - near / 8 * (log - 1.5)
         )
-    return torch.where(is_near, series, value)
+    return torch.where(is_near, series, torch.where(is_gone, 0, value))
 
 
 def _bessel_k(order: int, t: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from ..domains import Domain
 from ..domains.domain import check_domain, check_function
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.dispatch.precision import full_precision
+from ..ops.frozen import frozen, frozen_domain
 from ..ops.integral.binding import Binding
 from ..ops.integral.causal import CausalOrder
 from ..ops.integral.entry import check_causal
@@ -108,6 +109,8 @@ def logdet(
     u = _zero_function(kernel, domain) if u is None else u
     check_function(u, domain)
     reach = Reach(causal, radius, skip_self=skip_self)
+    if torch.is_grad_enabled():  # backward evaluates a large matrix again
+        kernel, domain = frozen(kernel), frozen_domain(domain)
     options = (reach, method, probes, generator, return_error)
     try:
         value, error = _logdet(kernel, domain, u, *options)

@@ -12,6 +12,7 @@ from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
 from ..kernels.on_parts import OnParts, joined_parts, split_parts
 from ..ops.dispatch.precision import full_precision
+from ..ops.frozen import frozen, frozen_domain
 from ..ops.integral.binding import Binding, Owner
 from ..ops.integral.geometry import Tolerance
 from ..ops.integral.plans.base import Plan
@@ -19,7 +20,6 @@ from ..ops.modules import doubled, snapshot
 from ..ops.pointwise.activation import recognized
 from .adjoint import with_gradient
 from .failure import ConvergenceError, Status
-from .frozen import frozen, frozen_domain
 from .methods import iterate, settled, summation_error
 from .operator import ComplexKernel, Map
 from .options import Options

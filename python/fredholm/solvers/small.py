@@ -42,9 +42,9 @@ def solve_small(
         u = linear(known, inverse)
         rows = torch.stack([known - linear(u, matrix), known, u]).numpy()
         with np.errstate(all="ignore"):  # NaN declines
-            weights = plan.geometry.sources.weights.detach().numpy().ravel()
+            weights = np.abs(plan.geometry.sources.weights.detach().numpy().ravel())
             miss, *sizes = np.sqrt((np.square(rows, dtype=float) * weights).sum((2, 3)))
-            residual = miss / np.maximum(*sizes)
+            residual = np.where((rows[1] == 0).all((1, 2)), miss, miss / np.maximum(*sizes))
             norm, inverse_norm = (np.abs(t.numpy()).sum(1).max() for t in (matrix, inverse))
             worst, eps = residual.max(), torch.finfo(f.dtype).eps
             if not (worst <= tol and is_accurate((2 + norm) * inverse_norm, worst, tol, eps)):

@@ -211,3 +211,25 @@ def test_matern_against_scipy(nu, fused, dtype):
     np.testing.assert_allclose(
         slopes[:, 0], -math.sqrt(2 * nu) * rates, 0, 2e3 * tolerance if dtype == F64 else 1e-4
     )
+
+
+def test_a_divisor_stays_a_parameter():
+    divisor, mesh = torch.nn.Parameter(torch.tensor(2.0, dtype=F64)), random_points(9, 2)
+    u = torch.randn(1, 1, 9, dtype=F64)
+    plain, kernel = fh.kernel_integral(A, u, mesh), A / divisor + A / 4
+    assert list(kernel.parameters()) == [divisor]
+    divisor.data.fill_(4)
+    assert_close(fh.kernel_integral(kernel, u, mesh), plain / 2)
+    assert_close(fh.kernel_integral(A / divisor, u, mesh), plain / 4)
+    with pytest.raises(ValueError, match="divisor not 0"):
+        A / 0
+
+
+@pytest.mark.parametrize("nu", [22, 40.5, 100])
+def test_a_smooth_matern_has_its_gradient_between_far_points(nu):
+    mesh, u, found = random_points(200, 2), torch.rand(1, 1, 200), []
+    for dtype in (torch.float32, F64):
+        length = torch.tensor(0.007, dtype=dtype, requires_grad=True)
+        out = fh.kernel_integral(kernels.Matern(length, nu), u.to(dtype), mesh)
+        found += torch.autograd.grad(out.sum(), length)
+    assert_close(*found, 1e-3)

@@ -1,9 +1,12 @@
 """The path for few pairs gives what the fused ones do, and never serves an outdated matrix."""
 
 import contextlib
+import gc
 import math
 import types
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -162,3 +165,32 @@ def test_a_kernel_is_not_served_by_an_equal_one_that_has_changed_since(wrap):
     expected = results(first)
     next(first.buffers()).mul_(2)
     torch.testing.assert_close(results(second), expected)
+
+
+def test_functions_that_a_kept_matrix_must_not_trust(tmp_path):
+    path, sparse = str(tmp_path / "gain.npy"), torch.ones(1, dtype=F64).to_sparse()
+
+    def slope(x, y):
+        with torch.enable_grad():
+            gap = (x - y).detach().requires_grad_()
+            return torch.autograd.grad(gap.square().add(1).sqrt().sum(), gap)[0]
+
+    functions = [
+        slope,
+        lambda x, y: float(np.load(path)) * x * y,
+        lambda x, y: torch.pow(input=x - y, exponent=2) * sparse.to_dense(),
+        *[lambda x, y, z=zero: math.atan2(z, -1) * x * y for zero in (0.0, -0.0)],
+    ]
+    for gain in (1.0, 2.0):
+        np.save(path, gain)
+        for kernel in map(kernels.Linear, functions):
+            assert_close(fh.kernel_integral(kernel, U, GRID), fused(kernel))
+
+
+def test_a_kept_matrix_does_not_keep_its_kernel():
+    kernel = kernels.Gaussian(torch.tensor(0.123))
+    fh.kernel_integral(kernel, U, GRID)
+    alive = weakref.ref(kernel)
+    del kernel
+    gc.collect()
+    assert alive() is None

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import types
 import weakref
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 
 import fredholm as fh
 from fredholm import kernels
+from fredholm._common import tiles
 from fredholm.domains.kept import kept_for
 from fredholm.ops.integral import neighbors
 from integral_oracles import sequential
@@ -26,6 +28,7 @@ LINEAR = {
     "channels": lambda: kernels.Linear(lambda x, y: x * (x - y)),
     "matrix": lambda: kernels.Linear(lambda x, y: (x - 2 * y)[..., :1, None] * MIXING.to(x)),
     "complex": lambda: kernels.Linear(lambda x, y: torch.exp(3j * (x - 2 * y).sum(-1))),
+    "network times": lambda: LINEAR["network"]() * kernels.Gaussian(0.5),
     "network": lambda: kernels.MLP(sequential([4, 5, 6]).double(), ("x", "y"), "matrix"),
 }
 
@@ -247,3 +250,57 @@ def test_clearing_the_caches_frees_the_stencils_of_a_mesh():
     gc.collect()
     assert kept() is None and not mesh._shelves[0][0].results
     assert torch.equal(fh.gradient(u, mesh), expected)
+
+
+def test_a_vector_kernel_on_one_channel():
+    op = fh.IntegralOperator(kernels.Linear(lambda x, y: x - y), random_points(9, 2))
+    u = torch.randn(2, 1, 9, dtype=F64)
+    assert op.matrix().shape == (18, 18) and op.matrix(channels=1).shape == (18, 9)
+    check_adjoint(op, u)
+    assert op.adjoint(op(u)).shape == u.shape and op.adjoint(op(u), channels=2).shape == (2, 2, 9)
+    assert_close(u.flatten(1) @ op.matrix().T, op(u).flatten(1))
+
+
+def test_the_adjoint_from_an_empty_query():
+    query = fh.Points(torch.zeros(0, 2, dtype=F64), torch.zeros(0, dtype=F64))
+    op = fh.IntegralOperator(LINEAR["matrix"](), random_points(9, 2), query=query)
+    assert torch.equal(op.adjoint(torch.zeros(1, 3, 0, dtype=F64)), torch.zeros(1, 2, 9, dtype=F64))
+
+
+@pytest.mark.dense
+def test_autocast_does_not_round_the_adjoint():
+    op, v = fh.IntegralOperator(LINEAR["skew"](), random_points(9, 2)), torch.randn(1, 1, 9)
+    with torch.autocast("cpu"):
+        found = op.adjoint(v)
+    assert_close(found, op.adjoint(v))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda k, mesh: fh.IntegralOperator(k, mesh).matrix(), fh.logdet]
+)
+def test_a_change_before_backward_spoils_no_large_matrix(function, monkeypatch):
+    monkeypatch.setattr(tiles, "_TILE_ENTRIES", 1000)
+    rate, mesh = torch.tensor(2.0, dtype=F64, requires_grad=True), random_points(20, 2)
+    width, options = 0.5, types.SimpleNamespace(height=0.3)
+    kernel = kernels.Linear(lambda x, y: options.height * bump(rate * x / width, y))
+    expected = torch.autograd.grad(function(kernel, mesh).sum(), rate)
+    assert_close(
+        torch.func.grad(lambda s: fh.IntegralOperator(s * kernel, mesh).matrix().sum())(
+            rate.detach()
+        ),
+        fh.IntegralOperator(kernel, mesh).matrix().sum().detach(),
+    )
+    first, second = (function(kernel, mesh).sum() for _ in range(2))
+    width = 0.1
+    mesh.points.mul_(2)
+    torch.testing.assert_close(torch.autograd.grad(first, rate), expected)
+    options.height = 0.6  # which no copy holds
+    with pytest.raises(RuntimeError, match="other values in backward"):
+        second.backward()
+
+
+def test_what_is_bound_cannot_be_set():
+    op = fh.IntegralOperator(kernels.Gaussian(0.2), random_points(9, 2), radius=0.3)
+    for name in ("domain", "radius"):
+        with pytest.raises(AttributeError, match="Build a new"):
+            setattr(op, name, getattr(op, name))

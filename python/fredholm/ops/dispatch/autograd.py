@@ -61,7 +61,7 @@ def autograd_kernel(
     names, packed, twin, vjp, jvp, _, kept, takes_none = derivatives
     count, unsaved = len(names), [names.index(one) for one in derivatives.unsaved]
     kind: Any = namedtuple("by_tensor", names)  # type: ignore[misc]
-    by_tensor = kind._make
+    by_tensor, known = kind._make, set(names)
 
     def below(is_plain: bool, *args: Any) -> Any:
         with private.below_autograd():
@@ -92,6 +92,8 @@ def autograd_kernel(
         found = vjp and vjp(packed((*tensors, *options)), needs, *grads, *saved[count:])
         if found is None:
             found = by_twin(dict(zip(names, tensors, strict=True)), options, needs, grads)
+        if not known.issuperset(found):
+            raise KeyError(f"the vjp of {name} gave {list(found)}, but its tensors are {names}.")
         return None, None, *[found.get(one) if needs[i] else None for i, one in enumerate(names)]
 
     def by_twin(given: dict[str, Any], options: Any, needs: Needs, grads: Any) -> Gradients:
@@ -111,7 +113,11 @@ def autograd_kernel(
         pushed = jvp and jvp(packed((*primals, *args[count:-1])), by_tensor(tangents))
         if pushed is None:
             return twin(packed(args[:-1]))
-        out = op(*primals, *args[count:])
+        if private.is_in_torch_func():
+            out = op(*primals, *args[count:])
+        else:  # backward must get the tensors with their tangents, which this call must not see
+            with private.set_forward_mode(mode=False):
+                out = op(*args)
         if isinstance(out, Tensor):
             return private.make_dual(out, pushed, 0)
         return tuple(private.make_dual(*pair, 0) for pair in zip(out, pushed, strict=True))

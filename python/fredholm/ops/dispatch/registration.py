@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import _torch_private as private
 from ..._common.checks import WAITING, is_exporting_to_onnx
+from ..._common.nested import with_each
 from .autograd import Derivatives, Gradients, autograd_kernel
 from .choice import Choice
 from .precision import without_autocast
@@ -25,7 +26,7 @@ _REMEMBERED_CALLS = 256
 
 # Every op takes this as an unused last argument. torch.compile's disk cache knows an op by its name
 # and arguments alone, and would otherwise serve the backward graph of an older version.
-_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_SOURCES = sorted(Path(__file__).resolve().parents[2].rglob("*.py"))
 REVISION = f"{zlib.crc32(b''.join(path.read_bytes() for path in _SOURCES)):x}"
 
 
@@ -79,7 +80,9 @@ def define(
     """
     types = dict(declared(cast(type, arguments)))
     (leaves, packed), tensors = converters(arguments), [n for n in types if "Tensor" in types[n]]
-    assert tensors == list(types)[: len(tensors)], "the tensors must come first"
+    first = next(iter(arguments.__annotations__.values()))
+    if first is not Tensor or tensors != list(types)[: len(tensors)]:
+        raise TypeError(f"{name} has {types}, but must begin with a Tensor, and then all others.")
     fields = ", ".join(f"{kind} {field}" for field, kind in types.items())
     returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
     tags = (torch.Tag.pt2_compliant_tag, *WAITING * waits)
@@ -96,7 +99,7 @@ def define(
     def zeros_if_empty(flat: Sequence[Any]) -> Any:
         sizes = checked_shapes(flat)
         is_empty = any(flat[i].numel() == 0 for i in required)
-        return _each(flat[0].new_zeros, sizes) if is_empty else None
+        return _by_shapes(flat[0].new_zeros, sizes) if is_empty else None
 
     def as_twin(flat: Sequence[Any]) -> Any:
         if (out := zeros_if_empty(flat)) is not None:
@@ -146,7 +149,7 @@ def define(
     autograd, undispatched = autograd_kernel(name, op, kernel, derivatives)
     _library.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(
-        op, lambda *args: _each(args[0].new_empty, checked_shapes(args[:-1])), lib=_library
+        op, lambda *args: _by_shapes(args[0].new_empty, checked_shapes(args[:-1])), lib=_library
     )
     if joins is not None:
         _library.impl(name, lambda *args: joins(packed(args[:-1])), "FuncTorchBatched")
@@ -189,7 +192,8 @@ def _vmap_rule(op: Callable[..., Any], count: int, batched: Sequence[int]) -> Ca
             t, dim = tensors[i], dims[i]
             t = t.expand(info.batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
             tensors[i], samples = t.flatten(0, 1), t.shape[1]
-        return op(*tensors, *rest).unflatten(0, (info.batch_size, samples)), 0
+        out = op(*tensors, *rest)
+        return with_each(Tensor, lambda t: t.unflatten(0, (info.batch_size, samples)), out), 0
 
     return rule
 
@@ -201,7 +205,7 @@ def _without_traced_sizes(argument: Any) -> Any:
     return [int(entry) if isinstance(entry, Tensor) else entry for entry in argument]
 
 
-def _each(function: Callable[[Any], Tensor], outputs: Any) -> Any:
+def _by_shapes(function: Callable[[Any], Tensor], outputs: Any) -> Any:
     return tuple(map(function, outputs)) if isinstance(outputs, list) else function(outputs)
 
 

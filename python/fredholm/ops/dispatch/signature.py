@@ -27,7 +27,12 @@ _TYPES: dict[Any, str] = {
 def declared(kind: type) -> Iterator[tuple[str, str]]:
     """The name of each leaf, and its type in torch's schemas."""
     for name, annotation in kind.__annotations__.items():
-        yield from [(name, _TYPES[annotation])] if annotation in _TYPES else declared(annotation)
+        if annotation in _TYPES:
+            yield name, _TYPES[annotation]
+        elif hasattr(annotation, "_fields"):
+            yield from declared(annotation)
+        else:
+            raise TypeError(f"{name} is a {annotation!r}, but an op takes one of {list(_TYPES)}.")
 
 
 def converters(kind: Any) -> tuple[Callable[[Any], Any], Callable[[Sequence[Any]], Any]]:

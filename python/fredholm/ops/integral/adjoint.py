@@ -1,6 +1,5 @@
 """The adjoint of a linear integral, in the weighted inner products of its two sides."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from ..._common.checks import in_precision, real_part, widened
 from ...kernels.kernel import Kernel
+from ..dispatch.precision import without_autocast
 from ..dispatch.torch_state import is_eager
 from ..graphs import leaves_beside
 from ..modules import doubled
@@ -19,11 +19,12 @@ from .matrices import OrdinaryTensors, one_value
 from .sides import extreme_volume
 
 
-def adjoint(kernel: Kernel, v: Tensor, binding: Binding, tolerance: Tolerance | None) -> Tensor:
+def adjoint(
+    kernel: Kernel, v: Tensor, binding: Binding, tolerance: Tolerance | None, channels: int | None
+) -> Tensor:
+    """`channels` are those of u, if they are known."""
     domain, query, reach = binding[:3]
     description = kernel._describe()
-    if math.prod(query.shape) == 0:
-        return v.new_zeros(*v.shape[:2], *domain.shape)
     if not reach.causal and reach.neighbors is None:
         if query is domain and description.is_number_of_gap and not description.reads_normals:
             return integral(kernel, v, None, binding, tolerance)
@@ -33,31 +34,29 @@ def adjoint(kernel: Kernel, v: Tensor, binding: Binding, tolerance: Tolerance | 
     given = widened(query._masked(v))
     if any(extreme_volume(side, real_part(given)) is not None for side in (domain, query)):
         kernel, given = doubled(kernel), in_precision(given, torch.float64)
-    k = one_value(kernel, domain, query, like := real_part(given))
+    k = one_value(kernel, domain, query, like := real_part(given), channels, v.shape[1])
     given = given.to(torch.promote_types(given.dtype, torch.complex64)) if k.is_complex() else given
     own, other = (side._measure(like) for side in (domain, query))
-    zeros = given.new_zeros(len(v), _channels(kernel, k, v.shape[1]), *domain.shape)
+    zeros = given.new_zeros(len(v), _channels(k, channels, v.shape[1]), *domain.shape)
     # Each product with a weight is followed by a division, so that tiny ones do not multiply.
-    size = other.detach().abs().flatten(1).amax(1).view(-1, *[1] * (v.dim() - 1))
+    size = other.detach().abs().flatten(1).sum(1).view(-1, *[1] * (v.dim() - 1))
     weighted = given * (other / size.where(size > 0, 1))
-    out = _transposed(lambda u: integral(kernel, u, None, binding, tolerance), zeros, weighted)
+    with without_autocast(v.device):
+        out = _transposed(lambda u: integral(kernel, u, None, binding, tolerance), zeros, weighted)
     out = domain._masked(out / own.where(own != 0, 1) * size.view(-1, *[1] * (out.dim() - 1)))
     return in_precision(out, v.dtype) if out.is_complex() else out.to(v.dtype)
 
 
-def _channels(kernel: Kernel, k: Tensor, outputs: int) -> int:
+def _channels(k: Tensor, known: int | None, outputs: int) -> int:
     """Those of u, from a value of the kernel and the channels of the result."""
-    count = k.shape[-1]
-    if getattr(kernel._describe().kernel, "output", None) == "matrix" and count % outputs == 0:
-        return count // outputs
-    if k.dim() == 4 and count == 1:
+    if k.shape[3:] == (1,):
         return outputs
     if k.shape[3] != outputs:
         raise ValueError(
             f"v has {outputs} channels, but the kernel gives features of shape "
             f"{tuple(k.shape[3:])}. Pass a function like the operator's result."
         )
-    return count
+    return known or k.shape[-1]
 
 
 def _transposed(linear: Callable[[Tensor], Tensor], zeros: Tensor, v: Tensor) -> Tensor:

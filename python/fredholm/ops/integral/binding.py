@@ -25,7 +25,7 @@ from .plans.dense import DensePlan
 from .select import has_few_pairs, select
 from .sides import extreme_volume
 
-_MOST_STORED = 4  # kernels on one small mesh
+_MOST_MATRICES = 4  # on one small mesh
 
 
 class Owner:
@@ -65,7 +65,7 @@ class Binding(NamedTuple):
         if kept is None or state is None or not isinstance(plan, DensePlan):
             return plan
         if (found := plan.stored(like)) is not None:
-            kept.stored = [((call, state), found), *kept.stored[: _MOST_STORED - 1]]
+            kept.stored = [((call, state), found), *kept.stored[: _MOST_MATRICES - 1]]
         return found or plan
 
     def _plan(
@@ -125,7 +125,7 @@ class Binding(NamedTuple):
         kept = _owners.get(owner)
         if kept is None or not kept.suits(kind, leaves, trusts_versions=self.trusts_versions):
             _owners.pop(owner, None)
-            others = () if is_small else set(_owners.copy().values())  # layers share a search
+            others = () if is_small else _all_kept()  # layers share a search
             suiting = (one for one in others if one.suits(kind, leaves, trusts_versions=False))
             kept = _owners[owner] = next(suiting, None) or _Kept(self, kind, leaves, is_small)
         return kept
@@ -174,6 +174,12 @@ class _Kept:
         both = zip(leaves, self._copies, strict=True)
         changes = [(~torch.isclose(t.detach(), old, 0, 0, equal_nan=True)).any() for t, old in both]
         return not torch.stack(changes).any()
+
+
+def _all_kept() -> set[_Kept]:
+    """Another thread may add one meanwhile."""
+    owners = [owner for reference in _owners.keyrefs() if (owner := reference()) is not None]
+    return {kept for owner in owners if (kept := _owners.get(owner)) is not None}
 
 
 def _copied(domain: Domain) -> Domain:

@@ -1,11 +1,13 @@
 """Tells when a kernel is sure to give the same values as before, without calling it.
 
 That is so if all that it can reach is a plain value, a tiny tensor without a gradient, or a
-function of a mathematical library. Anything else may change unseen.
+mathematical function of a library. Anything else may change unseen.
 """
 
+import cmath
 import dis
 import functools
+import math
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -18,8 +20,15 @@ from ..._torch_private import stores
 from ...kernels.kernel import Kernel
 
 _PLAIN = (bool, int, float, complex, str, type(None), torch.dtype)
-_LIBRARIES = ("torch", "math", "cmath", "numpy")
+_LIBRARIES = ("math", "cmath", "numpy", "torch", "torch.special", "torch.nn.functional")
 _BUILTINS = {"abs", "complex", "float", "int", "len", "max", "min", "pow", "range", "sum", "zip"}
+# What it may take from those, and from tensors. They also hold functions that read files.
+_MORE = (
+    "special linalg nn functional softplus gelu silu stack cat einsum cdist complex polar tensor "
+    "arange linspace eye ones zeros ones_like zeros_like float32 float64"
+)
+_OWNERS = (Tensor, math, cmath, torch.special, torch.linalg)
+_MATHEMATICAL = {name for owner in _OWNERS for name in dir(owner)}.union(_MORE.split())
 _MOST_NUMBERS = 16
 _DEEPEST = 8
 
@@ -30,7 +39,7 @@ class _Opaque(Exception):
 
 def state_of(kernel: Kernel) -> list[Any] | None:
     """Equal only for kernels with equal values, unless they draw from torch's generator."""
-    found: list[Any] = []
+    found: list[Any] = [torch.get_default_dtype()]
     try:
         _add(kernel, found, _DEEPEST)
     except (_Opaque, ValueError):  # or a variable has no value yet
@@ -41,15 +50,17 @@ def state_of(kernel: Kernel) -> list[Any] | None:
 def _add(value: Any, found: list[Any], depth: int) -> None:
     kind = type(value)
     if kind in _PLAIN:
-        found += (kind, value)
+        found += (kind, value or repr(value))  # which tells 0.0 from -0.0
     elif kind is Tensor or kind is nn.Parameter:
         is_tracked = value.requires_grad and torch.is_grad_enabled()
-        if is_tracked or not value.is_cpu or value.numel() > _MOST_NUMBERS:
+        is_dense = value.is_cpu and value.layout == torch.strided
+        if is_tracked or not is_dense or value.numel() > _MOST_NUMBERS:
             raise _Opaque
-        found += (value.dtype, value.tolist())
-    elif kind is types.ModuleType or kind is types.BuiltinFunctionType:
-        owner = value.__name__ if kind is types.ModuleType else value.__module__
-        if str(owner).partition(".")[0] not in _LIBRARIES or "random" in str(owner):
+        found += (value.dtype, repr(value.tolist()))
+    elif kind is types.ModuleType and value.__name__ in _LIBRARIES:
+        found.append(value)
+    elif kind is types.BuiltinFunctionType and value.__module__ in _LIBRARIES:
+        if value.__name__ not in _MATHEMATICAL:
             raise _Opaque
         found.append(value)
     elif depth > 0:
@@ -85,8 +96,10 @@ def _globals_of(code: types.CodeType) -> frozenset[str] | None:
     """The names that it reads from its module, or None if it has other ways out."""
     steps = list(_instructions(code))
     for step in steps:
-        is_random = step.opname.startswith("LOAD_") and step.argval == "random"
-        if is_random or step.opname in ("IMPORT_NAME", "STORE_GLOBAL"):
+        is_unknown = (
+            step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval not in _MATHEMATICAL
+        )
+        if is_unknown or step.opname in ("IMPORT_NAME", "STORE_GLOBAL"):
             return None
     return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
 

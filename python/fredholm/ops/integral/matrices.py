@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._common.checks import working_dtype
@@ -58,13 +58,14 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
     return _in_rows(rows, plan, values, count_samples(*geometry.queries, *geometry.sources))
 
 
-def flat_matrix(k: Tensor) -> Tensor:
+def flat_matrix(k: Tensor, channels: int) -> Tensor:
     """From `kernel_matrix` to one matrix for each sample: on the points if the kernel is a number,
     and otherwise on `u.flatten(1)`.
     """
     if k.shape[3:] == (1,):
         return k[..., 0]
-    k = k.diag_embed() if k.dim() == 4 else k
+    if k.dim() == 4:
+        k = k[..., None] if channels == 1 else k.diag_embed()
     return k.permute(0, 3, 1, 4, 2).flatten(3).flatten(1, 2)
 
 
@@ -76,40 +77,55 @@ def implied(kernel: Kernel, domain: Domain, query: Domain) -> Tensor:
     return torch.empty(0, dtype=dtype, device=[*placed, *own, torch.empty(0)][0].device)
 
 
-def one_value(kernel: Kernel, domain: Domain, query: Domain, like: Tensor) -> Tensor:
-    """A linear kernel at one pair, with at least four axes. Only its shape and dtype count."""
+def one_value(
+    kernel: Kernel,
+    domain: Domain,
+    query: Domain,
+    like: Tensor,
+    channels: int | None = None,
+    outputs: int | None = None,
+) -> Tensor:
+    """A linear kernel at one pair, with at least four axes. Only its shape and dtype count.
+
+    The shape of a network's matrix follows from the `channels` of u or from the `outputs`. Without
+    either it is square.
+    """
     description = kernel._describe()
     if description.is_number_of_gap:
         return like.new_zeros(1, 1, 1, 1)
     x, y = query._coordinates(like)[:, -1:, None], domain._coordinates(like)[:, None, :1]
-    normals = {"normals": y} if description.reads_normals else {}
-    function = functools.partial(pinned(description.kernel), **normals)
-    try:
-        with torch.no_grad():
-            k = call_at_coordinates(description.kernel, function, (x, y), (), like.dtype)
-    except RuntimeError as error:
-        raise ValueError(
-            f"the kernel got {like.dtype} points on {like.device}, and failed. Pass a function, or "
-            "a dtype, of the precision and device that it needs."
-        ) from error
+
+    def value(part: nn.Module, u_y: Tensor | None, **normals: Tensor) -> Tensor:
+        function = functools.partial(pinned(part), **normals)
+        try:
+            with torch.no_grad():
+                return call_at_coordinates(part, function, (x, y), (None, u_y), like.dtype)
+        except RuntimeError as error:
+            raise ValueError(
+                f"the kernel got {like.dtype} points on {like.device}, and failed. Pass a "
+                "function, or a dtype, of the precision and device that it needs."
+            ) from error
+
+    networks = [m for m in description.kernel.modules() if getattr(m, "output", None) == "matrix"]
+    if networks and channels is None:
+        count = value(networks[0], None).shape[-1]
+        channels = count // outputs if outputs else math.isqrt(count)
+        if channels * (outputs or channels) != count:
+            raise ValueError(
+                f"the network gives {count} features, which are no matrix of {outputs or channels} "
+                "rows, so the channels of u are unknown. Pass channels, or for a determinant u."
+            )
+    u_y = like.new_zeros(1, 1, 1, channels) if networks and channels else None
+    k = value(description.kernel, u_y, **({"normals": y} if description.reads_normals else {}))
     return k[(None,) * (4 - k.dim())]
 
 
 def zero_function(
     kernel: Kernel, domain: Domain, query: Domain, like: Tensor, channels: int | None = None
 ) -> Tensor:
-    """With the samples and the channels that a linear kernel implies. A network's matrix counts as
-    square, unless `channels` is given.
-    """
-    k = one_value(kernel, domain, query, like)
-    count = k.shape[-1]
-    if getattr(kernel._describe().kernel, "output", None) == "matrix":
-        if channels is None and math.isqrt(count) ** 2 != count:
-            raise ValueError(
-                f"the network gives {count} features, which are no square matrix, so the channels "
-                "of u are unknown. Pass channels, or for a determinant u."
-            )
-        count = channels or math.isqrt(count)
+    """With the samples that a linear kernel implies, and by default with its channels."""
+    k = one_value(kernel, domain, query, like, channels)
+    count = k.shape[-1] if channels is None or k.shape[3:] == (1,) else channels
     return like.new_zeros(max(domain._meshes(), query._meshes(), len(k)), count, *domain.shape)
 
 

@@ -14,10 +14,12 @@ from ...domains.domain import check_domain, check_function, check_same_space
 from ...kernels.kernel import Kernel, check_kernel
 from ..dispatch import paths
 from ..dispatch.precision import without_autocast
+from ..frozen import frozen, frozen_domain
 from ..modules import doubled, snapshot
 from .adjoint import adjoint
 from .binding import Binding
 from .entry import checked_options, integral
+from .geometry import Reach
 from .matrices import flat_matrix, implied, kernel_matrix, zero_function
 from .neighbors import Neighbors
 
@@ -41,6 +43,8 @@ class IntegralOperator(Module):
     tensor([0.0000, 0.2500, 0.5000], dtype=torch.float64)
     """
 
+    domain: Domain
+    query: Domain
     _latest: tuple[torch.Size, torch.dtype, torch.device] | None = None  # of u
 
     def __init__(
@@ -61,7 +65,14 @@ class IntegralOperator(Module):
         query = domain if query is None else query
         check_same_space(domain, query, sharded=True)
         self._reach, self._tolerance = checked_options(radius, causal, neighbors, tol, skip_self)
-        self.kernel, self.domain, self.query = kernel, domain, query
+        self.kernel = kernel
+        vars(self).update(domain=domain, query=query, radius=self._reach.radius, causal=causal)
+        vars(self).update(tol=tol, skip_self=skip_self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("domain", "query", "tol", *Reach._fields):
+            raise AttributeError(f"cannot set {name}: it is bound. Build a new IntegralOperator.")
+        super().__setattr__(name, value)
 
     def forward(self, u: Tensor, u_query: Tensor | None = None) -> Tensor:
         out = integral(self.kernel, u, u_query, self._binding(), self._tolerance)
@@ -69,15 +80,23 @@ class IntegralOperator(Module):
             vars(self)["_latest"] = (u.shape, u.dtype, u.device)
         return out
 
-    def adjoint(self, v: Tensor) -> Tensor:
+    def adjoint(self, v: Tensor, *, channels: int | None = None) -> Tensor:
         """From the query to the domain, so that the integrals of conj(v) op(u) and of
         conj(op.adjoint(v)) u are equal. The kernel must be linear.
+
+        Args:
+            channels: as in `matrix`.
         """
         self._check_linear("adjoint")
+        if isinstance(v, Tensor) and tuple(v.shape[2:]) != self.query.shape:
+            raise ValueError(
+                f"v has shape {tuple(v.shape)}, but the query has shape {self.query.shape}. Pass a "
+                "function like the operator's result."
+            )
         check_function(real_part(v), self.query, "v")
         check_domain("domain", self.domain)
         self.domain._check_serves(v, "v", "domain")
-        return adjoint(self.kernel, v, self._binding(), self._tolerance)
+        return adjoint(self.kernel, v, self._binding(), self._tolerance, self._channels(channels))
 
     def matrix(self, dtype: torch.dtype | None = None, *, channels: int | None = None) -> Tensor:
         """The matrix of a linear kernel with the quadrature weights, which is always exact.
@@ -87,24 +106,29 @@ class IntegralOperator(Module):
 
         Args:
             dtype: by default that of the kernel's parameters, or else of the domain's points.
-            channels: those of u, if the kernel is an `MLP` whose matrix is not square.
+            channels: those of u, where the kernel leaves them open: a vector also takes one
+                channel, and a network's matrix may have any shape. By default they are those of
+                the latest call, or else as many as the result has.
         """
         self._check_linear("matrix")
         if dtype not in (None, torch.float32, torch.float64):
             raise TypeError(f"dtype is {dtype!r}, but it must be torch.float32 or torch.float64.")
         for name, side in (("domain", self.domain), ("query", self.query)):
             check_domain(name, side)
-        channels = None if channels is None else check_count("channels", channels)
-        kernel, u = self._with_zeros(dtype, channels)
+        kernel, u = self._with_zeros(dtype, self._channels(channels))
         shape = (len(u), u.shape[1] * math.prod(self.query.shape), u[0].numel())
         if math.prod(shape) > _MOST_ENTRIES:
             raise ValueError(
                 f"the matrix would have about the shape {shape[len(u) == 1 :]}, more than 2**30 "
                 "numbers. Call the operator instead, which stores nothing for each pair."
             )
+        domain, query = self.domain, self.query
+        if torch.is_grad_enabled():  # backward evaluates a large matrix again
+            kernel, domain = frozen(kernel), frozen_domain(domain)
+            query = domain if query is self.domain else frozen_domain(query)
         with without_autocast(u.device):
-            plan = Binding(self.domain, self.query, self._reach).plan(kernel, u)
-            return flat_matrix(kernel_matrix(plan, u.flatten(2))).squeeze(0)
+            plan = Binding(domain, query, self._reach).plan(kernel, u)
+            return flat_matrix(kernel_matrix(plan, u.flatten(2)), u.shape[1]).squeeze(0)
 
     @property
     def path(self) -> str:
@@ -137,16 +161,24 @@ class IntegralOperator(Module):
         here = [*self.domain._leaves(), *self.query._leaves(), torch.empty(0)][0].device
         if (there := fn(torch.empty(0, device=here)).device) != here:
             is_shared, neighbors = self.query is self.domain, self._reach.neighbors
-            self.domain, query = (
+            domain, query = (
                 side.to(there) if isinstance(side, Points) else side
                 for side in (self.domain, self.query)
             )
-            self.query = self.domain if is_shared else query
+            vars(self).update(domain=domain, query=domain if is_shared else query)
             self._reach = self._reach._replace(neighbors=neighbors and neighbors.to(there))
+        if self._latest is not None:
+            like = fn(torch.empty(0, dtype=self._latest[1], device=self._latest[2]))
+            self._latest = (self._latest[0], like.dtype, like.device)
         return super()._apply(fn, recurse)
 
     def _binding(self) -> Binding:
         return Binding(self.domain, self.query, self._reach, self, trusts_versions=True)
+
+    def _channels(self, given: int | None) -> int | None:
+        if given is not None:
+            return check_count("channels", given)
+        return None if self._latest is None else self._latest[0][1]
 
     def _check_linear(self, name: str) -> None:
         if not self.kernel._is_linear:
@@ -159,14 +191,14 @@ class IntegralOperator(Module):
         """The kernel, and a function that suits it."""
         sides = (self.domain._own(), self.query._own())
         like = implied(self.kernel, *sides)
-        like = like if dtype is None else like.to(dtype)
-        is_double = like.dtype == torch.float64
-        kernel = doubled(self.kernel) if is_double else snapshot(self.kernel, _in_single)
+        kernel, own, like = self.kernel, like.dtype, like if dtype is None else like.to(dtype)
+        if like.dtype != torch.float64:
+            kernel = snapshot(kernel, _in_single)
+        elif own != torch.float64 or sides[0]._is_fixed:  # its function may be written for single
+            kernel = doubled(kernel)
         if not kernel._is_linear:
             channels = getattr(kernel, "in_channels", 1)
             return kernel, like.new_zeros(sides[0]._meshes(), channels, *sides[0].shape)
-        if channels is None and self._latest is not None and hasattr(self.kernel, "output"):
-            channels = self._latest[0][1]
         return kernel, zero_function(kernel, *sides, like, channels)
 
 

@@ -1,4 +1,4 @@
-"""Which plan serves a kernel on its geometry. Every threshold is here."""
+"""Which plan serves a kernel on its geometry, and the thresholds of that choice."""
 
 import functools
 import math
@@ -67,7 +67,9 @@ def select(
 
 def has_few_pairs(domain: Domain, query: Domain, reach: Reach, like: Tensor) -> bool:
     """Whether `DensePlan` may serve."""
-    pairs = math.prod(domain.shape) * math.prod(query.shape)
+    pairs = (
+        math.prod(domain.shape) * math.prod(query.shape) * max(domain._meshes(), query._meshes())
+    )
     return like.is_cpu and reach == Reach() and pairs <= _MOST_DENSE
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from ...._common.checks import in_precision
 from ...._common.nested import tensors_in
 from ....domains.points import filled
+from ....kernels.description import Description
+from ....kernels.kernel import Kernel
 from ...dispatch import paths
 from ...formula.rules import named
 from ...formula.special import WithDerivatives
@@ -41,11 +43,15 @@ class _Watcher(WithDerivatives):
     is_delicate = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _SMOOTH or (func in _POWERS and type(args[-1]) is int and args[-1] > 0):
+        if func in _SMOOTH or (func in _POWERS and _is_natural(args[-1] if args else None)):
             return func(*args, **(kwargs or {}))
         if torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((args, kwargs))):
             self.is_delicate = True
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def _is_natural(exponent: Any) -> bool:
+    return type(exponent) is int and exponent > 0
 
 
 class DensePlan(Plan):
@@ -77,14 +83,16 @@ class DensePlan(Plan):
             return None
 
     def stored(self, like: Tensor) -> Plan | None:
-        """For a kernel that stays as it is. One that is random is evaluated at each call."""
-        if self.description.g is not None:
+        """For a kernel that stays as it is, unless it is random. The result does not hold it."""
+        if not self.description.is_linear:
             return None
-        before = torch.get_rng_state()
-        with torch.inference_mode(False), torch.no_grad():
-            matrix = self._matrix(like.flatten(2))
-        is_random = not torch.equal(before, torch.get_rng_state())
-        return None if matrix is None or is_random else StoredPlan(self, matrix)
+        before, is_tracking = torch.get_rng_state(), torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(is_tracking):
+            matrix = self.whole_matrix(like.flatten(2))
+        if matrix is None or matrix.requires_grad or not torch.equal(before, torch.get_rng_state()):
+            return None
+        blank = Plan(Description(Kernel()), self.geometry, self.precision, self.why_exact)
+        return StoredPlan(blank, matrix)
 
     def _traced(self) -> Plan:
         return FormulaPlan(self.description, self.geometry, self.precision)

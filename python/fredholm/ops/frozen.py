@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..domains import Domain
-from ..ops.modules import snapshot
+from .modules import snapshot
 
 _LARGEST = 1 << 22  # numbers in a tensor that is copied
 _DEEPEST = 4  # functions that call each other
