@@ -10,6 +10,7 @@ from ...ops.integral.binding import Binding
 from ...ops.integral.geometry import Reach
 from ...ops.integral.matrices import OrdinaryTensors, jacobian
 from ...ops.integral.plans.base import Plan
+from ...ops.integral.select import select_repeated
 from ...ops.pointwise.linear import linear
 from ...solvers.operator import MOST_DENSE, Map
 from ...solvers.setting import eager
@@ -61,7 +62,8 @@ def repeated(layer: nn.Module, domain: Domain, like: Tensor) -> Map:
     form = _kernel_form(layer, domain, like)
     if form is None or isinstance(layer.bias, nn.Module) or getattr(layer.integral, "tol", None):
         return whole
-    weight, plan = form
+    with torch.no_grad():
+        weight, plan = form[0], select_repeated(form[1], like.flatten(2), error=0)
     bias = None if layer.bias is None else layer.bias.to(like.dtype)
     present = (domain._measure(like) != 0).flatten()
 

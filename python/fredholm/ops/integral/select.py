@@ -29,7 +29,7 @@ from .plans.laplace import LaplacePlan
 from .plans.low_rank import ENTRY_ERROR, LowRankPlan, low_rank_factor
 from .plans.multipole import MultipoleFormulaPlan, MultipolePlan
 from .plans.network import NetworkPlan
-from .plans.radial import RadialPlan
+from .plans.radial import LaidOutPlan, RadialPlan
 from .plans.stored import StoredPlan
 from .plans.tiled import TiledPlan
 from .sides import count_samples
@@ -222,17 +222,17 @@ def select_repeated(plan: Plan, like: Tensor, error: float) -> Plan:
     """
     description, geometry, profile = plan.description, plan.geometry, plan.description.profile
     points = geometry.sources.points
-    if (
+    keeps_layout = (
         isinstance(plan, RadialPlan)
         and not torch.is_grad_enabled()
         and geometry.placed(like.dtype) == like.dtype
-        and geometry.has_all_pairs
+        and geometry.neighbors is None
         and paths.forced not in ("reference", "matmul", "multipole")
-        and like.is_cpu
-        and "cholesky" not in faults.DISABLED
-        and ENTRY_ERROR[like.dtype] < error
-        and len(points) == 1
-    ):
+        and like.is_cpu  # on a card, the op's trial decides
+        and faults.DISABLED.isdisjoint(("radial", "cholesky"))
+    )
+    is_one_matrix = len(points) == 1 and geometry.has_all_pairs
+    if keeps_layout and is_one_matrix and ENTRY_ERROR[like.dtype] < error:
         assert profile is not None and profile.name is not None
         points = points[0].double()
         factor = low_rank_factor(points, profile.scale(points), profile.name, like)
@@ -241,7 +241,7 @@ def select_repeated(plan: Plan, like: Tensor, error: float) -> Plan:
     tolerance = Tolerance(error, _SUMS_OF_AN_ITERATION)
     if error > 0 and _why_exact(type(plan), description, geometry, like, tolerance) is None:
         return _fast(description, geometry, plan.precision, tolerance)
-    return plan
+    return LaidOutPlan(plan, like) if keeps_layout else plan
 
 
 def sums_before_storing(plan: Plan, like: Tensor, entries: int) -> float:

@@ -41,7 +41,7 @@ def run_radial(
 
 
 class Layout:
-    """The points of a sum over all pairs, in tiles."""
+    """The points of a sum over all pairs, in tiles. An iteration keeps it for all its steps."""
 
     def __init__(self, x: Tensor, y: Tensor, scale: Tensor, pairs: Pairs, name: str) -> None:
         meshes, self._queries, _ = x.shape

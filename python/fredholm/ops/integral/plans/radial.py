@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from ...._common.checks import holds_without_waiting
+from ...dispatch import paths
 from ...pairs import Pairs
+from ...radial.native import Layout
 from ...radial.op import radial
 from ..containment import contained
 from ..sides import Side, count_samples
-from .base import Course, Plan
+from .base import Course, Plan, Shortcut
 
 
 class RadialPlan(Plan):
@@ -63,3 +65,38 @@ def _absent_apart(
     moved = strung_out(y, sources.anywhere)
     is_shared = x is y and queries.present is sources.present
     return moved if is_shared else strung_out(x, queries.anywhere), moved
+
+
+class LaidOutPlan(Shortcut):
+    """Keeps the points' layout. That and torch's dispatch cost twice the sum on 512 points.
+
+    Its queries are its sources. With gradients, `exact` serves.
+    """
+
+    usual = RadialPlan.usual
+
+    def __init__(self, exact: Plan, like: Tensor) -> None:
+        super().__init__(exact)
+        queries, sources = self.geometry.queries, self.geometry.sources
+        self._weights = sources.weights.mT
+        self._present = [
+            None if t is None or t.all() else t.mT for t in (queries.present, sources.present)
+        ]
+        profile, (x, y) = self.description.profile, self.geometry.coordinates(like.dtype)
+        assert profile is not None and profile.name is not None
+        self._meshes = count_samples(x, y)
+        x, y, scale = profile.in_units(x, y)
+        if profile.name == "wendland":
+            x, y = _absent_apart(x, y, scale, queries, sources)
+        x, y = (t.expand(self._meshes, -1, -1) for t in (x, y))
+        self._layout = Layout(x, y, scale, self.geometry.keys, profile.name)
+
+    def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or values.is_complex():
+            return self.exact.after_g(values, u_query)
+        paths.record("radial", "native")
+        (own, other), weighted = self._present, values * self._weights
+        weighted = weighted if other is None else torch.where(other, weighted, 0)
+        out = self._layout.run(weighted.reshape(self._meshes, -1, weighted.shape[2]))
+        out = out.reshape(*weighted.shape[:2], -1)
+        return out if own is None else torch.where(own, out, 0)
