@@ -25,12 +25,8 @@ class AndersonSteps:
 
     @classmethod
     def on_best_path(cls, f: Tensor, roots: Tensor, damping: float) -> "AndersonSteps":
-        is_native = (
-            paths.forced != "reference"
-            and backend.serves(f.device)
-            and (backend.name_for(f) != "cuda" or f[:1].numel() <= _LONGEST_FOR_A_WARP)
-            and trial.verified("anderson", f, lambda: _kernel_agrees(f))
-        )
+        fits = backend.name_for(f) != "cuda" or f[:1].numel() <= _LONGEST_FOR_A_WARP
+        is_native = fits and trial.verified("anderson", f, lambda: _kernel_agrees(f))
         return cls(f, roots, damping, is_native=is_native)
 
     def __call__(self, u: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:

@@ -100,7 +100,7 @@ def _hold(kind: Hashable, trial: "_Trial", order: Sequence[str], *, is_timed: bo
 def verified(op: str, like: Tensor, agrees: Callable[[], bool]) -> bool:
     """For a kernel that is no `Choice`: whether it may run. `agrees` compares it with its twin."""
     key = (op, like.device, like.dtype)
-    if op in faults.DISABLED:
+    if op in faults.DISABLED or paths.forced == "reference" or not backend.serves(like.device):
         return False
     if not like.is_cuda or paths.forced == "native":
         return True

@@ -110,9 +110,8 @@ class Binding(NamedTuple):
     def _kept(self, like: Tensor) -> "_Kept | None":
         if not is_eager() or (like.is_cuda and torch.cuda.is_current_stream_capturing()):
             return None
-        is_small = has_few_pairs(self.domain, self.query, self.reach, like)
         owner = self.owner
-        if owner is None and is_small:
+        if owner is None and has_few_pairs(self.domain, self.query, self.reach, like):
             owner = _anyone(self.domain.shape, self.query.shape)
         if owner is None:
             return None
@@ -125,6 +124,7 @@ class Binding(NamedTuple):
         kept = _owners.get(owner)
         if kept is None or not kept.suits(kind, leaves, trusts_versions=self.trusts_versions):
             _owners.pop(owner, None)
+            is_small = has_few_pairs(self.domain, self.query, self.reach, like)
             others = () if is_small else _all_kept()  # layers share a search
             suiting = (one for one in others if one.suits(kind, leaves, trusts_versions=False))
             kept = _owners[owner] = next(suiting, None) or _Kept(self, kind, leaves, is_small)

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from ...domains.meshes.cells import Block
 from ...domains.meshes.elements import ELEMENTS
 from ...domains.meshes.reference import outline
-from ..dispatch import backend, faults, paths, trial
+from ..dispatch import backend, faults, trial
 from .kd_tree import box_tree, kd_order, levels_above
 from .nearest import LEAF, tree_of
 
@@ -24,7 +24,7 @@ _BULGE = 2.0  # bounds a curved cell's distance from the straight one, in that o
 
 def home(device: torch.device) -> torch.device:
     """That device if the searches are right on it, or else the CPU."""
-    if device.type == "cuda" and backend.serves(device) and paths.forced != "reference":
+    if device.type == "cuda":
         like = torch.empty(0, dtype=torch.float64, device=device)
         if "nearest" not in faults.DISABLED and trial.verified(
             "index", like, lambda: _agrees_with_cpu(device)

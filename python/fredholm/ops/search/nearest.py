@@ -41,11 +41,7 @@ def nearest(
         check_finite(*torch.stack(finite).tolist())
         offsets = x.new_zeros(x.shape[0] * x.shape[1] + 1, dtype=torch.int64)
         return offsets, offsets.new_empty(0)
-    is_native = (
-        paths.forced != "reference"
-        and backend.serves(x.device)
-        and trial.verified("nearest", x, lambda: _agrees_with_twin(x.device))
-    )
+    is_native = trial.verified("nearest", x, lambda: _agrees_with_twin(x.device))
     paths.record("nearest", "native" if is_native else "reference")
     most, finder_type = min(count, y.shape[1]), Tree if is_native else AllDistances
     scale = _scale_of(x, y)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._common.checks import WAITING
-from ..dispatch import backend, paths, trial
+from ..dispatch import paths, trial
 from .cell_list import AllPairs, CellList, agrees_with_twin, surely_near
 
 MAX_EDGES = 1 << 32
@@ -123,11 +123,7 @@ class _Search:
         self.finite = [t.isfinite().all() for t in (x, y)]
         self.least = x.new_zeros((), dtype=torch.int64)
         is_empty = x.numel() == 0 or y.numel() == 0
-        is_native = (
-            paths.forced != "reference"
-            and backend.serves(x.device)
-            and trial.verified("search", x, lambda: agrees_with_twin(x))
-        )
+        is_native = trial.verified("search", x, lambda: agrees_with_twin(x))
         if not is_empty:
             paths.record("search", "native" if is_native else "reference")
             if is_native and len(x) * x.shape[1] * y.shape[1] > MAX_EDGES:

@@ -6,6 +6,9 @@ from torch import Tensor
 from ...dispatch import paths
 from .base import Course, Plan, Shortcut
 
+# Up to so many pairs in all samples, a product for each is quicker, as it is one step of autograd.
+_MOST_APART = 1 << 16
+
 
 class StoredPlan(Shortcut):
     """Its `matrix` is as `kernel_matrix` gives it. The values must be 0 at absent points."""
@@ -15,13 +18,18 @@ class StoredPlan(Shortcut):
     def __init__(self, exact: Plan, matrix: Tensor) -> None:
         super().__init__(exact)
         self._matrix = matrix
+        is_shared_number = len(matrix) == 1 and matrix.shape[3:] == (1,)
+        self._transposed = matrix[..., 0].mT if is_shared_number else None
 
     def whole_matrix(self, values: Tensor) -> Tensor:
         return self._matrix
 
     def after_g(self, values: Tensor, u_query: Tensor) -> Tensor:
         paths.record("kernel_integral", "dense")
-        return applied(self._matrix, values)
+        k, batch = self._transposed, values.shape[0]
+        if k is None or batch * k.numel() > _MOST_APART or k.dtype != values.dtype:
+            return applied(self._matrix, values)
+        return torch.bmm(values, k if batch == 1 else k.expand(batch, -1, -1))
 
 
 def applied(k: Tensor, values: Tensor) -> Tensor:
