@@ -34,10 +34,15 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             )
         return function(*args, **kwargs)
 
+    disabled: list[Callable[Arguments, Result]] = []  # made once, when it is first needed
+
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        run = torch.compiler.disable(checked) if has_imported_compiler() else checked
-        return run(*args, **kwargs)
+        if not has_imported_compiler():
+            return checked(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(checked))
+        return disabled[0](*args, **kwargs)
 
     return call
 

@@ -14,6 +14,7 @@ from ..kernels.kernel import Kernel
 from ..ops.dispatch.precision import without_autocast
 from ..ops.integral.binding import Binding
 from ..ops.integral.inspection import findings
+from ..ops.integral.plans.dense import DensePlan
 from ..ops.integral.select import has_few_pairs
 from .adjoint import attached
 from .options import Options
@@ -33,14 +34,16 @@ def solve_small(
         k = plan.whole_matrix(f)
         if k is None or len(k) != 1 or k.shape[3:] != (1,) or k.dtype != f.dtype:
             return None
-        if findings(plan.description.kernel, plan.geometry).is_random:
+        if (
+            isinstance(plan, DensePlan)
+            and findings(plan.description.kernel, plan.geometry).is_random
+        ):
             return None
-        k, known = k.view(k.shape[1:3]), f.detach()
-        matrix = k.detach().neg()
-        matrix.diagonal().add_(1)
+        known, values = f.detach(), k.detach().numpy()[0, :, :, 0]
+        matrix = torch.from_numpy(np.eye(len(values), dtype=values.dtype) - values)
         inverse = torch.linalg.inv_ex(matrix).inverse
         u = linear(known, inverse)
-        rows = torch.stack([known - linear(u, matrix), known, u]).numpy()
+        rows = np.stack([t.numpy() for t in (known - linear(u, matrix), known, u)])
         with np.errstate(all="ignore"):  # NaN declines
             weights = np.abs(plan.geometry.sources.weights.detach().numpy().ravel())
             miss, *sizes = np.sqrt((np.square(rows, dtype=float) * weights).sum((2, 3)))
@@ -50,7 +53,7 @@ def solve_small(
             if not (worst <= tol and is_accurate((2 + norm) * inverse_norm, worst, tol, eps)):
                 return None
         if torch.is_grad_enabled() and (f.requires_grad or k.requires_grad):
-            u = attached(f + linear(u, k), u, functools.partial(_pulled, inverse))
+            u = attached(f + linear(u, k[0, :, :, 0]), u, functools.partial(_pulled, inverse))
     return u, residual
 
 

@@ -45,10 +45,7 @@ class LowRankPlan(Shortcut):
 
     def deviation(self, u: Tensor) -> Tensor:
         """A bound, from the error of an entry."""
-        weights = self._weights.mT
-        sums = (
-            (self.pointwise(u) * weights).where(weights != 0, 0).abs().sum(2).double().norm(dim=1)
-        )
+        sums = (self.pointwise(u).abs() @ self._weights.abs())[..., 0].double().norm(dim=1)
         return ENTRY_ERROR[u.dtype] * sums * self.geometry.queries.weights.sum((1, 2)).sqrt()
 
     def _product(self, u: Tensor, activation: str, slope: float) -> Tensor:
