@@ -11,6 +11,7 @@
 #include "bindings/recording.h"
 #include "bindings/signals.h"
 #include "integral/args.h"
+#include "integral/attention_args.h"
 #include "integral/formula_args.h"
 #include "integral/nearest_args.h"
 #include "mesh/args.h"

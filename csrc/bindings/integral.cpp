@@ -9,19 +9,21 @@ namespace {
 using PairsFields = std::tuple<Index, Index, Array, Array, Index, int, Array, Array, Array, Index>;
 using RowsFields = std::tuple<Array, Index, Index>;
 using CodeFields = std::tuple<Array, Index, Index, Index, Index>;
-using StageFields = std::tuple<Index, Index, int, double, Array, Array>;
-using NetworkFields = std::tuple<PairsFields, Array, Array, Array, Array, Index, Index, bool,
-                                 std::vector<StageFields>>;
+using StageFields = std::tuple<Index, Index, int, int, double, Array, Array>;
+using NetworkFields = std::tuple<PairsFields, Array, Array, Array, Array, Array, Index, Index,
+                                 Index, bool, std::vector<StageFields>>;
 
 Network make_network(const NetworkFields& fields) {
-  const auto& [pairs, queries, sources, values, out, samples, groups, per_feature, stages] = fields;
+  const auto& [pairs, queries, sources, values, edge_values, out, samples, edge_samples, groups,
+               per_feature, stages] = fields;
   if (stages.empty() || stages.size() > kMaxStages)
-    throw std::invalid_argument("networks have one to five stages");
-  Network net{make<Pairs>(pairs), queries, sources, values, out, samples, groups,
-              per_feature,        0,       {}};
-  for (const auto& [width, padded, activation, slope, weight, transposed] : stages) {
-    net.stages[net.count++] = {width, padded, static_cast<Activation>(activation),
-                               slope, weight, transposed};
+    throw std::invalid_argument("networks have 1 to 16 stages");
+  Network net{make<Pairs>(pairs), queries, sources,     values, edge_values, out, samples,
+              edge_samples,       groups,  per_feature, 0,      {}};
+  for (const auto& [width, padded, map, activation, slope, weight, transposed] : stages) {
+    net.stages[net.count++] = {
+        width,  padded,    static_cast<StageMap>(map), static_cast<Activation>(activation), slope,
+        weight, transposed};
   }
   return net;
 }
@@ -48,15 +50,35 @@ void radial(const Call& call, const PairsFields& pairs, Array x, Array y, Array 
 void network(const Call& call, const NetworkFields& fields) { invoke(call, make_network(fields)); }
 
 void network_backward(const Call& call, const NetworkFields& fields, Array query_part,
-                      Array source_part, Array values, Array weights) {
-  invoke(call, NetworkBackward{make_network(fields), query_part, source_part, values, weights});
+                      Array source_part, Array values, Array weights, Array edge_values) {
+  invoke(call, NetworkBackward{make_network(fields), query_part, source_part, values, weights,
+                               edge_values});
+}
+
+using AttentionFields =
+    std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index, double>;
+
+Attention make_attention(const PairsFields& pairs, const AttentionFields& fields) {
+  return make<Attention>(std::tuple_cat(std::tuple(make<Pairs>(pairs)), fields));
+}
+
+void attention(const Call& call, const PairsFields& pairs, const AttentionFields& fields) {
+  invoke(call, make_attention(pairs, fields));
+}
+
+void attention_backward(const Call& call, const PairsFields& pairs, const AttentionFields& fields,
+                        Array grad, Array queries, Array keys, Array values, Array weights) {
+  invoke(call,
+         AttentionBackward{make_attention(pairs, fields), grad, queries, keys, values, weights});
 }
 
 void formula(const Call& call, const PairsFields& pairs, const BlocksFields& blocks,
              const RowsFields& x, const RowsFields& y, const RowsFields& out, Index samples,
-             Index block_length, const CodeFields& code, const std::vector<double>& constants) {
+             Index block_length, Index scores, bool is_hard, const CodeFields& code,
+             const std::vector<double>& constants) {
   invoke(call, Formula{make<Pairs>(pairs), make<Blocks>(blocks), make<Rows>(x), make<Rows>(y),
-                       make<Rows>(out), samples, block_length, make<Code>(code), constants.data()});
+                       make<Rows>(out), samples, block_length, scores, is_hard, make<Code>(code),
+                       constants.data()});
 }
 
 #ifdef FH_CUDA
@@ -101,6 +123,8 @@ void nearest(const Call& call, Array x, Array y, const TreeFields& tree, Array o
 void bind_integral(pybind11::module_& module) {
   module.def("radial", &radial);
   module.def("formula", &formula);
+  module.def("attention", &attention);
+  module.def("attention_backward", &attention_backward);
   module.def("network", &network);
   module.def("network_backward", &network_backward);
 #ifdef FH_CUDA

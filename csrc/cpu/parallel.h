@@ -54,7 +54,7 @@ class LongSums {
   }
 
   [[nodiscard]] T* recent(int worker) const { return recent_[worker]; }
-  [[nodiscard]] const double* totals(int worker) const { return totals_[worker]; }
+  [[nodiscard]] double* totals(int worker) const { return totals_[worker]; }
 
   // To be called after each tile with a running count, and last with 0.
   void tile_done(int worker, Index count) const {

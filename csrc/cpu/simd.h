@@ -77,6 +77,16 @@ FH_INLINE T sum_lanes(Vec<T> v) {
   }
 }
 
+template <class T, int kHalf = kLanes<T> / 2>
+FH_INLINE T largest_lane(Vec<T> v) {
+  if constexpr (kHalf == 0) {
+    return v[0];
+  } else {
+    const Vec<T> other = shuffle<T>(v, v, [](int l) { return l ^ kHalf; });
+    return largest_lane<T, kHalf / 2>(other > v ? other : v);
+  }
+}
+
 // All ones in the first `count` lanes.
 template <class T>
 FH_INLINE auto first_lanes(Index count) {

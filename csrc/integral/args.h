@@ -124,20 +124,29 @@ struct Radial {
   }
 };
 
-constexpr int kMaxStages = 5;
+constexpr int kMaxStages = 16;
+
+// What a stage does before its activation. In the order of MAPS in ops/network/stages.py.
+enum class StageMap : std::uint8_t {
+  kDense,
+  kScale,  // a gain and a bias for each feature
+  kNorm    // to mean 0 and variance 1. It has no activation, and `slope` is added to the variance.
+};
 
 // One stage of a network on pairs. Its input and output are padded with zero weights.
 struct Stage {
   Index width = 0;
-  Index padded = 0;  // a multiple of 16; on CUDA, of 32 unless it is the last
+  Index padded = 0;  // a multiple of 16; on CUDA, of 32 unless it is the last and dense
+  StageMap map = StageMap::kDense;
   Activation activation = Activation::kIdentity;
   double slope = 0;
-  // Both null in stage 0. `weight` is (inputs + 1, padded) and ends with the bias; `transposed` is
-  // (padded, inputs) without it. `inputs` is the previous stage's `padded`.
+  // Both null in stage 0. If dense, `weight` is (inputs + 1, padded) and ends with the bias, and
+  // `transposed` is (padded, inputs) without it. `inputs` is the previous stage's `padded`.
   Array weight, transposed;
 };
 
 // Stage 0 activates query_part[s, i] + source_part[s, j], and the last stage gives k[s, i, j, :].
+// With `edge_values`, (edge_samples, edges, width), those are stage 0, and the parts join stage 1.
 //
 // With `per_feature`, values is (samples, sources, groups, width of k) and
 //   out[s, i, g, o] += sum_j factor_ij k[s, i, j, o] values[s, j, g, o].
@@ -147,6 +156,7 @@ struct Stage {
 // Results start as zeros. On CUDA they are double precision whatever the call's precision.
 //
 // The half form, which CUDA takes for kBfloat16 and kFloat16, has float results and its own layout.
+// Its stages are dense, and it reads no edge values.
 // Weights and their gradients are not padded, and there is no `transposed`. The parts are padded
 // with zeros to a multiple of 32 features, and k in `values` and `out` to one of 16. The constant
 // feature follows that padding, as the first of kConstantPitch more. All arrays but the weights are
@@ -155,14 +165,20 @@ struct Network {
   static constexpr int kConstantPitch = 8;
 
   Pairs pairs;
-  Array query_part, source_part, values, out;
+  Array query_part, source_part, values, edge_values, out;
   Index samples = 0;
+  Index edge_samples = 0;  // 1, or all
   Index groups = 0;
   bool per_feature = false;
   int count = 0;
   Stage stages[kMaxStages];
 
   [[nodiscard]] FH_INLINE const Stage& last() const { return stages[count - 1]; }
+  [[nodiscard]] FH_INLINE int entry() const { return edge_values ? 1 : 0; }
+  // Where an edge's values start.
+  [[nodiscard]] FH_INLINE Index edge_row(Index sample, Index edge) const {
+    return ((edge_samples > 1 ? sample : 0) * pairs.edges + edge) * stages[0].width;
+  }
   [[nodiscard]] FH_INLINE Index features() const { return last().width + (per_feature ? 0 : 1); }
   [[nodiscard]] FH_INLINE Index values_per_source() const {
     return groups * (per_feature ? last().width : 1);
@@ -170,15 +186,21 @@ struct Network {
   // Where a stage's weight starts when all lie end to end.
   [[nodiscard]] FH_INLINE Index weight_offset(int stage) const {
     Index offset = 0;
-    for (int l = 1; l < stage; ++l) offset += (stages[l - 1].padded + 1) * stages[l].padded;
+    FH_ROLLED
+    for (int l = 1; l < stage; ++l) {
+      const StageMap map = stages[l].map;
+      offset += stages[l].padded * (map == StageMap::kDense ? stages[l - 1].padded + 1
+                                                            : (map == StageMap::kScale ? 2 : 0));
+    }
     return offset;
   }
 };
 
-// Here `network.out` holds the gradient of the output. grad_values may be null.
+// Here `network.out` holds the gradient of the output. grad_values and grad_edge_values may be
+// null. The latter has the call's precision on CUDA too.
 struct NetworkBackward {
   Network network;
-  Array grad_query_part, grad_source_part, grad_values, grad_weights;
+  Array grad_query_part, grad_source_part, grad_values, grad_weights, grad_edge_values;
 };
 
 // Finds the sources within a radius of each query, among those in the cells around its own.

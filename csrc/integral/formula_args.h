@@ -16,10 +16,12 @@ enum class Opcode : std::uint8_t {
   kSkip,      // leaves the block if its operand is 0 throughout
   kSum,       // adds the product of two operands to the result's feature place 0
   kProduct,   // adds its operand times the source's block place 1 to the result's block place 0
+  kPeak,      // raises the running peak of score place 0 to its operand, and gives that one's share
   kProducts,  // its operand plus a b for each of the terms that follow, which place 0 counts
   kGaps,      // the same with (a - b)^2
   kTerm,      // only holds a and b
   kDecay,     // exp(-a)
+  kShare,     // exp(kBelow)
   kCopy,
   kAdd,
   kSub,
@@ -50,7 +52,8 @@ enum class Opcode : std::uint8_t {
   kLe,
   kEq,
   kNe,
-  kSelect
+  kSelect,
+  kBelow  // a - b, but 0 where both are the same infinity
 };
 
 // Addresses and strides count vectors of scratch memory. A row of a register has four.
@@ -87,6 +90,8 @@ struct Formula {
   Rows x, y, out;
   Index samples = 0;
   Index block_length = 0;
+  Index scores = 0;      // whose peaks are the first features of the result
+  bool is_hard = false;  // whether only the pairs at a peak count, with the largest of their terms
   Code code;
   const double* constants = nullptr;
 };

@@ -30,6 +30,18 @@ struct FlushingToZero {
 struct FlushingToZero {};
 #endif
 
+template <class T>
+constexpr T kNoPeak = -std::numeric_limits<T>::infinity();
+
+// Calls body(column) for the results that are multiples of a score's shares.
+template <class Body>
+FH_INLINE void for_results_of(const Formula& args, Index score, const Body& body) {
+  const Index sums = args.out.features / args.scores - 1;
+  const Index products = (args.out.width - args.out.features) / args.scores;
+  for (Index k = 0; k < sums; ++k) body(args.scores + score * sums + k);
+  for (Index k = 0; k < products; ++k) body(args.out.features + score * products + k);
+}
+
 // Runs instructions [begin, end) on `rows` rows. `Block` moves numbers in and out of registers.
 template <class T, class Block>
 void interpret(const Formula& args, const Block& block, Index begin, Index end, Index rows) {
@@ -58,8 +70,13 @@ void interpret(const Formula& args, const Block& block, Index begin, Index end, 
       case Opcode::kSkip:
         if (registers.is_zero(*step, rows)) return;
         break;
+      case Opcode::kPeak:
+        args.is_hard ? block.template shares<true>(target, operand, first)
+                     : block.template shares<false>(target, operand, first);
+        break;
       case Opcode::kSum:
-        block.sum(operand, registers.cursor(*step, 1), first);
+        args.is_hard ? block.keep_largest(operand, registers.cursor(*step, 1), first)
+                     : block.sum(operand, registers.cursor(*step, 1), first);
         break;
       case Opcode::kProduct:
         block.product(operand, args.out.features + first * args.block_length,
@@ -76,13 +93,62 @@ template <class T>
 struct Tile {
   static constexpr Index L = kLanes<T>;
   static constexpr Index kRow = Registers<T>::kRow;
+  using R = Registers<T>;
 
   const Formula& args;
   Registers<T> registers;
-  const T* x;  // transposed, (width, kRow), like the sums
+  const T* x;  // transposed, (width, kRow), like the next three
   T* sums;
-  const T* y;
-  Index count;
+  double* totals;
+  T* peaks;
+  const T* y = nullptr;
+  Index count = 0;
+
+  template <bool kIsHard>
+  __attribute__((noinline, flatten)) void shares(T* to, const T* scores, Index score) const {
+    const auto share = [](Vec<T> a, Vec<T> peak) FH_LAMBDA {
+      return kIsHard ? R::hard_share(a, peak) : R::decayed(R::below(a, peak));
+    };
+    const Index end = count * kRow;
+    T* before = peaks + score * kRow;
+    Vec<T> top[R::kVectors];
+    FH_UNROLL
+    for (Index v = 0; v < R::kVectors; ++v) top[v] = load(before + v * L);
+    for (Index at = 0; at < end; at += kRow) {
+      FH_UNROLL
+      for (Index v = 0; v < R::kVectors; ++v) {
+        const Vec<T> a = load(scores + at + v * L);
+        top[v] =
+            kIsHard ? R::higher(top[v], a) : (a > top[v] ? a : top[v]);  // the shares show a NaN
+      }
+    }
+    for (Index at = 0; at < end; at += kRow) {
+      FH_UNROLL
+      for (Index v = 0; v < R::kVectors; ++v)
+        store(to + at + v * L, share(load(scores + at + v * L), top[v]));
+    }
+    for (Index v = 0; v < R::kVectors; ++v) {
+      if (!Elementary<T>::any(top[v] != load(before + v * L))) continue;
+      const Vec<T> scale = share(load(before + v * L), top[v]);
+      store(before + v * L, top[v]);
+      for_results_of(args, score, [&](Index column) FH_LAMBDA {
+        const Index at = column * kRow + v * L;
+        store(sums + at, load(sums + at) * scale);
+        for (Index l = 0; l < L; ++l) totals[at + l] *= scale[l];
+      });
+    }
+  }
+
+  void keep_largest(const T* terms, typename R::Cursor factors, Index feature) const {
+    T* to = sums + feature * kRow;
+    for (const T* end = terms + count * kRow; terms < end; terms += kRow, factors.advance()) {
+      FH_UNROLL
+      for (Index v = 0; v < R::kVectors; ++v) {
+        const Vec<T> term = load(terms + v * L) * factors[v];
+        store(to + v * L, term > load(to + v * L) ? term : load(to + v * L));
+      }
+    }
+  }
 
   void load_query(T* to, Index feature) const {
     std::memcpy(to, x + feature * kRow, kRow * sizeof(T));
@@ -145,6 +211,7 @@ void over_tiles(const Formula& args, Context& context) {
   const PerWorker<T> memory(context, workers, args.code.vectors * kLanes<T>);
   const PerWorker<T> queries(context, workers, args.x.width * kRow);
   const LongSums<T> sums(context, workers, args.out.width * kRow);
+  const PerWorker<T> peaks(context, workers, args.scores * kRow);
   if (!context.ready()) return;
 
   // Workers take turns, since the tiles of a causal sum grow in cost.
@@ -160,7 +227,10 @@ void over_tiles(const Formula& args, Context& context) {
         const T* row = args.x.data.as<T>() + (first + smaller(i, count - 1)) * args.x.width;
         for (Index k = 0; k < args.x.width; ++k) queries[worker][k * kRow + i] = row[k];
       }
-      Tile<T> tile{args, {memory[worker]}, queries[worker], sums.start(worker), nullptr, 0};
+      for (Index k = 0; k < args.scores * kRow; ++k) peaks[worker][k] = kNoPeak<T>;
+      Tile<T> tile{
+          args,         {memory[worker]}, queries[worker], sums.start(worker), sums.totals(worker),
+          peaks[worker]};
       interpret<T>(args, tile, 0, args.code.prologue, 1);
       for (Index run = job.runs.begin, added = 0; run < job.runs.end; ++run) {
         const Run sources = args.blocks.tasks ? args.blocks.sources(run) : job.all;
@@ -168,10 +238,11 @@ void over_tiles(const Formula& args, Context& context) {
           tile.y = args.y.data.as<T>() + j * args.y.width;
           tile.count = smaller(args.code.rows, sources.end - j);
           interpret<T>(args, tile, args.code.prologue, args.code.count, tile.count);
-          sums.tile_done(worker, ++added);
-          if (context.interrupted.after(added)) return;
+          if (context.interrupted.after(++added)) return;
+          if (!args.is_hard) sums.tile_done(worker, added);
         }
       }
+      std::memcpy(tile.sums, tile.peaks, args.scores * kRow * sizeof(T));
       sums.tile_done(worker, 0);
       T* out = args.out.data.as<T>() + first * args.out.width;
       sums.only(worker).read(out, 0, count, 1, args.out.width, kRow);
@@ -222,6 +293,34 @@ struct Edges {
       end = smaller(count, ends[queries[begin]] - (sources - args.pairs.indices.as<Index>()));
       body(sums + queries[begin] * args.out.width, begin, end);
     }
+  }
+
+  template <bool kIsHard>
+  void shares(T* to, const T* scores, Index score) const {
+    using R = Registers<T>;
+    by_query([&](double* own, Index begin, Index end) FH_LAMBDA {
+      const auto before = static_cast<T>(own[score]);
+      T top = before;
+      for (Index e = begin; e < end; ++e) top = R::higher(top, scores[e]);
+      const auto share = [top = broadcast(top)](Vec<T> a) FH_LAMBDA {
+        return kIsHard ? R::hard_share(a, top) : R::decayed(R::below(a, top));
+      };
+      for (Index e = begin; e < end; e += L)
+        store(to + e, share(load(scores + e, end - e)), end - e);
+      own[score] = top;
+      if (top == before) return;
+      const T scale = share(broadcast(before))[0];
+      for_results_of(args, score, [&](Index column) FH_LAMBDA { own[column] *= scale; });
+    });
+  }
+
+  void keep_largest(const T* terms, typename Registers<T>::Cursor factors, Index feature) const {
+    by_query([&](double* own, Index begin, Index end) FH_LAMBDA {
+      for (Index e = begin; e < end; ++e) {
+        const double term = terms[e] * factors.row[(factors.stride != 0) * e];
+        own[feature] = term > own[feature] ? term : own[feature];
+      }
+    });
   }
 
   // The factors are those of the edges, or else one constant.
@@ -277,6 +376,8 @@ void over_edges(const Formula& args, Context& context) {
       const Index* ends = pairs.offsets.as<Index>() + first + 1;
       Edges<T> edges{args, {memory[worker]}, x, y, sums[worker], ends, owners[worker], nullptr, 0};
       clear(sums[worker], sums.stride);
+      for (Index k = 0; k < count * args.scores; ++k)
+        sums[worker][k / args.scores * args.out.width + k % args.scores] = kNoPeak<double>;
       interpret<T>(args, edges, 0, args.code.prologue, 1);
       const Index end = pairs.first_edge(first + count);
       for (Index edge = pairs.first_edge(first), i = 0; edge < end; edge += most) {

@@ -20,6 +20,19 @@ struct Registers {
 
   [[nodiscard]] FH_INLINE T* at(Index address) const { return memory + address * L; }
 
+  static FH_INLINE V below(V a, V b) { return a == b ? V{} : a - b; }
+  static FH_INLINE V decayed(V below) { return Math<T>::exp2(below * std::numbers::log2e_v<T>); }
+
+  // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself
+  template <class Number>
+  static FH_INLINE Number higher(Number a, Number b) {
+    return b != b ? b : (a < b ? b : a);
+  }
+  static FH_INLINE V hard_share(V score, V peak) {
+    return ((score >= peak) | (score != score)) ? E::all(1) : V{};
+  }
+  // NOLINTEND(misc-redundant-expression)
+
   struct Cursor {
     const T* row;
     Index row_stride, stride;
@@ -53,10 +66,11 @@ struct Registers {
       case Opcode::kSub: return map<2>(step, rows, [](V a, V b) { return a - b; });
       case Opcode::kMul: return map<2>(step, rows, [](V a, V b) { return a * b; });
       case Opcode::kDiv: return map<2>(step, rows, [](V a, V b) { return a / b; });
-      // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself
-      case Opcode::kMax: return map<2>(step, rows, [](V a, V b) { return b != b ? b : (a < b ? b : a); });
+      case Opcode::kBelow: return map<2>(step, rows, [](V a, V b) { return below(a, b); });
+      case Opcode::kShare: return map<2>(step, rows, [](V a, V b) { return decayed(below(a, b)); });
+      case Opcode::kMax: return map<2>(step, rows, [](V a, V b) { return higher(a, b); });
+      // NOLINTNEXTLINE(misc-redundant-expression)
       case Opcode::kMin: return map<2>(step, rows, [](V a, V b) { return b != b ? b : (b < a ? b : a); });
-      // NOLINTEND(misc-redundant-expression)
       case Opcode::kLt: return map<2>(step, rows, [=](V a, V b) { return a < b ? one : V{}; });
       case Opcode::kLe: return map<2>(step, rows, [=](V a, V b) { return a <= b ? one : V{}; });
       case Opcode::kEq: return map<2>(step, rows, [=](V a, V b) { return a == b ? one : V{}; });

@@ -16,7 +16,7 @@ struct Backward {
   const Network& net = args.network;
   Index width = net.last().width;
   Index padded = net.last().padded;
-  Index first_width = net.stages[0].width;
+  Index first_width = net.stages[net.entry()].width;
   Index wide_groups = round_up(net.groups, L);
   Index per_source = first_width + (args.grad_values ? net.values_per_source() : 0);
 
@@ -83,28 +83,101 @@ struct Backward {
     });
   }
 
-  // From the gradient of k to that of stage 0's input. Each stage's replaces its slopes.
-  const T* pull_stages(const Scratch& s, Index count) const {
+  [[nodiscard]] bool has_slopes(int l) const {
+    return net.stages[l].activation != Activation::kIdentity ||
+           net.stages[l].map == StageMap::kNorm;
+  }
+
+  void pull_dense(const Scratch& s, int l, const T* delta, Index count) const {
     const StageTiles<T>& t = s.stages;
-    T* delta = s.delta;
-    if (net.last().activation != Activation::kIdentity) {
-      const T* slopes = t.slopes[net.count - 1];
-      for (Index p = 0, row = 0; p < count; ++p, row += t.pitches[net.count - 1]) {
-        for (Index at = row; at < row + padded; at += L)
-          store(delta + at, load(delta + at) * load(slopes + at));
+    const Index inputs = net.stages[l - 1].padded;
+    const Index outputs = net.stages[l].padded;
+    const Index pitch = t.pitches[l - 1];
+    const auto add_weight_rows = [&](Index first, Index rows) {
+      gemm(rows, outputs, Factors<T>{count, t.values[l - 1] + first, 1, pitch, delta, t.pitches[l]},
+           [outputs, to = s.weights + net.weight_offset(l) + first * outputs](Index r, Index c,
+                                                                              Vec<T> v)
+               FH_LAMBDA { store(to + r * outputs + c, load(to + r * outputs + c) + v); });
+    };
+    const bool reads_edges = l == net.entry();
+    add_weight_rows(0, reads_edges ? net.stages[0].width : inputs + 1);
+    if (reads_edges) add_weight_rows(inputs, 1);
+    if (reads_edges && !args.grad_edge_values) return;
+    const Factors<T> factors{outputs, delta, t.pitches[l], 1, net.stages[l].transposed.as<T>(),
+                             inputs};
+    if (has_slopes(l - 1)) return gemm_scaling<T>(t.slopes[l - 1], pitch, count, inputs, factors);
+    gemm_into<T>(t.slopes[l - 1], pitch, count, inputs, factors, kOverwrite);
+  }
+
+  void pull_scale(const Scratch& s, int l, const T* delta, Index count) const {
+    const StageTiles<T>& t = s.stages;
+    const Index size = net.stages[l].padded;
+    const Index pitch = t.pitches[l];
+    const T* inputs = t.values[l - 1];
+    T* to = t.slopes[l - 1];
+    T* weights = s.weights + net.weight_offset(l);
+    const bool scales = has_slopes(l - 1);
+    for (Index c = 0; c < size; c += L) {
+      const Vec<T> gain = load(net.stages[l].weight.as<T>() + c);
+      Vec<T> of_gain{};
+      Vec<T> of_bias{};
+      for (Index at = c; at < count * pitch; at += pitch) {
+        const Vec<T> own = load(delta + at);
+        of_gain += own * load(inputs + at);
+        of_bias += own;
+        store(to + at, scales ? own * gain * load(to + at) : own * gain);
+      }
+      store(weights + c, load(weights + c) + of_gain);
+      store(weights + size + c, load(weights + size + c) + of_bias);
+    }
+  }
+
+  // The padding of `delta` is 0.
+  void pull_norm(const Scratch& s, int l, const T* delta, Index count) const {
+    const StageTiles<T>& t = s.stages;
+    const Index size = net.stages[l].padded;
+    const Index real = net.stages[l].width;
+    const Index pitch = t.pitches[l];
+    const T* normal = t.values[l];
+    T* to = t.slopes[l - 1];
+    const bool scales = has_slopes(l - 1);
+    T means[kPairs];
+    T alongs[kPairs];
+    for (Index p = 0; p < count; ++p) {
+      Vec<T> sum{};
+      Vec<T> along{};
+      for (Index at = p * pitch; at < p * pitch + size; at += L) {
+        sum += load(delta + at);
+        along += load(delta + at) * load(normal + at);
+      }
+      means[p] = sum_lanes<T>(sum) / static_cast<T>(real);
+      alongs[p] = sum_lanes<T>(along) / static_cast<T>(real);
+    }
+    for (Index p = 0; p < count; ++p) {
+      for (Index c = 0, at = p * pitch; c < size; c += L, at += L) {
+        Vec<T> own = load(delta + at) - means[p] - alongs[p] * load(normal + at);
+        if (c + L > real) own = first_lanes<T>(real - c) ? own : Vec<T>{};
+        store(to + at, scales ? own * load(to + at) : own);
       }
     }
-    for (int l = net.count - 1; l > 0; delta = t.slopes[--l]) {
-      const Index inputs = net.stages[l - 1].padded;
-      const Index outputs = net.stages[l].padded;
-      const Index pitch = t.pitches[l - 1];
-      gemm(inputs + 1, outputs, Factors<T>{count, t.values[l - 1], 1, pitch, delta, t.pitches[l]},
-           [outputs, to = s.weights + net.weight_offset(l)](Index r, Index c, Vec<T> v)
-               FH_LAMBDA { store(to + r * outputs + c, load(to + r * outputs + c) + v); });
-      gemm_scaling<T>(t.slopes[l - 1], pitch, count, inputs,
-                      {outputs, delta, t.pitches[l], 1, net.stages[l].transposed.as<T>(), inputs});
+  }
+
+  // From the gradient of k to that of the parts. Each stage's replaces its slopes.
+  const T* pull_stages(const Scratch& s, Index count) const {
+    const StageTiles<T>& t = s.stages;
+    const int last = net.count - 1;
+    for (Index p = 0, row = 0; has_slopes(last) && p < count; ++p, row += t.pitches[last]) {
+      for (Index at = row; at < row + padded; at += L)
+        store(s.delta + at, load(s.delta + at) * load(t.slopes[last] + at));
     }
-    return delta;
+    const auto delta = [&](int l) { return l == last ? s.delta : t.slopes[l]; };
+    for (int l = last; l > 0; --l) {
+      const StageMap map = net.stages[l].map;
+      if (map == StageMap::kDense) pull_dense(s, l, delta(l), count);
+      if (map == StageMap::kScale) pull_scale(s, l, delta(l), count);
+      if (map == StageMap::kNorm) pull_norm(s, l, delta(l), count);
+    }
+    return delta(net.entry());
   }
 
   void add(Scratch& s, const PairTile<T>& tile) const {
@@ -112,7 +185,11 @@ struct Backward {
                       {s.sources, per_source, tile.sources, net.pairs.offsets ? tile.count : 0});
     net.per_feature ? pull_per_feature(s, tile) : pull_moments(s, tile);
     const T* delta = pull_stages(s, tile.count);
-    const Index pitch = s.stages.pitches[0];
+    for (Index p = 0; args.grad_edge_values && p < tile.count; ++p) {
+      add_row(args.grad_edge_values.as<T>() + net.edge_row(tile.sample, tile.edges[p]),
+              s.stages.slopes[0] + p * s.stages.pitches[0], net.stages[0].width);
+    }
+    const Index pitch = s.stages.pitches[net.entry()];
     const Index size = first_width;
     const Index stride = per_source;
     T* sources = s.sources;

@@ -15,7 +15,7 @@ struct NetworkBackwardKernel {
   static constexpr int kRecent = 32;
 
   NetworkTiles<T> tiles;
-  Array grad_query_part, grad_source_part, grad_values, grad_weights;
+  Array grad_query_part, grad_source_part, grad_values, grad_weights, grad_edge_values;
   T* recent;
 
   [[nodiscard]] FH_DEVICE T* delta(Index block, int l) const {
@@ -62,7 +62,9 @@ struct NetworkBackwardKernel {
   // Adds `depth` pairs to the block's copy, which is empty if `fresh`. `flush` moves it on.
   FH_DEVICE void add_weight_gradients(Index block, int l, int depth, bool fresh, bool flush) const {
     const Network& net = tiles.net;
-    const int inputs = static_cast<int>(net.stages[l - 1].padded);
+    if (net.stages[l].map == StageMap::kNorm) return;
+    const bool is_dense = net.stages[l].map == StageMap::kDense;
+    const int inputs = is_dense ? static_cast<int>(net.stages[l - 1].padded) : 1;
     const int outputs = static_cast<int>(net.stages[l].padded);
     T* copy = recent + block * net.weight_offset(net.count) + net.weight_offset(l);
     double* result = grad_weights.as<double>() + net.weight_offset(l);
@@ -99,7 +101,31 @@ struct NetworkBackwardKernel {
       const int at = inputs * outputs + o;
       copy[at] = fresh ? sum : copy[at] + sum;
       if (flush) atomicAdd(result + at, static_cast<double>(copy[at]));
+      if (is_dense) continue;
+      T of_gain = fresh ? T(0) : copy[o];
+      for (int p = o * kPitch; p < o * kPitch + depth; ++p)
+        of_gain += delta(block, l)[p] * tiles.stage(block, l - 1)[p];
+      copy[o] = of_gain;
+      if (flush) atomicAdd(result + o, static_cast<double>(of_gain));
     }
+  }
+
+  FH_DEVICE void pull_elementwise(Index block, int l) const {
+    const Stage& stage = tiles.net.stages[l];
+    const int width = static_cast<int>(stage.width);
+    const int padded = static_cast<int>(stage.padded);
+    const T* own = delta(block, l);
+    T* to = delta(block, l - 1);
+    if (stage.map == StageMap::kScale) {
+      const T* gain = stage.weight.as<T>();
+      return tiles.for_features(padded, [&](int at, int c) { to[at] *= own[at] * gain[c]; });
+    }
+    const T* normal = tiles.stage(block, l);
+    const T mean = tiles.mean_of(width, [&](int at) { return own[at]; });
+    const T along = tiles.mean_of(width, [&](int at) { return own[at] * normal[at]; });
+    tiles.for_features(padded, [&](int at, int c) {
+      to[at] *= c < width ? own[at] - mean - along * normal[at] : T(0);
+    });
   }
 
   FH_DEVICE void pull_stage(Index block, int l) const {
@@ -124,9 +150,15 @@ struct NetworkBackwardKernel {
   }
 
   FH_DEVICE void scatter(Index block) const {
-    const Index width = tiles.net.stages[0].width;
+    const int features = grad_edge_values ? static_cast<int>(tiles.net.stages[0].width) : 0;
+    tiles.for_features(features, [&](int at, int c) {
+      const int p = thread_index() / 4;
+      if (tiles.list().factors[p] == 0) return;
+      atomicAdd(grad_edge_values.as<T>() + tiles.list().edge_rows[p] + c, delta(block, 0)[at]);
+    });
+    const Index width = tiles.net.stages[tiles.net.entry()].width;
     tiles.share_sums(width, [&](int begin, int end, Index c) {
-      const T* row = delta(block, 0) + c * kPitch;
+      const T* row = delta(block, tiles.net.entry()) + c * kPitch;
       tiles.add_by_query(grad_query_part.as<double>() + c, width, begin, end, [&](int p) {
         atomicAdd(grad_source_part.as<double>() + tiles.list().sources[p] * width + c,
                   static_cast<double>(row[p]));
@@ -143,7 +175,11 @@ struct NetworkBackwardKernel {
 #pragma unroll 1
       for (int l = tiles.net.count - 1; l > 0; --l) {
         add_weight_gradients(block, l, kPairs, pending == 0, pending == kRecent - 1);
-        pull_stage(block, l);
+        if (tiles.net.stages[l].map != StageMap::kDense) {
+          pull_elementwise(block, l);
+        } else if (l > tiles.net.entry() || grad_edge_values) {
+          pull_stage(block, l);
+        }
         __syncthreads();
       }
       pending = (pending + 1) % kRecent;
@@ -163,9 +199,13 @@ void backward(const NetworkBackward& args, Context& context) {
                               NetworkBackwardKernel<T>::kResident);
   T* recent = context.take<T>(tiles.blocks * net.weight_offset(net.count));
   if (!context.ready()) return;
-  const NetworkBackwardKernel<T> kernel{
-      tiles, args.grad_query_part, args.grad_source_part, args.grad_values, args.grad_weights,
-      recent};
+  const NetworkBackwardKernel<T> kernel{tiles,
+                                        args.grad_query_part,
+                                        args.grad_source_part,
+                                        args.grad_values,
+                                        args.grad_weights,
+                                        args.grad_edge_values,
+                                        recent};
   launch(context, kernel, tiles.blocks, tiles.shared_bytes);
 }
 

@@ -21,6 +21,7 @@ struct PairTile {
   Index next_edge = 0;
   Index queries[kPairs];
   Index sources[kPairs];
+  Index edges[kPairs];
   T factors[kPairs];
 
   // Calls body(i, begin, end) for each run of pairs with one query.
@@ -41,6 +42,7 @@ struct PairTile {
       const T factor = pairs.factor<T>(sample, i, j, edge);
       queries[count] = i;
       sources[count] = j;
+      edges[count] = edge;
       factors[count] = factor;
       count += factor != 0 ? 1 : 0;
       next_edge = edge + 1;
@@ -119,7 +121,7 @@ struct StageTiles {
   const Network& net;
   Index pitches[kMaxStages] = {};
   T* values[kMaxStages] = {};
-  T* slopes[kMaxStages] = {};  // the activations' derivatives, for backward
+  T* slopes[kMaxStages] = {};  // the activations' derivatives, for backward; not of the identity
 
   static Index size(const Network& net) {
     Index total = 0;
@@ -157,33 +159,105 @@ struct StageTiles {
     const Pairs& pairs = net.pairs;
     FarRows<T> next;
     if (pairs.offsets) {
-      const Index width = net.stages[0].width;
+      const Index width = net.stages[net.entry()].width;
       next = {net.source_part.as<T>() + tile.sample * pairs.sources * width, width,
               pairs.indices.as<Index>() + tile.next_edge, pairs.edges - tile.next_edge};
     }
+    const int entry = net.entry();
     gather(tile);
-    activate(0, tile.count, next);
-    for (int l = 1; l < net.count; ++l) {
-      const Index width = net.stages[l].padded;
-      const Factors<T> product{net.stages[l - 1].padded + 1, values[l - 1], pitches[l - 1], 1,
-                               net.stages[l].weight.as<T>(), width};
-      gemm(tile.count, width, product,
-           [z = values[l], pitch = pitches[l]](Index p, Index c, Vec<T> v)
-               FH_LAMBDA { store(z + p * pitch + c, v); });
-      activate(l, tile.count, l == 1 ? later : FarRows<T>{});
+    if (entry > 0) add_edge_values(tile);
+    activate(entry, tile.count, next);
+    for (int l = entry + 1; l < net.count; ++l) {
+      const StageMap map = net.stages[l].map;
+      if (map == StageMap::kDense) {
+        gemm(tile.count, net.stages[l].padded, product(l),
+             [z = values[l], pitch = pitches[l]](Index p, Index c, Vec<T> v)
+                 FH_LAMBDA { store(z + p * pitch + c, v); });
+      }
+      if (map == StageMap::kScale) scale(l, tile.count);
+      if (map == StageMap::kNorm) normalise(l, tile.count);
+      activate(l, tile.count, l == entry + 1 ? later : FarRows<T>{});
     }
   }
 
  private:
-  void gather(const PairTile<T>& tile) const {
+  [[nodiscard]] Factors<T> product(int l) const {
+    return {net.stages[l - 1].padded + 1, values[l - 1],       pitches[l - 1], 1,
+            net.stages[l].weight.as<T>(), net.stages[l].padded};
+  }
+
+  // The product passes over the padding, which is most of a few features.
+  void add_edge_values(const PairTile<T>& tile) const {
     const Index width = net.stages[0].width;
-    const Index padded = net.stages[0].padded;
+    for (Index p = 0; p < tile.count; ++p) {
+      const T* row = net.edge_values.as<T>() + net.edge_row(tile.sample, tile.edges[p]);
+      pack(values[0] + p * pitches[0], 0, row, 0, 1, width);
+    }
+    Factors<T> factors = product(1);
+    const T* bias = factors.b + net.stages[0].padded * net.stages[1].padded;
+    factors.depth = width;
+    gemm(tile.count, net.stages[1].padded, factors,
+         [bias, z = values[1], pitch = pitches[1]](Index p, Index c, Vec<T> v) FH_LAMBDA {
+           store(z + p * pitch + c, load(z + p * pitch + c) + (v + load(bias + c)));
+         });
+  }
+
+  void scale(int l, Index count) const {
+    const Index padded = net.stages[l].padded;
+    const T* gain = net.stages[l].weight.as<T>();
+    for (Index p = 0; p < count; ++p) {
+      const T* from = values[l - 1] + p * pitches[l];
+      T* to = values[l] + p * pitches[l];
+      for (Index c = 0; c < padded; c += L)
+        store(to + c, load(from + c) * load(gain + c) + load(gain + padded + c));
+    }
+  }
+
+  // Its slopes are the reciprocal of the deviation. Each step runs over all pairs, which hides the
+  // latency of their sums.
+  void normalise(int l, Index count) const {
+    const Index width = net.stages[l].width;
+    const Index padded = net.stages[l].padded;
+    const Index pitch = pitches[l];
+    const T share = T(1) / static_cast<T>(width);
+    T* const to = values[l];
+    alignas(64) T moments[kPairs] = {};
+    for (Index p = 0; p < count; ++p) {
+      Vec<T> sum{};
+      for (Index c = 0; c < width; c += L) sum += load(values[l - 1] + p * pitch + c, width - c);
+      moments[p] = sum_lanes<T>(sum) * share;
+    }
+    for (Index p = 0; p < count; ++p) {
+      const T* from = values[l - 1] + p * pitch;
+      Vec<T> squares{};
+      for (Index c = 0; c < padded; c += L) {
+        Vec<T> gap = load(from + c) - moments[p];
+        if (c + L > width) gap = first_lanes<T>(width - c) ? gap : Vec<T>{};
+        store(to + p * pitch + c, gap);
+        squares += gap * gap;
+      }
+      moments[p] = sum_lanes<T>(squares) * share + static_cast<T>(net.stages[l].slope);
+    }
+    for (Index p = 0; p < count; p += L)
+      store(moments + p, T(1) / Math<T>::sqrt(load(moments + p)));
+    for (Index p = 0; p < count; ++p) {
+      for (Index at = p * pitch; at < p * pitch + padded; at += L) {
+        store(to + at, load(to + at) * moments[p]);
+        if (slopes[l] != nullptr) store(slopes[l] + at, broadcast(moments[p]));
+      }
+    }
+  }
+
+  void gather(const PairTile<T>& tile) const {
+    const int l = net.entry();
+    const Index width = net.stages[l].width;
+    const Index padded = net.stages[l].padded;
     const T* queries = net.query_part.as<T>() + tile.sample * net.pairs.queries * width;
     const T* sources = net.source_part.as<T>() + tile.sample * net.pairs.sources * width;
     for (Index p = 0; p < tile.count; ++p) {
       const T* own = queries + tile.queries[p] * width;
       const T* other = sources + tile.sources[p] * width;
-      T* z = values[0] + p * pitches[0];
+      T* z = values[l] + p * pitches[l];
       prefetch(source_values(tile, p));
       Index c = 0;
       for (; c + L <= width; c += L) store(z + c, load(own + c) + load(other + c));

@@ -26,6 +26,7 @@ template <class T>
 struct alignas(16) PairList {
   Index queries[kPairs];
   Index sources[kPairs];
+  Index edge_rows[kPairs];
   T factors[kPairs];
   int used;
 };
@@ -97,11 +98,27 @@ struct NetworkTiles {
       if (list().used == 0) continue;
 #pragma unroll 1
       for (int l = 0; l < net.count; ++l) {
-        evaluate(block, l);
+        net.stages[l].map == StageMap::kNorm ? normalise(block, l) : evaluate(block, l);
         __syncthreads();
       }
       body();
     }
+  }
+
+  // The mean of term(place) over one pair's features in a stage. Four lanes share each pair.
+  template <class Term>
+  FH_DEVICE static T mean_of(int width, const Term& term) {
+    static_assert(kNetworkThreads == 4 * kPairs);
+    T sum = 0;
+    for_features(width, [&](int place, int /*feature*/) { sum += term(place); });
+    sum += from_lane(sum, 1);
+    return (sum + from_lane(sum, 2)) * quick_reciprocal(static_cast<T>(width));
+  }
+
+  template <class Body>
+  FH_DEVICE static void for_features(int count, const Body& body) {
+#pragma unroll 2
+    for (int c = thread_index() % 4; c < count; c += 4) body(c * kPitch + thread_index() / 4, c);
   }
 
   // Calls sum(first pair, last pair, item) so that the block covers all pairs of `items` sums.
@@ -153,6 +170,7 @@ struct NetworkTiles {
     const T factor = wanted == edge ? pairs.factor<T>(tile, row, j, edge) : T(0);
     list().queries[lane] = tile * pairs.queries + row;
     list().sources[lane] = tile * pairs.sources + j;
+    list().edge_rows[lane] = net.edge_row(tile, edge);
     list().factors[lane] = factor;
     int used = factor != 0 ? 1 : 0;
     FH_UNROLL
@@ -161,8 +179,37 @@ struct NetworkTiles {
     return row;
   }
 
+  // Its slopes are the reciprocal of the deviation.
+  FH_DEVICE void normalise(Index block, int l) const {
+    const int width = static_cast<int>(net.stages[l].width);
+    const T* from = stage(block, l - 1);
+    T* to = stage(block, l);
+    const T mean = mean_of(width, [&](int at) { return from[at]; });
+    const T variance =
+        mean_of(width, [&](int at) { return (from[at] - mean) * (from[at] - mean); });
+    const T scale = quick_inverse_root(variance + static_cast<T>(net.stages[l].slope));
+    for_features(static_cast<int>(net.stages[l].padded), [&](int at, int c) {
+      to[at] = c < width ? (from[at] - mean) * scale : T(0);
+      if (copies > 1) to[size + at] = scale;
+    });
+  }
+
+  [[nodiscard]] FH_DEVICE Patch<T> gather_edges(int feature, int first_pair) const {
+    Patch<T> z{};
+    FH_UNROLL
+    for (int p = 0; p < 4; ++p) {
+      if (list().factors[first_pair + p] == 0) continue;
+      const T* row = net.edge_values.as<T>() + list().edge_rows[first_pair + p] + feature;
+      FH_UNROLL
+      for (int c = 0; c < 4; ++c) {
+        if (feature + c < net.stages[0].width) z.rows[c].at[p] = row[c];
+      }
+    }
+    return z;
+  }
+
   [[nodiscard]] FH_DEVICE Patch<T> gather(int feature, int first_pair) const {
-    const Index width = net.stages[0].width;
+    const Index width = net.stages[net.entry()].width;
     Patch<T> z{};
     FH_UNROLL
     for (int p = 0; p < 4; ++p) {
@@ -184,15 +231,23 @@ struct NetworkTiles {
     for (int first = thread_index() / 32 * 16; first < outputs; first += kWarps * 16) {
       const int feature = first + thread_index() % 4 * 4;
       const int pair = thread_index() % 32 / 4 * 4;
-      Patch<T> z;
-      if (l == 0) {
-        z = gather(feature, pair);
-      } else {
+      const T* weight = current.weight.as<T>();
+      Patch<T> z{};
+      if (l <= net.entry())
+        z = l == net.entry() ? gather(feature, pair) : gather_edges(feature, pair);
+      if (current.map == StageMap::kScale) {
+        FH_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const Quad<T> input = load_quad(stage(block, l - 1) + (feature + i) * kPitch + pair);
+          FH_UNROLL
+          for (int p = 0; p < 4; ++p)
+            z.rows[i].at[p] = input.at[p] * weight[feature + i] + weight[outputs + feature + i];
+        }
+      } else if (l > 0) {
         const int inputs = static_cast<int>(net.stages[l - 1].padded);
-        const T* weight = current.weight.as<T>();
         const Quad<T> bias = load_quad(weight + inputs * outputs + feature);
         FH_UNROLL
-        for (int e = 0; e < 16; ++e) z.rows[e / 4].at[e % 4] = bias.at[e / 4];
+        for (int e = 0; e < 16; ++e) z.rows[e / 4].at[e % 4] += bias.at[e / 4];
         multiply<true>(z, {weight + first, outputs}, {stage(block, l - 1) + pair, kPitch}, inputs);
       }
       T* to = stage(block, l) + feature * kPitch + pair;

@@ -43,6 +43,7 @@ def problem(widths, layout, *, sizes=(2, 5, 19, 1), activation="gelu", pairs=Non
         torch.randn(samples, sources, widths[0]),
         torch.randn(samples, sources, groups, *([widths[-1]] if layout == "per_feature" else [])),
         torch.cat([matrix.flatten() for matrix in matrices]) if matrices else None,
+        None,
         *(pairs or Pairs())[:5],
         widths,
         " ".join([activation] * len(matrices) + [last]),
@@ -66,7 +67,9 @@ def formula(s, grad, precision):
     s = s._replace(**dict(zip(s._fields, leaves, strict=False)))
     tile = s.pairs.tile(slice(None), s.query_part.shape[1], "cpu")
     z = tile.at_queries(s.query_part) + tile.at_sources(s.source_part)
-    for matrix, name in zip([None, *s.matrices()], s.activations, strict=True):
+    for matrix, name in zip(
+        [None, *[one.matrix for one in s.later_stages()]], s.activations, strict=True
+    ):
         if matrix is not None:
             z = z @ rounded(matrix[:-1], precision) + matrix[-1]
         z = rounded(ACTIVATIONS[name](rounded(z, precision)), precision)
@@ -79,11 +82,11 @@ def native(s, grad, precision, device, *, need_values=True):
     def moved(tensors):
         return [None if t is None else t.to(device) for t in tensors]
 
-    s = NetworkSum(*moved(s[:9]), *s[9:])
+    s = NetworkSum(*moved(s[:10]), *s[10:])
     shapes = [(0,) if t is None else t.shape for t in s[:4]]
     shapes[2] = shapes[2] if need_values else (0,)
     out = network_native.forward(s, precision)
-    grads = network_native.backward(grad.to(device), s, precision, need_values=need_values)
+    grads = network_native.backward(grad.to(device), s, precision, need_values=need_values)[:4]
     assert [t.shape for t in (out, *grads)] == [s.shape, *shapes]
     assert all(t.dtype == torch.float32 and t.is_contiguous() for t in (out, *grads))
     return [t.cpu() for t in (out, *grads)][: 4 if s.weights is None else 5]

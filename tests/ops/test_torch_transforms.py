@@ -11,6 +11,7 @@ import fredholm as fh
 import oracles
 import partition_oracles
 import slice_oracles
+from fredholm.ops.attention import attention
 from fredholm.ops.dispatch.registration import REVISION
 from fredholm.ops.partition.block import slice_block
 from fredholm.ops.partition.slices import pool, spread
@@ -31,6 +32,7 @@ from integral_oracles import (
     with_parameters,
 )
 from oracles import as_function, assert_close, linear
+from reduction_oracles import reduced
 
 BASIS = fh.bases.Fourier((2, 3))
 GRID = fh.Grid((5, 4), rule="left")
@@ -66,6 +68,7 @@ def of_block(u, w, b, c, w1, b1, w2, b2, skip):
 
 NET = sequential([6, 3, 2, 1]).double()
 GRAPH = fh.find_neighbors(fh.Grid(3, rule="left"), 0.3, query=fh.Grid(2, rule="left"))
+ON_GRAPH = [None, None, GRAPH.offsets, GRAPH.indices]
 NEAR = torch.tensor([[1.0, 0, 0], [0, 1, 1]], dtype=torch.float64)
 
 
@@ -108,6 +111,62 @@ def network(output, **options):
         (2, 3),
         **options,
     )
+
+
+def reduction(name, **options):
+    def kernel(a):
+        if name == "softmax":
+            return fh.kernels.Softmax(lambda x, y: (a * x * y).sum(-1))
+        return fh.kernels.Linear(lambda x, y: (a * x * y).sum(-1))
+
+    def ours(u, x, y, w, a):
+        query, reduce = fh.Points(x, torch.ones_like(x[:, 0])), name.replace("softmax", "sum")
+        return fh.kernel_integral(
+            kernel(a), u, fh.Points(y, w.exp()), query=query, reduce=reduce, **options
+        )
+
+    def formula(u, x, y, w, a):
+        k, u_y = ((a * x) @ y.T)[None, :, :, None], u.mT[:, None]
+        weights = w.exp() * (NEAR if options else torch.ones_like(NEAR))
+        return reduced(name, k if name == "softmax" else k * u_y, weights[None], u_y)
+
+    return ours, formula, [(2, 1, 3), (2, 2), (3, 2), (3,), (2,)]
+
+
+def graph_attention():
+    def ours(q, k, v, w):
+        return attention(q, k, v, w.exp(), *ON_GRAPH, None, "float32")[0]
+
+    def formula(q, k, v, w):
+        scores = (q[:, :, None] * k[:, None]).sum(4) / 2**0.5
+        out = reduced("softmax", scores, w.exp()[:, None] * NEAR, v[:, None, ..., 0])
+        return out.mT[..., None]
+
+    return ours, formula, [(1, 2, 2, 2), (1, 3, 2, 2), (1, 3, 2, 1), (1, 3)]
+
+
+MESSAGES = torch.nn.Sequential(
+    torch.nn.Linear(4, 3), torch.nn.Tanh(), torch.nn.Linear(3, 3), torch.nn.LayerNorm(3)
+).double()
+
+
+def messages():
+    others, (sources, queries) = [p.detach() for p in MESSAGES.parameters()], GRAPH.edges
+
+    def ours(u, x, y, e, weight, gain):
+        net = with_parameters(MESSAGES, [weight, *others[1:4], gain, others[5]])
+        domain, query = (fh.Points(t, torch.ones_like(t[:, 0])) for t in (y, x))
+        kernel = fh.kernels.MLP(net, ("x-y", "edge", "u_y"))
+        return fh.kernel_integral(kernel, u, domain, query=query, neighbors=GRAPH, edge_values=e)
+
+    def formula(u, x, y, e, weight, gain):
+        given = torch.cat([x[queries] - y[sources], e[0].T, u[0].T[sources]], 1)
+        z = (given @ weight.T + others[1]).tanh() @ others[2].T + others[3]
+        z = z - z.mean(1, keepdim=True)
+        z = z / (z.square().mean(1, keepdim=True) + 1e-5).sqrt() * gain + others[5]
+        return (z.T @ torch.eye(2, dtype=z.dtype)[queries])[None]
+
+    return ours, formula, [(1, 1, 3), (2, 2), (3, 2), (1, 1, 3), (3, 4), (3,)]
 
 
 def on_line(op, norm):
@@ -176,6 +235,11 @@ CASES = {
         lambda a: lambda x, y, _, u: (a * x * y * u).sum(-1, True).sin(),
         (2,),
     ),
+    "logsumexp": reduction("logsumexp"),
+    "max_graph": reduction("max", neighbors=GRAPH),
+    "softmax": reduction("softmax"),
+    "attention_graph": graph_attention(),
+    "messages": messages(),
     "pool": (
         lambda *args: pool(*args, "float32"),
         slice_oracles.pool,
@@ -330,13 +394,16 @@ def test_compiled_transform(name, transform):
 RADIAL_SHAPES = [(1, 2, 2), (1, 3, 2), (2,), (1, 3, 4)]
 NETWORK_SHAPES = [(2, 2, 4), (2, 3, 4), (2, 3, 5, 2), (10,)]
 STAGES = [None, [4, 2], "gelu identity", [0.0, 0.0]]
-ON_GRAPH = [None, None, GRAPH.offsets, GRAPH.indices]
 BOTH = [True, True]
 OPS = {
     "radial": (RADIAL_SHAPES, [*ON_GRAPH, "gaussian", False]),
     "radial_moments": ([(1, 2, 4), *RADIAL_SHAPES], [*[None] * 4, "cauchy", False]),
-    "network": (NETWORK_SHAPES, [*[None] * 4, *STAGES, "float32"]),
-    "network_backward": ([(2, 2, 5, 2), *NETWORK_SHAPES], [*ON_GRAPH, *STAGES, "float32", True]),
+    "network": (NETWORK_SHAPES, [*[None] * 5, *STAGES, "float32", ""]),
+    "network_backward": (
+        [(2, 2, 5, 2), *NETWORK_SHAPES],
+        [None, *ON_GRAPH, *STAGES, "float32", "", True, False],
+    ),
+    "attention": ([(2, 2, 2, 3), (2, 3, 2, 3), (2, 3, 2, 1), (2, 3)], [*ON_GRAPH, None, "float32"]),
     "gap_sum": ([(2, 3, 2), (2, 4, 2), (1, 2), (2, 4, 2, 3)], ["cauchy|G|T", 1e-3, 1]),
     "pool": ([*SLICE_SHAPES, (2, 2, 3, 5), (1, 5)], ["float32"]),
     "spread": ([*SLICE_SHAPES, (2, 2, 4, 3)], ["float32"]),

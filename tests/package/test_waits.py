@@ -51,6 +51,10 @@ KERNELS = {
     "per_axis": lambda: fh.kernels.Matern((0.3, 0.4), 1.5),
     "wendland": lambda: fh.kernels.Wendland(torch.tensor([0.5, 0.6])),
     "hammerstein": lambda: fh.kernels.Hammerstein(fh.kernels.Cauchy(0.3), torch.tanh),
+    "softmax": lambda: fh.kernels.Softmax(fh.kernels.Gaussian(0.3)),
+    "messages": lambda: fh.kernels.MLP(
+        nn.Sequential(nn.Linear(5, 4), nn.LayerNorm(4), nn.SiLU(), nn.Linear(4, 3)), ("x-y", "u_y")
+    ),
     "linear": lambda: fh.kernels.Linear(lambda x, y: (x * y).sum(-1).cos()),
     "nonlinear": lambda: fh.kernels.Nonlinear(lambda x, y, u_x, u_y: (u_x - u_y).tanh()),
     "unfused": lambda: fh.kernels.MLP(
@@ -119,6 +123,14 @@ def test_a_kernel_integral_does_not_wait(name, domain, causal, pairs):
     assert waits_in(training_step(layer, domain, neighbors=neighbors)) == []
 
 
+@pytest.mark.parametrize("periodic", [False, True])
+@pytest.mark.parametrize("reduce", ["mean", "logsumexp", "max"])
+@pytest.mark.parametrize("domain", DOMAINS)
+def test_a_reduction_does_not_wait(domain, reduce, periodic):
+    layer = fh.nn.KernelIntegral(KERNELS["linear"](), reduce=reduce, periodic=periodic)
+    assert waits_in(training_step(layer, DOMAINS[domain]())) == []
+
+
 @pytest.mark.parametrize("alpha", [0.5, nn.Parameter(torch.tensor(0.5))], ids=["number", "trained"])
 @pytest.mark.parametrize("domain", ["grid", "points"])
 def test_an_abel_integral_does_not_wait(alpha, domain):
@@ -128,9 +140,9 @@ def test_an_abel_integral_does_not_wait(alpha, domain):
 
 
 @pytest.mark.parametrize("domain", DOMAINS)
-def test_a_radius_search_waits_once(domain):
+def test_a_layer_with_a_radius_waits_once_to_see_whether_points_have_moved(domain):
     layer = fh.nn.KernelIntegral(fh.kernels.Gaussian(0.2), radius=0.3)
-    assert len(waits_in(training_step(layer, DOMAINS[domain]()))) == 1
+    assert len(waits_in(training_step(layer, DOMAINS[domain]()))) == (domain != "grid")
 
 
 def test_a_search_that_could_find_too_many_pairs_waits_once():

@@ -102,6 +102,13 @@ SHARDED = {
         kernel(lambda: fh.kernels.Matern(nn.Parameter(torch.tensor(0.3)), 0.5), tol=1e-12)
     ),
     "attention": kernel(lambda: fh.kernels.Attention(2)),
+    "local_attention": kernel(lambda: fh.kernels.Attention(2), count=4),
+    "softmax": kernel(lambda: fh.kernels.Softmax(fh.kernels.Gaussian(0.2))),
+    "periodic": kernel(lambda: fh.kernels.Gaussian(0.2), radius=0.3, periodic=True),
+    **{
+        name: kernel(lambda: fh.kernels.Gaussian(0.2), radius=0.4, reduce=name)
+        for name in ("mean", "logsumexp", "max")
+    },
     **{f"distances_{p}": with_centers(fh.distances, norm=p) for p in (1, 2, math.inf)},
     "leray_schauder": with_centers(fh.leray_schauder, 5.0),
 }

@@ -13,6 +13,7 @@ from .. import (
     Domain,
     Grid,
     Holder,
+    Neighbors,
     Points,
     Sphere,
     bases,
@@ -71,6 +72,13 @@ def small() -> Iterator[Case]:
     for copies, radius in itertools.product((1, 7), (None, 0.4)):
         name = f"a formula on {6 * copies} functions with radius={radius}"
         yield Case(name, _Formula(copies, radius), few)
+    for reduce, radius in (("logsumexp", None), ("max", 0.4)):
+        layer = nn.KernelIntegral(kernels.Linear(_bump), radius=radius, reduce=reduce)
+        yield Case(f"{reduce} with radius={radius}", layer, few)
+    yield Case("Softmax", nn.KernelIntegral(kernels.Softmax(kernels.Gaussian(0.2))), few)
+    local = nn.KernelIntegral(kernels.Attention(2), count=9, periodic=True)
+    yield Case("Attention over the nearest", local, cloud)
+    yield Case("messages", _Messages(), few)
     for dimension, (count, radius) in itertools.product((1, 2, 3), ((5, None), (60, 0.6))):
         name = f"the {count} nearest in {dimension} dimensions with radius={radius}"
         points = Points(torch.rand(70, dimension), torch.rand(70) / 35)
@@ -190,6 +198,21 @@ class _Nearest(torch.nn.Module):
     def forward(self, u: Tensor, domain: Domain) -> Tensor:
         found = find_neighbors(domain, self.radius, count=self.count)
         return kernel_integral(kernels.Gaussian(0.5), u, domain, neighbors=found)
+
+
+class _Messages(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        linear, norm = torch.nn.Linear, torch.nn.LayerNorm
+        net = torch.nn.Sequential(linear(7, 20), norm(20), torch.nn.SiLU(), linear(20, 9), norm(9))
+        self.layer = nn.KernelIntegral(kernels.MLP(net, ("x-y", "edge", "u_y")))
+        self.values = torch.nn.Parameter(torch.randn(1, 3, 300))
+
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        steps = torch.arange(300, device=u.device)
+        graph = Neighbors.from_edges(torch.stack([steps, steps * steps]) % u.shape[2], domain)
+        out: Tensor = self.layer(u, domain, neighbors=graph, edge_values=self.values)
+        return out
 
 
 class _Blending(torch.nn.Module):

@@ -18,7 +18,8 @@ def collate(samples: Sequence[Any]) -> Any:
 
     A sample is a tuple, a list or a dict, which may be nested. Its `Points` are joined by
     `Points.stack`. A function, (channels, n), is padded with zeros at the absent points of its
-    mesh. A `Grid` must be the same in all samples. The rest is left to torch's `default_collate`.
+    mesh. `Neighbors` are joined for those meshes, and edge values, (features, edges), are padded
+    too. A `Grid` must be the same in all samples. The rest is left to torch's `default_collate`.
 
     >>> meshes = [fh.Points.from_samples(torch.rand(n, 2), bounds=(0, 1)) for n in (5, 8)]
     >>> u, mesh = fh.collate([(torch.ones(3, *one.shape), one) for one in meshes])
@@ -56,11 +57,18 @@ def _fields(column: Sequence[Any], path: str) -> dict[Any, list[Any]] | None:
 
 
 def _point_counts(column: Sequence[Any], path: str) -> list[list[int]]:
-    """For each field that holds meshes, the number of points in each sample."""
+    """For each field that holds meshes or graphs, the number of points or edges in each sample."""
+    if _are_graphs(column):
+        return [[len(graph.indices) for graph in column]]
     if all(isinstance(item, Points) for item in column):
         return [[mesh.shape[0] for mesh in column]]
     fields = _fields(column, path) or {}
     return [c for key, own in fields.items() for c in _point_counts(own, f"{path}[{key!r}]")]
+
+
+def _are_graphs(column: Sequence[Any]) -> bool:
+    """`Neighbors`, which the ops define."""
+    return all(hasattr(item, "_joined") for item in column)
 
 
 def _joined(column: Sequence[Any], path: str, counts: list[list[int]]) -> Any:
@@ -74,6 +82,8 @@ def _joined(column: Sequence[Any], path: str, counts: list[list[int]]) -> Any:
         return tuple(parts.values()) if isinstance(first, tuple) else list(parts.values())
     if all(isinstance(item, Points) for item in column):
         return Points.stack(column)
+    if _are_graphs(column):
+        return first._joined(column)
     if isinstance(first, Domain):
         for index, item in enumerate(column):
             if item != first:
@@ -100,6 +110,6 @@ def _functions(tensors: list[Tensor], path: str, counts: list[list[int]]) -> Ten
         )
     raise ValueError(
         f"the samples' entries{path} have the shapes {shapes}, but their meshes have "
-        f"{' or '.join(map(str, counts))} points. A function is (channels, n); is this one "
-        "channels-last?"
+        f"{' or '.join(map(str, counts))} points or edges. A function is (channels, n); is "
+        "this one channels-last?"
     )

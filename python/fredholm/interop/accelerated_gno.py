@@ -10,14 +10,14 @@ from neuralop.layers import neighbor_search
 from neuralop.layers.channel_mlp import LinearChannelMLP
 from neuralop.layers.integral_transform import IntegralTransform
 from neuralop.layers.neighbor_search import NeighborSearch, native_neighbor_search
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from .._common.checks import check_parameter, holds_without_waiting, widened
 from .._common.tiles import tiles
 from .._common.user_code import call_on_copies, is_exactly
 from ..ops.dispatch.precision import requested_precision, without_autocast
-from ..ops.integral.fused_mlp import Layers, fusable, fusable_sequence, mlp_sum
+from ..ops.integral.fused_mlp import Input, Layers, fusable, fusable_sequence, mlp_sum
 from ..ops.pairs import Pairs
 from ..ops.search.radius import search_with_rim
 
@@ -27,7 +27,7 @@ def _layers(net: Any) -> Layers | None:
         return fusable_sequence(net)
     if not is_exactly(net, LinearChannelMLP) or (net.dropout is not None and net.training):
         return None
-    return fusable(list(net.fcs), [net.non_linearity] * (len(net.fcs) - 1))
+    return fusable([part for linear in net.fcs for part in (linear, net.non_linearity)][:-1])
 
 
 class AcceleratedIntegralTransform(IntegralTransform):
@@ -51,6 +51,7 @@ class AcceleratedIntegralTransform(IntegralTransform):
             factors = call_on_copies(self.weighting_fn, factors[None, :, None]).squeeze((0, -1))
         pairs = Pairs(None, None, offsets, indices, None if factors is None else widened(factors))
         layers = _layers(self.channel_mlp)
+        linears = [layer for layer in layers or () if isinstance(layer, nn.Linear)]
         reads_f = f_y is not None and self.transform_type.startswith("nonlinear")
         multiplies = f_y is not None and self.transform_type != "nonlinear_kernelonly"
         channels = 0 if f_y is None else f_y.shape[-1]
@@ -65,18 +66,18 @@ class AcceleratedIntegralTransform(IntegralTransform):
             or (factors is not None and factors.shape != indices.shape)
             or (y.dim(), queries.dim()) != (2, 2)
             or (f_y is not None and (f_y.dim() not in (2, 3) or f_y.shape[-2] != len(y)))
-            or layers.linears[0].in_features != y.shape[1] + queries.shape[1] + reads_f * channels
-            or (multiplies and channels not in (1, layers.linears[-1].out_features))
+            or linears[0].in_features != y.shape[1] + queries.shape[1] + reads_f * channels
+            or (multiplies and channels not in (1, linears[-1].out_features))
         ):
             return super().forward(y, neighbors, x, f_y, weights)
         pairs, is_graph = _checked_graph(pairs, len(queries), len(y))
-        check_parameter(y, layers.linears[0].weight, "the layer", "y")
+        check_parameter(y, linears[0].weight, "the layer", "y")
 
-        inputs = [(False, widened(y)[None]), (True, widened(queries)[None])]
-        values = inputs[0][1].new_ones(1, len(y), 1)
+        inputs = [Input(at_sources=widened(y)[None]), Input(at_queries=widened(queries)[None])]
+        values = widened(y).new_ones(1, len(y), 1)
         if f_y is not None:
             f = widened(f_y if f_y.dim() == 3 else f_y[None])
-            inputs += [(False, f)] * reads_f
+            inputs += [Input(at_sources=f)] * reads_f
             values = f if multiplies else values
         precision = requested_precision(values)
         with without_autocast(y.device):

@@ -9,6 +9,7 @@ from .laplace import Laplace
 from .mlp import MLP
 from .radial import Cauchy, Gaussian, Matern, Wendland
 from .ridge import Ridge
+from .softmax import Softmax
 
 __all__ = [
     "MLP",
@@ -23,6 +24,7 @@ __all__ = [
     "Matern",
     "Nonlinear",
     "Ridge",
+    "Softmax",
     "Urysohn",
     "Wendland",
 ]

@@ -13,6 +13,7 @@ from .._common.user_code import call_on_copies, current
 from .attention import Attention
 from .description import Description
 from .kernel import Kernel, check_kernel
+from .softmax import Softmax
 
 
 class Abel(Kernel):
@@ -35,10 +36,10 @@ class Abel(Kernel):
     def __init__(self, kernel: Kernel, alpha: float | Tensor = 0.5) -> None:
         super().__init__()
         check_kernel(kernel)
-        if any(isinstance(part, Abel | Attention) for part in kernel.modules()):
+        if any(isinstance(part, Abel | Attention | Softmax) for part in kernel.modules()):
             raise ValueError(
                 f"kernel is {kernel}, but it must be a smooth formula on single pairs, without "
-                "Abel or Attention."
+                "Abel, Attention or Softmax."
             )
         if isinstance(alpha, Tensor):
             check_real("alpha", alpha)

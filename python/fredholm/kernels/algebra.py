@@ -11,6 +11,7 @@ from .._common.checks import in_precision
 from .._common.user_code import call_on_copies, current
 from .description import Description
 from .kernel import Kernel
+from .softmax import check_not_score
 
 Factor = float | complex | Tensor
 
@@ -47,9 +48,11 @@ class _Composed(Kernel):
     def _parts(self) -> list[Kernel]:
         raise NotImplementedError
 
-    def _values(self, x: Tensor, y: Tensor, u_y: Any, normals: dict[str, Tensor]) -> list[Tensor]:
+    def _values(self, x: Tensor, y: Tensor, u_y: Any, named: dict[str, Tensor]) -> list[Tensor]:
         def value(part: Kernel) -> Tensor:
-            own = normals if part._describe().reads_normals else {}
+            inner = part._describe()
+            reads = {"normals": inner.reads_normals, "edge": inner.reads_edges}
+            own = {name: t for name, t in named.items() if reads[name]}
             k = in_precision(call_on_copies(part, x, y, None, u_y, **own), x.dtype)
             return k[(None,) * (x.dim() - k.dim())]
 
@@ -57,22 +60,26 @@ class _Composed(Kernel):
 
     def _as_formula(self, *, is_exact: bool) -> Description:
         inner = [part._describe() for part in self._parts()]
+        for own in inner:
+            check_not_score(own, self)
         return Description(
             self,
             is_ours=is_exact and all([own.is_ours and own.network is None for own in inner]),
             holds_layer=any([own.layer is not None or own.holds_layer for own in inner]),
             reads_normals=any([own.reads_normals for own in inner]),
+            reads_edges=any([own.reads_edges for own in inner]),
             exponent=inner[0].exponent,
             holds_singularity=inner[0].is_singular,
         )
 
-    def _check_suits(self, u: Tensor, dimension: int) -> None:
+    def _check_suits(self, u: Tensor, dimension: int, edge_features: int = 0) -> None:
         for part in self._parts():
-            part._check_suits(u, dimension)
+            part._check_suits(u, dimension, edge_features)
 
 
 class Scaled(_Composed):
-    """A real `factor` joins the quadrature weights, so the kernel keeps its path.
+    """A real `factor` joins the quadrature weights, so the kernel keeps its path. An Abel factor
+    has weights of its own.
 
     The invertible layers pass one for each mesh, with any kernel but `Attention`.
     """
@@ -86,9 +93,9 @@ class Scaled(_Composed):
         self._inputs, self._multiplies = kernel._inputs, kernel._multiplies
 
     def forward(
-        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **normals: Tensor
+        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **named: Tensor
     ) -> Tensor:
-        (k,), factor = self._values(x, y, u_y, normals), self.factor
+        (k,), factor = self._values(x, y, u_y, named), self.factor
         factor = 1 / factor if self.divides else factor
         return k * (factor.reshape(()) if isinstance(factor, Tensor) else factor)
 
@@ -110,7 +117,7 @@ class Scaled(_Composed):
         is_complex = (
             factor.is_complex() if isinstance(factor, Tensor) else isinstance(factor, complex)
         )
-        if not is_exact or is_complex or inner.is_singular:  # whose weights are its own
+        if not is_exact or (is_complex and not inner.is_score) or inner.is_singular:
             return self._as_formula(is_exact=is_exact)
         return inner._replace(gain=factor if inner.gain is None else factor * inner.gain)
 
@@ -120,6 +127,7 @@ class _Pair(_Composed):
         super().__init__()
         for part in (first, second):
             _check_linear(part)
+            check_not_score(part._describe(), self)
             if part._describe().is_singular:
                 raise ValueError(
                     f"{part} has an Abel factor, which takes its own quadrature. Combine the "
@@ -142,9 +150,9 @@ class Sum(_Pair):
     """The sum of two operators. Beside a matrix, a number or a vector is a diagonal."""
 
     def forward(
-        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **normals: Tensor
+        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **named: Tensor
     ) -> Tensor:
-        a, b = self._values(x, y, u_y, normals)
+        a, b = self._values(x, y, u_y, named)
         a, b = (a, b) if a.dim() >= b.dim() else (b, a)
         if a.dim() > b.dim():
             if a.shape[-2] != a.shape[-1] or b.shape[-1] not in (1, a.shape[-1]):
@@ -164,9 +172,9 @@ class Product(_Pair):
     """The product of two kernels' values, entry by entry."""
 
     def forward(
-        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **normals: Tensor
+        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **named: Tensor
     ) -> Tensor:
-        a, b = self._values(x, y, u_y, normals)
+        a, b = self._values(x, y, u_y, named)
         shapes = [tuple(k.shape[x.dim() - 1 :]) for k in (a, b)]
         if shapes[0] != shapes[1] and (1,) not in shapes:
             raise self._mismatch(a, b, x.dim())

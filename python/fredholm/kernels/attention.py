@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .._common.checks import check_count
 from .._common.user_code import overrides
-from .description import Description, Softmax
+from .description import Description, Projections
 from .kernel import Kernel
 
 
@@ -62,10 +62,10 @@ class Attention(Kernel):
         # It has no value on a pair for a hook to see, so only a `forward` can change it.
         if overrides(self, Attention, ["forward"]):
             return Description(self)
-        form = Softmax((self.query, self.key, self.value), self.heads)
-        return Description(self, is_ours=True, softmax=form)
+        form = Projections((self.query, self.key, self.value), self.heads)
+        return Description(self, is_ours=True, attention=form)
 
-    def _check_suits(self, u: Tensor, dimension: int) -> None:
+    def _check_suits(self, u: Tensor, dimension: int, edge_features: int = 0) -> None:
         if overrides(self, Attention, ["forward"]):
             return
         if u.shape[1] != self.in_channels:

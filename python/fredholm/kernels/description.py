@@ -32,7 +32,7 @@ class Network(NamedTuple):
     output: str
 
 
-class Softmax(NamedTuple):
+class Projections(NamedTuple):
     layers: tuple[nn.Module, nn.Module, nn.Module]  # of the queries, the keys and the values
     heads: int
 
@@ -54,11 +54,13 @@ class Description(NamedTuple):
     is_ours: bool = False  # whether no hook or subclass can break the claims of its class
     profile: Profile | None = None
     network: Network | None = None
-    softmax: Softmax | None = None
+    attention: Projections | None = None
     ridges: Ridges | None = None
     layer: str | None = None  # of the potential for Laplace's equation
     holds_layer: bool = False  # whether such a potential is a part of `kernel`
     reads_normals: bool = False  # whether `kernel` takes those of the sources, as a keyword
+    reads_edges: bool = False  # likewise the edges' values
+    is_score: bool = False  # whether `kernel` gives the scores of a softmax over the sources
     g: Callable[[Tensor], Tensor] | None = None
     exponent: Callable[[Tensor], Tensor] | None = None  # gives it on the device of its argument
     holds_singularity: bool = False  # whether `kernel` has that factor in it after all
@@ -80,7 +82,11 @@ class Description(NamedTuple):
     @property
     def is_users(self) -> bool:
         """Whether its function may be any code."""
-        return self.profile is None and self.layer is None and self.softmax is None
+        return self.profile is None and self.layer is None and self.attention is None
+
+    @property
+    def is_normalised(self) -> bool:
+        return self.attention is not None or self.is_score
 
     @property
     def is_singular(self) -> bool:
@@ -98,4 +104,4 @@ class Description(NamedTuple):
     @property
     def ties_sources(self) -> bool:
         """Whether a source's term depends on the other sources, or on where they lie."""
-        return self.softmax is not None or self.is_singular
+        return self.is_normalised or self.is_singular

@@ -11,6 +11,7 @@ from .._common.module import activation_name
 from .._common.user_code import call_on_copies
 from .description import Description
 from .kernel import Kernel, check_callable, check_kernel
+from .softmax import check_not_score
 
 
 class Hammerstein(Kernel):
@@ -39,10 +40,10 @@ class Hammerstein(Kernel):
         self.g = g
 
     def forward(
-        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **normals: Tensor
+        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **named: Tensor
     ) -> Tensor:
         values = call_on_copies(self.g, u_y)
-        k = call_on_copies(self.kernel, x, y, None, values, **normals)
+        k = call_on_copies(self.kernel, x, y, None, values, **named)
         k = in_precision(k, values.dtype)
         k, values = (t.to(torch.result_type(k, values)) for t in (k, values))
         return (k @ values[..., None])[..., 0] if k.dim() > x.dim() else k * values
@@ -54,10 +55,12 @@ class Hammerstein(Kernel):
         inner = self.kernel._describe()
         if self._is(Hammerstein):
             return inner._replace(g=self.g)
+        check_not_score(inner, self)
         return Description(
             self,
             exponent=inner.exponent,
             holds_singularity=inner.is_singular,
             holds_layer=inner.layer is not None or inner.holds_layer,
             reads_normals=inner.reads_normals,
+            reads_edges=inner.reads_edges,
         )

@@ -71,7 +71,7 @@ class Kernel(Module):
         """A class that knows more says so, unless a hook or a subclass has changed it."""
         return Description(self)
 
-    def _check_suits(self, u: Tensor, dimension: int) -> None:
+    def _check_suits(self, u: Tensor, dimension: int, edge_features: int = 0) -> None:
         """Raises if it is known not to take (batch, channels, points) in that space."""
 
     def _check_parameters(self, u: Tensor) -> None:

@@ -65,7 +65,7 @@ class Laplace(Kernel):
         layer = self.layer if is_ours else None
         return Description(self, is_ours, layer=layer, reads_normals=self.layer == "double")
 
-    def _check_suits(self, u: Tensor, dimension: int) -> None:
+    def _check_suits(self, u: Tensor, dimension: int, edge_features: int = 0) -> None:
         _check_dimension(dimension)
 
 

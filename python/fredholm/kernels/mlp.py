@@ -10,6 +10,7 @@ from .._common.user_code import is_exactly
 from .description import Description, Network
 from .kernel import INPUTS, Kernel, concatenated
 
+_NAMES = (*INPUTS, "x-y", "edge")
 _OUTPUTS = ("integrand", "diagonal", "matrix")
 
 
@@ -18,13 +19,13 @@ class MLP(Kernel):
 
     Args:
         net: your own module, fed the `inputs` concatenated in the order given.
-        inputs: any of x, y, u_x and u_y.
+        inputs: any of x, y, u_x, u_y, x-y, and edge for the `edge_values` of the call.
         output: integrand for net(...) itself; diagonal for net(...) * u(y); matrix for net(...)
             reshaped to (out_channels, channels), times u(y).
 
-    The fused kernels take an `nn.Sequential` of `Linear` layers with one to four hidden layers,
-    each followed by ReLU, LeakyReLU, GELU, SiLU, Tanh or Sigmoid, and without hooks or a `forward`
-    of their own. Any other network is evaluated in tiles.
+    The fused kernels take an `nn.Sequential` that starts with a `Linear` layer, and goes on with
+    those, `LayerNorm`, ReLU, LeakyReLU, GELU, SiLU, Tanh and Sigmoid, all without hooks or a
+    `forward` of their own. Any other network is evaluated in tiles.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(7, 32), torch.nn.GELU(), torch.nn.Linear(32, 3))
     >>> kernel = fh.kernels.MLP(net, inputs=("x", "y", "u_y"), output="diagonal")
@@ -41,9 +42,9 @@ class MLP(Kernel):
                 f"net is {net!r}, but it must be a module. For a function, use Nonlinear."
             )
         names = tuple(inputs) if isinstance(inputs, tuple | list) else ()
-        if not names or not all(name in INPUTS and names.count(name) == 1 for name in names):
+        if not names or not all(name in _NAMES and names.count(name) == 1 for name in names):
             raise ValueError(
-                f"inputs is {inputs!r}, but it must be a tuple of some of {', '.join(INPUTS)}, "
+                f"inputs is {inputs!r}, but it must be a tuple of some of {', '.join(_NAMES)}, "
                 "each at most once."
             )
         if output not in _OUTPUTS:
@@ -53,9 +54,13 @@ class MLP(Kernel):
         self.output = output
         self._multiplies = output != "integrand"
 
-    def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
-        given = {"x": x, "y": y, "u_x": u_x, "u_y": u_y}
-        out = self.net(concatenated([given[name] for name in self.inputs]))
+    def forward(
+        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, edge: Any = None
+    ) -> Tensor:
+        given = {"x": x, "y": y, "u_x": u_x, "u_y": u_y, "edge": edge}
+        out = self.net(
+            concatenated([x - y if name == "x-y" else given[name] for name in self.inputs])
+        )
         if self.output != "matrix" or u_y is None:
             return out
         self._check_outputs(out.shape[-1], u_y.shape[-1])
@@ -70,17 +75,20 @@ class MLP(Kernel):
         return super()._meaning() | own | {"activations": [activation_name(m) for m in parts]}
 
     def _describe(self) -> Description:
+        plain = Description(self, reads_edges="edge" in self.inputs)
         if not self._is(MLP):
-            return Description(self)
-        return Description(self, is_ours=True, network=Network(self.net, self.inputs, self.output))
+            return plain
+        return plain._replace(is_ours=True, network=Network(self.net, self.inputs, self.output))
 
-    def _check_suits(self, u: Tensor, dimension: int) -> None:
+    def _check_suits(self, u: Tensor, dimension: int, edge_features: int = 0) -> None:
         """Checks the network's ends, if they are visible."""
         if not self._is(MLP):
             return
         channels = u.shape[1]
         layers = list(self.net) if is_exactly(self.net, nn.Sequential) else [self.net]
         sizes = {name: channels if name.startswith("u") else dimension for name in self.inputs}
+        if "edge" in sizes:
+            sizes["edge"] = edge_features
         first, last = (layers[0], layers[-1]) if layers else (None, None)
         if is_exactly(first, nn.Linear) and 0 < first.in_features != sum(sizes.values()):
             raise ValueError(

@@ -19,6 +19,7 @@ _SERIES = {
 
 
 _EULER = 0.5772156649015329
+_HANKEL_FROM = 60.0
 
 
 def _root(s: Tensor, name: str) -> Tensor:
@@ -46,6 +47,49 @@ def profile(name: str, s: Tensor) -> Tensor:
     c2, c3, c4, c5 = _SERIES[name]
     s = torch.where(is_near, s, 0)
     return torch.where(is_near, 1 + s * (c2 + c3 * r + s * (c4 + c5 * r)), far)
+
+
+def log_or_lowest(value: Tensor) -> Tensor:
+    """-inf at 0, with the slope 0."""
+    return torch.where(value == 0, -math.inf, torch.where(value == 0, 1, value).log())
+
+
+def log_profile(name: str, s: Tensor) -> Tensor:
+    if name == "gaussian":
+        return -s / 2
+    if name == "cauchy":
+        return -s.log1p()
+    if name == "wendland":
+        return log_or_lowest(profile(name, s))
+    r = torch.where(s == 0, 0, torch.where(s == 0, 1, s).sqrt())
+    if name == "matern12":
+        return -r
+    is_near = s < torch.finfo(s.dtype).eps ** 0.5  # as in `profile`
+    near, (c2, c3, *_) = torch.where(is_near, s, 0), _SERIES[name]
+    series = near * (c2 + c3 * r + near * (-1 / 4 if name == "matern32" else 1 / 36))
+    return torch.where(is_near, series, (r + s / 3 if name == "matern52" else r).log1p() - r)
+
+
+def log_matern(nu: float, s: Tensor) -> Tensor:
+    """Far out, Hankel's series gives K at the two lowest orders, and their ratios lead up to nu."""
+    is_far = s > _HANKEL_FROM**2
+    t, order = torch.where(is_far, s, _HANKEL_FROM**2).sqrt(), nu % 1
+
+    def hankel(order: float) -> Tensor:
+        series = torch.ones_like(t)
+        for k in range(10, 0, -1):
+            series = 1 + series * ((4 * order**2 - (2 * k - 1) ** 2) / (8 * k)) / t
+        return series
+
+    product = hankel(order)
+    ratio = hankel(order + 1) / product
+    logs = (nu - 0.5) * t.log() - t + (1 - nu) * math.log(2) - math.lgamma(nu)
+    for step in range(1, int(nu) + 1):
+        product, ratio = product * ratio, 1 / ratio + 2 * (order + step) / t
+        if step % 32 == 0:  # before it overflows
+            logs, product = logs + product.log(), torch.ones_like(t)
+    far = logs + product.log() + math.log(math.pi / 2) / 2
+    return torch.where(is_far, far, matern(nu, torch.where(is_far, 1, s)).log())
 
 
 def profile_slope(name: str, s: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from .._common.checks import check_positive, check_real, holds, holds_without_wa
 from .._common.module import unless_tensor
 from .description import Description, Profile
 from .kernel import Kernel
-from .profiles import PROFILES, matern, profile
+from .profiles import PROFILES, log_matern, log_or_lowest, log_profile, matern, profile
 
 Lengthscale = float | Sequence[float] | Tensor
 
@@ -41,8 +41,7 @@ class Radial(Kernel):
             self.lengthscale = check_positive("lengthscale", lengthscale)
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
-        x, y, scale = self._in_units(x, y)
-        return self._value(((x - y) * scale).square().sum(-1, keepdim=True))
+        return self._value(self._square(x, y))
 
     def extra_repr(self) -> str:
         value = self.lengthscale
@@ -50,6 +49,18 @@ class Radial(Kernel):
 
     def _meaning(self) -> dict[str, Any]:
         return super()._meaning() | {"lengthscale": unless_tensor(self.lengthscale)}
+
+    def _square(self, x: Tensor, y: Tensor) -> Tensor:
+        x, y, scale = self._in_units(x, y)
+        return ((x - y) * scale).square().sum(-1, keepdim=True)
+
+    def _logarithm(self, s: Tensor) -> Tensor:
+        """That of `_value`, also where that has underflowed."""
+        return (
+            log_or_lowest(self._value(s))
+            if self._profile is None
+            else log_profile(self._profile, s)
+        )
 
     def _value(self, s: Tensor) -> Tensor:
         """The profile, as a function of s = r²."""
@@ -165,6 +176,9 @@ class Matern(Radial):
 
     def _value(self, s: Tensor) -> Tensor:
         return matern(self.nu, s) if self._profile is None else super()._value(s)
+
+    def _logarithm(self, s: Tensor) -> Tensor:
+        return log_matern(self.nu, s) if self._profile is None else super()._logarithm(s)
 
 
 class Cauchy(Radial):

@@ -8,6 +8,8 @@ from .._common.checks import check_count, real_part
 from .._common.module import Module
 from ..domains import Domain
 from ..kernels.kernel import Kernel
+from ..ops.integral import Neighbors
+from ..ops.integral.searching import Periodic
 from ..solvers import Solution
 from ..solvers.entry import solve_for
 from ..solvers.options import Options
@@ -20,9 +22,10 @@ class IntegralEquation(Module):
 
     Args:
         channels: `OperatorLayer` reads them, and calls check them.
-        causal, method, tol, max_steps, radius, damping, skip_self: as in `fh.solve`.
+        causal, method, tol, max_steps, radius, damping, skip_self, periodic: as in `fh.solve`.
 
-    A call may pass `initial`. With a `query`, it gives `Solution.at(query)`.
+    A call may pass `initial`, and `neighbors` in place of the search for `radius`.
+    With a `query`, it gives `Solution.at(query)`.
 
     >>> kernel = fh.kernels.Gaussian(torch.nn.Parameter(torch.tensor(0.1)))
     >>> layer = fh.nn.IntegralEquation(fh.kernels.Hammerstein(kernel, torch.tanh))
@@ -42,10 +45,11 @@ class IntegralEquation(Module):
         radius: float | None = None,
         damping: float = 1.0,
         skip_self: bool = False,
+        periodic: Periodic = False,
     ) -> None:
         super().__init__()
         self._options = Options.checked(
-            kernel, causal, method, tol, max_steps, radius, damping, skip_self
+            kernel, causal, method, tol, max_steps, radius, damping, skip_self, None, periodic
         )
         self.kernel = kernel
         if channels is None:
@@ -60,8 +64,9 @@ class IntegralEquation(Module):
         query: Domain | None = None,
         *,
         initial: Tensor | None = None,
+        neighbors: Neighbors | None = None,
     ) -> Tensor:
-        solution = self.solve(u, domain, initial=initial)
+        solution = self.solve(u, domain, initial=initial, neighbors=neighbors)
         return solution.value if query is None or query is domain else solution.at(query)
 
     @eager
@@ -71,11 +76,20 @@ class IntegralEquation(Module):
         if self.in_channels is not None:
             check_input(real_part(f), self.in_channels, real_part(f))
         named = {name: options.pop(name) for name in ("initial", "throw") if name in options}
+        if options.get("neighbors") is not None:
+            options.setdefault("radius", None)
         checked = Options.checked(self.kernel, **vars(self._options) | options)
         return solve_for(self.kernel, f, domain, checked, self, **named)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in vars(self._options).items())
+        return ", ".join(
+            f"{name}={value!r}"
+            for name, value in vars(self._options).items()
+            if name != "neighbors"
+        )
 
     def _meaning(self) -> dict[str, Any]:
-        return {name: getattr(self._options, name) for name in ("causal", "radius", "skip_self")}
+        return {
+            name: getattr(self._options, name)
+            for name in ("causal", "radius", "skip_self", "periodic")
+        }

@@ -4,13 +4,16 @@ from typing import Any
 
 from torch import Tensor
 
-from .._common.checks import check_count, check_flag, check_positive, real_part
+from .._common.checks import check_count, real_part
 from .._common.module import Module
 from ..domains import Domain
 from ..kernels.kernel import Kernel, check_kernel
 from ..ops.integral import Neighbors
 from ..ops.integral.binding import Binding
-from ..ops.integral.entry import check_causal, checked_options, checked_tolerance, integral
+from ..ops.integral.entry import integral
+from ..ops.integral.geometry import Reach
+from ..ops.integral.options import checked_reach, checked_tolerance
+from ..ops.integral.searching import Periodic
 from ..ops.resampling import resample
 from .inputs import check_input, required_domain
 
@@ -21,9 +24,10 @@ class KernelIntegral(Module):
     Args:
         in_channels, out_channels: `OperatorLayer` reads them, and calls check them. Without
             `out_channels` it is `in_channels`. An `Attention` kernel knows both.
-        radius, causal, tol, skip_self: as in `fh.kernel_integral`.
+        radius, causal, tol, skip_self, reduce, periodic: as in `fh.kernel_integral`.
+        count: sums over that many nearest points, as in `fh.find_neighbors`.
 
-    A call may also pass `neighbors`, which replaces the search for `radius`, and `u_query`. If the
+    A call may also pass `neighbors`, which replaces the search, `edge_values` and `u_query`. If the
     kernel reads u(x) on a separate query and there is no `u_query`, u is resampled onto the query.
 
     >>> integral = fh.nn.KernelIntegral(fh.kernels.Gaussian(0.1), 3, radius=0.4)
@@ -41,11 +45,13 @@ class KernelIntegral(Module):
         causal: bool | str = False,
         tol: float | None = None,
         skip_self: bool = False,
+        count: int | None = None,
+        reduce: str = "sum",
+        periodic: Periodic = False,
     ) -> None:
         super().__init__()
         check_kernel(kernel)
-        check_causal(causal)
-        check_flag("skip_self", skip_self)
+        reach = checked_reach(causal, radius, None, skip_self, count, periodic, reduce)
         if in_channels is None:
             in_channels = getattr(kernel, "in_channels", None)
         if out_channels is None:
@@ -55,9 +61,9 @@ class KernelIntegral(Module):
         self.out_channels = (
             None if out_channels is None else check_count("out_channels", out_channels)
         )
-        self.radius = None if radius is None else check_positive("radius", radius)
-        self.causal, self.skip_self = causal, skip_self
-        self.tol = None if tol is None else checked_tolerance(tol)
+        self.radius, self.count, self.periodic = reach.radius, reach.nearest, reach.periodic
+        self.causal, self.skip_self, self.reduce = causal, skip_self, reduce
+        self.tol = None if (tolerance := checked_tolerance(tol)) is None else tolerance.tol
 
     def forward(
         self,
@@ -67,6 +73,7 @@ class KernelIntegral(Module):
         *,
         u_query: Tensor | None = None,
         neighbors: Neighbors | None = None,
+        edge_values: Tensor | None = None,
     ) -> Tensor:
         domain = required_domain(domain)
         if self.in_channels is not None:
@@ -78,11 +85,12 @@ class KernelIntegral(Module):
             and "u_x" in self.kernel._inputs
         ):
             u_query = resample(u, domain, query)
-        radius = self.radius if neighbors is None else None
-        reach, tolerance = checked_options(radius, self.causal, neighbors, self.tol, self.skip_self)
-        owner = None if radius is None else self  # which keeps the search
+        reach = self._reach(neighbors)
+        owner = (
+            None if reach.radius is None and reach.nearest is None else self
+        )  # which keeps the search
         binding = Binding(domain, domain if query is None else query, reach, owner)
-        out = integral(self.kernel, u, u_query, binding, tolerance)
+        out = integral(self.kernel, u, u_query, binding, checked_tolerance(self.tol), edge_values)
         if self.out_channels is not None and self.out_channels != out.shape[1]:
             raise ValueError(
                 f"the kernel gives {out.shape[1]} channels but the layer has "
@@ -90,10 +98,19 @@ class KernelIntegral(Module):
             )
         return out
 
+    def _reach(self, neighbors: Neighbors | None = None) -> Reach:
+        radius, count = (self.radius, self.count) if neighbors is None else (None, None)
+        rest = (self.skip_self, count, self.periodic, self.reduce)
+        return checked_reach(self.causal, radius, neighbors, *rest)
+
     def _meaning(self) -> dict[str, Any]:
-        return {"radius": self.radius, "causal": self.causal, "skip_self": self.skip_self}
+        names = ("radius", "causal", "skip_self", "count", "periodic", "reduce")
+        return {name: getattr(self, name) for name in names}
 
     def extra_repr(self) -> str:
-        pairs = f"radius={self.radius}, causal={self.causal!r}{', skip_self=True' * self.skip_self}"
+        given = {"skip_self": self.skip_self, "count": self.count, "periodic": self.periodic}
+        options = "".join(f", {name}={value}" for name, value in given.items() if value)
+        options += "" if self.reduce == "sum" else f", reduce={self.reduce!r}"
         accuracy = "" if self.tol is None else f", tol={self.tol:g}"
-        return f"{self.in_channels}, {self.out_channels}, {pairs}{accuracy}"
+        pairs = f"radius={self.radius}, causal={self.causal!r}"
+        return f"{self.in_channels}, {self.out_channels}, {pairs}{options}{accuracy}"

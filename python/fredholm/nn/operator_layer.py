@@ -12,6 +12,7 @@ from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
 from ..ops.dispatch.precision import requested_precision
+from ..ops.integral import Neighbors
 from ..ops.pointwise.activation import activate, activation_code
 from ..ops.resampling import resample
 from ..ops.spectral.analysis import checked_domain
@@ -37,7 +38,8 @@ class OperatorLayer(Module):
             (..., out, in) or (..., out * in).
         bias: True for a trained vector, False for none, or a module from (..., d) to (..., out).
 
-    With a `query`, W acts on u resampled onto it.
+    With a `query`, W acts on u resampled onto it. A call may pass `neighbors` and `edge_values`,
+    which go to the integral.
 
     >>> layer = fh.nn.OperatorLayer(fh.nn.FiniteRank(3, 5, fh.bases.Cosine(8)), activation="tanh")
     >>> layer(torch.randn(2, 3, 50)).shape
@@ -99,8 +101,21 @@ class OperatorLayer(Module):
             nn.init.uniform_(self.bias, -(self.in_channels**-0.5), self.in_channels**-0.5)
 
     def forward(
-        self, u: Tensor, domain: Domain | None = None, query: Domain | None = None
+        self,
+        u: Tensor,
+        domain: Domain | None = None,
+        query: Domain | None = None,
+        *,
+        neighbors: Neighbors | None = None,
+        edge_values: Tensor | None = None,
     ) -> Tensor:
+        graph = {"neighbors": neighbors, "edge_values": edge_values}
+        graph = {name: given for name, given in graph.items() if given is not None}
+        if graph and isinstance(self.integral, FiniteRank):
+            raise TypeError(
+                f"{' and '.join(graph)} given, but the layer's integral is a FiniteRank, which has "
+                "no edges. Build the layer on fh.nn.KernelIntegral."
+            )
         integral, weight, bias = self.integral, self.weight, self.bias
         has_fields = isinstance(weight, nn.Module) or isinstance(bias, nn.Module)
         fused = integral if is_exactly(integral, FiniteRank) else None
@@ -131,7 +146,7 @@ class OperatorLayer(Module):
             # Any module but ours may work in place, on what is the caller's u and W's input.
             is_ours = fused is not None or is_exactly(integral, KernelIntegral)
             given = x.to(x.dtype if isinstance(integral, FiniteRank) else u.dtype, copy=not is_ours)
-            term = integral(given, domain, query)
+            term = integral(given, domain, query, **graph)
             check_real("the integral's result", term)
             term = term.to(x.dtype)
             if term.shape != (x.shape[0], self.out_channels, *skip.shape[2:]):

@@ -5,7 +5,7 @@ from .dispatch.paths import force_path, record_paths
 from .gavurin import gavurin_integral
 from .integral import IntegralOperator, Neighbors, find_neighbors, kernel_integral
 from .norms import Holder, Sobolev, norm
-from .partition import blend, distances, epsilon_net, leray_schauder, partition_of_unity
+from .partition import Patches, blend, distances, epsilon_net, leray_schauder, partition_of_unity
 from .resampling import resample
 from .spectral import analyze, synthesize
 
@@ -13,6 +13,7 @@ __all__ = [
     "Holder",
     "IntegralOperator",
     "Neighbors",
+    "Patches",
     "Sobolev",
     "analyze",
     "blend",

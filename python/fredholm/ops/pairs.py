@@ -1,11 +1,13 @@
 """Which pairs of a query and a source a sum runs over, and tiles of them for plain torch."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._common.checks import is_readable
 from .._common.tiles import tiles
 from .dispatch.probe import fitting_pairs
 from .dispatch.registration import expect
@@ -28,6 +30,7 @@ class Pairs(NamedTuple):
     indices: Tensor | None = None
     factors: Tensor | None = None
     places: tuple[Tensor, Tensor] | None = None  # which no native op but `formula` takes
+    values: Tensor | None = None  # (1 or samples, edges, features), for a kernel that reads them
 
     @property
     def is_masked(self) -> bool:
@@ -87,6 +90,22 @@ class Pairs(NamedTuple):
         least = min(max(queries, sources) // 4, MOST_IN_TILE // max(1, entries_each))
         return tiles(self.indices.shape[0], entries_each, least)
 
+    def whole_pieces(self, queries: int, sources: int, entries_each: int) -> list[slice]:
+        """The same, where none parts the edges of a query. Several take a wait."""
+        pieces = self.pieces(queries, sources, entries_each)
+        if self.offsets is None or len(pieces) == 1:
+            return pieces
+        if not is_readable(self.offsets):
+            return [slice(None)]
+        starts = torch.arange(len(pieces) + 1, device=self.offsets.device) * pieces[0].stop
+        ends = self.offsets[torch.searchsorted(self.offsets, starts).clamp(max=queries)].tolist()
+        return [slice(*two) for two in itertools.pairwise(dict.fromkeys(ends))]
+
+    def rows(self) -> Tensor:
+        """The query of each edge."""
+        assert self.offsets is not None and self.indices is not None
+        return torch.repeat_interleave(self.offsets.diff(), output_size=self.indices.shape[0])
+
     def tile(self, piece: slice, queries: int, device: torch.device) -> "Tile":
         if self.offsets is None or self.indices is None:
             rows = (
@@ -99,7 +118,8 @@ class Pairs(NamedTuple):
         edges = torch.arange(columns.shape[0], device=device) + (piece.start or 0)
         rows = torch.searchsorted(self.offsets, edges, right=True) - 1
         factor = None if self.factors is None else self.factors[None, piece, None]
-        return self.with_factor(Tile(rows, columns, factor))
+        values = None if self.values is None else self.values[:, piece, None]
+        return self.with_factor(Tile(rows, columns, factor, None, edges, values))
 
     def tiles(self, queries: Tensor, sources: Tensor, entries_each: int) -> Iterator["Tile"]:
         """Tiles whose temporaries hold `entries_each` numbers per pair and sample."""
@@ -112,7 +132,7 @@ class Pairs(NamedTuple):
             x, y = self.places
             is_apart = (tile.at_queries(x) != tile.at_sources(y)).any(3).float()
             apart = is_apart if tile.factor is None else tile.factor * is_apart
-            tile = Tile(tile.rows, tile.columns, apart)
+            tile = tile._replace(factor=apart)
         if self.query_keys is None or self.source_keys is None:
             return tile
         own, own_shares = tile.at_queries(self.query_keys).chunk(2, -1)
@@ -123,7 +143,7 @@ class Pairs(NamedTuple):
         factor = tile.factor
         for one in per_axis.unbind(-1):
             factor = one if factor is None else factor * one
-        return Tile(tile.rows, tile.columns, factor)
+        return tile._replace(factor=factor)
 
 
 class Substitute(NamedTuple):
@@ -145,6 +165,8 @@ class Tile(NamedTuple):
     columns: Tensor | None
     factor: Tensor | None
     substitute: Substitute | None = None
+    edges: Tensor | None = None  # their numbers in the graph
+    values: Tensor | None = None  # theirs among those of `Pairs`
 
     def at_queries(self, t: Tensor) -> Tensor:
         own = t.index_select(1, self.rows)[:, :, None]
@@ -165,6 +187,10 @@ class Tile(NamedTuple):
     def add_to_queries(self, total: Tensor, sums: Tensor) -> Tensor:
         """`sums` has lost the sources' axis."""
         return total.index_add(1, self.rows, sums)
+
+    def raise_queries(self, peaks: Tensor, own: Tensor) -> Tensor:
+        """The same with the larger one in place of the sum."""
+        return peaks.scatter_reduce(1, self.rows[None, :, None].expand_as(own), own, "amax")
 
     def add_to_sources(self, total: Tensor, terms: Tensor) -> Tensor:
         if self.columns is None:

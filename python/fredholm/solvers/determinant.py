@@ -9,8 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 from .._common.checks import (
     check_count,
-    check_flag,
-    check_positive,
     checked_finite,
     widened,
 )
@@ -21,10 +19,12 @@ from ..ops.dispatch.precision import full_precision
 from ..ops.frozen import frozen, frozen_domain
 from ..ops.integral.binding import Binding
 from ..ops.integral.causal import CausalOrder
-from ..ops.integral.entry import check_causal
 from ..ops.integral.geometry import Reach
 from ..ops.integral.matrices import implied, jacobian, zero_function
+from ..ops.integral.neighbors import Neighbors
+from ..ops.integral.options import checked_reach
 from ..ops.integral.plans.base import Plan
+from ..ops.integral.searching import Periodic
 from ..ops.modules import doubled
 from .direct import Factors, by_matrix
 from .marching import BLOCK
@@ -44,6 +44,8 @@ def logdet(
     causal: bool | str = False,
     radius: float | None = None,
     skip_self: bool = False,
+    neighbors: Neighbors | None = None,
+    periodic: Periodic = False,
     method: str = "auto",
     probes: int = 32,
     generator: torch.Generator | None = None,
@@ -60,6 +62,8 @@ def logdet(
     causal: bool | str = False,
     radius: float | None = None,
     skip_self: bool = False,
+    neighbors: Neighbors | None = None,
+    periodic: Periodic = False,
     method: str = "auto",
     probes: int = 32,
     generator: torch.Generator | None = None,
@@ -76,6 +80,8 @@ def logdet(
     causal: bool | str = False,
     radius: float | None = None,
     skip_self: bool = False,
+    neighbors: Neighbors | None = None,
+    periodic: Periodic = False,
     method: str = "auto",
     probes: int = 32,
     generator: torch.Generator | None = None,
@@ -86,7 +92,7 @@ def logdet(
     Args:
         u: where K is linearised. A linear kernel needs none: then it has one channel unless it
             gives more, and the precision of its parameters, or else of the domain.
-        causal, radius, skip_self: as in `fh.kernel_integral`.
+        causal, radius, skip_self, neighbors, periodic: as in `fh.kernel_integral`.
         method: exact, stochastic, or auto. That is exact, unless a sample's matrix would have over
             2**28 numbers and you ask for the error. A causal kernel that does not read u(x) needs
             no whole matrix.
@@ -98,17 +104,14 @@ def logdet(
     tensor([1.3333], dtype=torch.float64)
     """
     check_kernel(kernel)
-    check_causal(causal)
-    check_flag("skip_self", skip_self)
+    reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic)
     check_domain("domain", domain)
     check_method("method", method)
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(f"generator is {generator!r}, but it must be a torch.Generator or None.")
     probes = check_count("probes", probes, least=2)
-    radius = None if radius is None else check_positive("radius", radius)
     u = _zero_function(kernel, domain) if u is None else u
     check_function(u, domain)
-    reach = Reach(causal, radius, skip_self=skip_self)
     if torch.is_grad_enabled():  # backward evaluates a large matrix again
         kernel, domain = frozen(kernel), frozen_domain(domain)
     options = (reach, method, probes, generator, return_error)
@@ -153,7 +156,7 @@ def _logdet(
             fits = math.prod(shape[1:]) <= MOST_DENSE
             with iterating(u):
                 is_triangular = bool(reach.causal) and not (
-                    plan.description.reads_queries or plan.reads_by_index(point)
+                    plan.description.reads_queries or plan.needs_all_sources(point)
                 )
             if method != "stochastic" and is_triangular:
                 value = _by_blocks(plan, point, shape)

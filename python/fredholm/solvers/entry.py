@@ -15,7 +15,9 @@ from ..ops.dispatch.precision import full_precision
 from ..ops.frozen import frozen, frozen_domain
 from ..ops.integral.binding import Binding, Owner
 from ..ops.integral.geometry import Tolerance
+from ..ops.integral.neighbors import Neighbors
 from ..ops.integral.plans.base import Plan
+from ..ops.integral.searching import Periodic
 from ..ops.modules import doubled, snapshot
 from ..ops.pointwise.activation import recognized
 from .adjoint import with_gradient
@@ -45,6 +47,8 @@ def solve(
     radius: float | None = None,
     damping: float = 1.0,
     skip_self: bool = False,
+    neighbors: Neighbors | None = None,
+    periodic: Periodic = False,
 ) -> Solution:
     """Solves u = f + `fh.kernel_integral(kernel, u, domain)` for each sample of f.
 
@@ -52,7 +56,7 @@ def solve(
     kernel is linear, it and f may be complex.
 
     Args:
-        causal, radius, skip_self: as in `fh.kernel_integral`.
+        causal, radius, skip_self, neighbors, periodic: as in `fh.kernel_integral`.
         method: auto; direct or gmres for linear kernels; picard, anderson or newton for any;
             marching for causal ones.
         initial: the start, in place of f, or a batch of one. It selects among several solutions.
@@ -67,7 +71,9 @@ def solve(
     >>> fh.solve(kernel, grid.points.T[None].float(), grid).value
     tensor([[[0.0000, 0.3750, 0.7500]]])
     """
-    options = Options.checked(kernel, causal, method, tol, max_steps, radius, damping, skip_self)
+    options = Options.checked(
+        kernel, causal, method, tol, max_steps, radius, damping, skip_self, neighbors, periodic
+    )
     return solve_for(kernel, f, domain, options, initial=initial, throw=throw)
 
 

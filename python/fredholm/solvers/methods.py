@@ -65,12 +65,12 @@ def settled(options: Options, plan: Plan, like: Tensor) -> Options:
     """With the method `marching` where `auto` would take it."""
     if not options.causal or options.method not in ("auto", "marching"):
         return options
-    if not plan.reads_by_index(like):
+    if not plan.needs_all_sources(like):
         return dataclasses.replace(options, method="marching")
     if options.method == "marching":
         raise ValueError(
-            "method is 'marching', but the kernel reads a tensor with a value for each point, so "
-            "it cannot be called on a part of them. Use method='auto'."
+            "method is 'marching', but the kernel is a softmax or reads a tensor with a value for "
+            "each point, so it cannot be called on a part of them. Use method='auto'."
         )
     return options
 

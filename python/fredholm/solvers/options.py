@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .._common.checks import check_count, check_flag, check_positive
+from .._common.checks import check_count, check_positive
 from ..kernels.kernel import Kernel, check_kernel
-from ..ops.integral.entry import check_causal
 from ..ops.integral.geometry import Reach
+from ..ops.integral.neighbors import Neighbors
+from ..ops.integral.options import checked_reach
 
 METHODS = ("auto", "direct", "gmres", "picard", "anderson", "newton", "marching")
 
@@ -22,6 +23,8 @@ class Options:
     radius: float | None
     damping: float
     skip_self: bool
+    neighbors: Neighbors | None
+    periodic: bool | tuple[bool, ...]
 
     @classmethod
     def checked(
@@ -34,10 +37,11 @@ class Options:
         radius: Any,
         damping: Any,
         skip_self: Any,
+        neighbors: Any,
+        periodic: Any,
     ) -> "Options":
         check_kernel(kernel)
-        check_causal(causal)
-        check_flag("skip_self", skip_self)
+        reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic)
         if method not in METHODS:
             raise ValueError(f"method is {method!r}, but it must be one of {', '.join(METHODS)}.")
         if method in ("direct", "gmres") and not kernel._is_linear:
@@ -54,14 +58,16 @@ class Options:
             method,
             checked_tolerance(tol),
             None if max_steps is None else check_count("max_steps", max_steps),
-            None if radius is None else check_positive("radius", radius),
+            reach.radius,
             float(damping),
             skip_self,
+            neighbors,
+            reach.periodic,
         )
 
     @property
     def reach(self) -> Reach:
-        return Reach(self.causal, self.radius, skip_self=self.skip_self)
+        return Reach(self.causal, self.radius, self.neighbors, self.skip_self, None, self.periodic)
 
 
 def checked_tolerance(tol: Any) -> float | None:

@@ -104,6 +104,11 @@ class Solution:
         like = real_part(value)
         domain = problem.domain
         check_query(like, domain, query)
+        if problem.reach.neighbors is not None:
+            raise ValueError(
+                "the equation was solved over given neighbors, which say nothing of other points. "
+                "Solve it with radius, or use fh.resample on its value."
+            )
         problem.check_unchanged(self.converged)
         if f is None:
             f = resample(problem.f, domain, query)

@@ -230,3 +230,25 @@ def test_widening_keeps_gradients_finite_beside_a_ball_that_is_out_of_reach(far,
         return of_u, torch.nn.functional.pad(of_radii, (0, 3 - count))
 
     torch.testing.assert_close(gradients(3), gradients(2))
+
+
+def test_a_smooth_window_has_its_formulas_derivatives_at_a_centre_and_a_rim(device):
+    centers = torch.tensor([[0.0, 0], [1, 0], [0, 0.5]], dtype=torch.float64, device=device)
+    u = torch.cat([centers, centers.new_tensor([[0.75, 0], [0.3, 0.2]])]).requires_grad_()
+    bumps = (1 - (u[:, None] - centers).square().sum(2) / 0.75**2).clamp(min=0) ** 4
+    results = []
+    for weights in (
+        fh.partition_of_unity(u, centers, None, 0.75, window="smooth"),
+        bumps / bumps.sum(1, keepdim=True),
+    ):
+        (slopes,) = torch.autograd.grad(weights[:, 0].sum(), u, create_graph=True)
+        results.append([weights, slopes, *torch.autograd.grad(slopes[:, 0].sum(), u)])
+    torch.testing.assert_close(*results)
+
+
+def test_a_smooth_window_widens_or_refuses_outside():
+    u, centers = torch.tensor([[0.1], [1e20], [0.5]]), torch.tensor([[0.0], [1.0]])
+    with pytest.raises(ValueError, match=r"u\[1\] lies outside"):
+        fh.partition_of_unity(u, centers, None, 0.6, window="smooth")
+    found = fh.partition_of_unity(u, centers, None, 0.3, window="smooth", outside="widen")
+    torch.testing.assert_close(found, torch.tensor([[1, 0], [0.5, 0.5], [0.5, 0.5]]))

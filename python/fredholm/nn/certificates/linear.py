@@ -113,6 +113,8 @@ def is_linear(integral: nn.Module, space: Space) -> bool:
         return True
     if not is_exactly(integral, KernelIntegral) or not integral.kernel._is_linear:
         return False
+    if integral.reduce not in ("sum", "mean"):
+        return False
     description = integral.kernel._describe()
     is_known = description.is_ours and not description.is_singular
     return is_known or _ignores_u(integral.kernel, space)

@@ -27,8 +27,10 @@ def check_bounded(kernel: Kernel, claimed: bool = False) -> None:
     description = kernel._describe()
     if description.is_singular:
         raise Unbounded("its Abel factor is infinite at x = y.")
-    if description.softmax is not None:
+    if description.attention is not None:
         raise Unbounded("its derivative grows with the variance of the values.")
+    if description.is_score or description.reads_edges:
+        raise Unbounded("its value at a pair depends on more than that pair's points.")
     if description.ridges is not None and description.reads_queries:
         raise Unbounded("with argument='u_x', its derivative grows with u.")
     if claimed:

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from ..._common.user_code import is_exactly
 from ...domains import Domain
 from ...ops.pointwise.activation import recognized
 from ..kernel_integral import KernelIntegral
@@ -14,7 +13,14 @@ from .certificate import Certificate, proved
 from .linear import singular_bounds
 from .lipschitz import largest, steepest, volterra_bounds
 from .networks import Unbounded
-from .operators import causal_geometry, may_spread, operator_bound, weight_of, weight_ratio
+from .operators import (
+    causal_geometry,
+    is_plain_sum,
+    may_spread,
+    operator_bound,
+    weight_of,
+    weight_ratio,
+)
 
 
 def proof(layer: OperatorLayer, domain: Domain, like: Tensor) -> Certificate | None:
@@ -25,7 +31,7 @@ def proof(layer: OperatorLayer, domain: Domain, like: Tensor) -> Certificate | N
         reason = f"a contraction at the rate {slope / low:.3g}"
         return proved(verdict, low - slope, high + slope, reason, like)
     integral = layer.integral
-    if low == 0 or not is_exactly(integral, KernelIntegral) or not _is_causal(integral):
+    if low == 0 or not is_plain_sum(integral) or not _is_causal(integral):
         return None
     try:
         rate = steepest(integral.kernel, domain, like, may_spread(integral)) / low
@@ -61,11 +67,7 @@ def is_coercive(layer: OperatorLayer, domain: Domain, like: Tensor) -> bool:
     """Whether K grows more slowly than W u, which makes the layer onto but not injective."""
     low = singular_bounds([weight_of(layer, domain, like)])[0]
     integral = layer.integral
-    if (
-        layer.in_channels != layer.out_channels
-        or low == 0
-        or not is_exactly(integral, KernelIntegral)
-    ):
+    if layer.in_channels != layer.out_channels or low == 0 or not is_plain_sum(integral):
         return False
     description = integral.kernel._describe()
     if description.g is not None:

@@ -1,7 +1,7 @@
 """Proved Lipschitz bounds of layers and models in weighted L2."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ def operator_bound(module: Any, domain: Domain, like: Tensor) -> float:
     module = unwrapped(module)
     if is_exactly(module, FiniteRank):
         return _coupling_bound(module) * gram_bound(module.basis, domain, like)
-    if is_exactly(module, KernelIntegral):
+    if is_plain_sum(module):
         try:
             bound = kernel_bound(
                 module.kernel, domain, like, module.radius, may_spread(module)
@@ -53,6 +53,11 @@ def operator_bound(module: Any, domain: Domain, like: Tensor) -> float:
     if certifies_itself(module):
         return module._certify_within(domain, like, None, None).upper
     return math.inf
+
+
+def is_plain_sum(module: Any) -> TypeGuard[KernelIntegral]:
+    """Whether it sums its kernel over some of the pairs of points, as the bounds assume."""
+    return is_exactly(module, KernelIntegral) and module.reduce == "sum" and not module.periodic
 
 
 def may_spread(integral: KernelIntegral) -> bool:

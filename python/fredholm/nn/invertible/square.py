@@ -7,7 +7,6 @@ from ..._common.tiles import tiles
 from ..._common.user_code import is_exactly
 from ...domains import Domain
 from ...ops.integral.binding import Binding
-from ...ops.integral.geometry import Reach
 from ...ops.integral.matrices import OrdinaryTensors, jacobian
 from ...ops.integral.plans.base import Plan
 from ...ops.integral.select import select_repeated
@@ -46,9 +45,9 @@ def _kernel_form(layer: nn.Module, domain: Domain, like: Tensor) -> tuple[Tensor
         and layer.activation == "identity"
         and isinstance(layer.weight, Tensor)
         and is_exactly(inner := layer.integral, KernelIntegral)
+        and inner.reduce == "sum"
     ):
-        reach = Reach(inner.causal, inner.radius, skip_self=inner.skip_self)
-        plan = Binding(domain, domain, reach).plan(inner.kernel, like)
+        plan = Binding(domain, domain, inner._reach()).plan(inner.kernel, like)
         return layer.weight.to(like.dtype).contiguous(), plan
     return None
 

@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     source_blocks: list[int]
     numbers: list[int]
     pair_operations: int
+    scores: int
 
 
 class Launch(NamedTuple):
@@ -67,13 +68,14 @@ def layout_of(program: Program) -> Layout:
     return Layout(
         held=held,
         dots=dots,
-        sums=[o for o, node in enumerate(program.sums) if node is not ZERO],
+        sums=[o for o, node in enumerate(program.sums) if node is not ZERO or o < program.scores],
         products=products,
         terms=terms,
         query_blocks=sorted({node.value[0] for node in dots}),
         source_blocks=sorted({node.value[1] for node in dots} | {block for *_, block in terms}),
         numbers=sorted(node.value for node in nodes if node.op == "number"),
-        pair_operations=sum(node.scope == Scope.PAIR for node in nodes),
+        pair_operations=sum(node.scope == Scope.PAIR for node in nodes) + 4 * program.scores,
+        scores=program.scores,
     )
 
 
@@ -136,7 +138,9 @@ def _through_planes(layout: Layout, itemsize: int) -> Tiling | None:
     }
     for sources in (64, 32, 16, _FEWEST_SOURCES):
         chunk = max(
-            sources * _CHUNK_COLUMNS * itemsize, (_PLANE_QUERIES + sources) * _DOT_ROW_BYTES
+            sources * _CHUNK_COLUMNS * itemsize,
+            (_PLANE_QUERIES + sources) * _DOT_ROW_BYTES,
+            (layout.scores + 1) * THREADS * itemsize,
         )
         shared = sources * (planes * _PLANE_QUERIES + width) * itemsize + chunk
         if shared <= _SHARED_BYTES:
@@ -154,7 +158,7 @@ def _by_edges(layout: Layout, itemsize: int) -> Tiling:
 
 
 def _numbers_of_query(layout: Layout) -> int:
-    return len(layout.held[Scope.QUERY]) + len(layout.sums)
+    return len(layout.held[Scope.QUERY]) + len(layout.sums) + layout.scores
 
 
 def _copies(layout: Layout, itemsize: int) -> int:

@@ -60,6 +60,7 @@ EXPRESSIONS = {
     "eq": "{0} == {1}",
     "ne": "{0} != {1}",
     "select": "{0} != 0 ? {1} : {2}",
+    "below": "{0} == {1} ? T(0) : {0} - {1}",
     "detach": "{0}",
 }
 OPERAND_COUNTS = {op: len(set(re.findall(r"{\d}", text))) for op, text in EXPRESSIONS.items()}
@@ -133,6 +134,8 @@ def _counts(program: Program, layout: Layout, tiling: Tiling) -> dict[str, int]:
         "kSourceSlots": len(layout.source_blocks),
         "kDots": len(layout.dots),
         "kSums": len(layout.sums),
+        "kScores": program.scores,
+        "kIsHard": program.is_hard,
         "kProducts": len(layout.products),
         "kTerms": len(layout.terms),
         "kIsOnBlocks": tiling.is_on_blocks,
@@ -153,6 +156,8 @@ def _tables(program: Program, layout: Layout) -> dict[str, Sequence[int]]:
         "kSourceSlotOfTerm": [layout.source_blocks.index(block) for _, _, block in layout.terms],
         "kProductOfTerm": owners,
         "kFirstTermOfProduct": [*map(owners.index, range(len(layout.products))), len(owners)],
+        "kScoreOfSum": [program.scores and program.score_of_sum(o) for o in layout.sums],
+        "kScoreOfProduct": [program.score_of_product(w) for w in layout.products],
         "kSumOfFeature": places(layout.sums, len(program.sums)),
         "kProductOfBlock": places(layout.products, len(program.products)),
     }
@@ -161,7 +166,7 @@ def _tables(program: Program, layout: Layout) -> dict[str, Sequence[int]]:
 class _Writer:
     def __init__(self, program: Program, layout: Layout, itemsize: int) -> None:
         self.program, self.layout, self.itemsize = program, layout, itemsize
-        self.exact = exact_nodes(program.mask, program.roots)
+        self.exact = exact_nodes(program.mask, program.roots, program.sums[: program.scores])
         self.held = {
             node: f"{_HELD[scope]}[{k}]"
             for scope, nodes in layout.held.items()

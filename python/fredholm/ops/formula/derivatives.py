@@ -50,6 +50,7 @@ def _of_bessel(op: str, g: Node, f: Node, a: Node, order: Node) -> tuple[Node, N
 _RULES: Rules = {
     "add": lambda g, f, a, b: (g, g),
     "sub": lambda g, f, a, b: (g, -g),
+    "below": lambda g, f, a, b: (g, -g),
     "mul": _of_mul,
     "ratio": lambda g, f, a, b: (apply("ratio", g, b), apply("ratio", -(g * f), b)),
     "over_root": lambda g, f, a, b: (apply("over_root", g, b), apply("over_root", -(g * f), b)),

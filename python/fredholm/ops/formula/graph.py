@@ -36,6 +36,11 @@ LEAVES = {
 }
 
 
+def below(score: Tensor, peak: Tensor) -> Tensor:
+    """Their difference, which is 0 also where both are the same infinity."""
+    return torch.where((score == peak) & peak.isinf(), 0, score - peak)
+
+
 # What each operation means. The order of a Bessel function is a constant, and comes as an integer.
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
@@ -70,6 +75,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "eq": lambda a, b: (a == b).to(a.dtype),
     "ne": lambda a, b: (a != b).to(a.dtype),
     "select": lambda condition, a, b: torch.where(condition != 0, a, b),
+    "below": below,
     "detach": Tensor.detach,
     # Quotients in derivatives. Further factors join the dividend, which keeps them in range.
     "ratio": torch.div,
@@ -77,8 +83,12 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{f"bessel_{kind}": functools.partial(bessel_of_tensor, kind) for kind in "jyk"},
 }
 _COMMUTATIVE = ("add", "mul", "max", "min", "eq", "ne")
-# "spread" copies a value to every pair, for a back end that needs it so.
-_SCOPES = {**LEAVES, **dict.fromkeys(OPERATIONS, Scope.NEITHER), "spread": Scope.PAIR}
+# For the interpreter, "spread" copies a value to every pair, and "peak" gives a score's shares.
+_SCOPES = {
+    **LEAVES,
+    **dict.fromkeys(OPERATIONS, Scope.NEITHER),
+    **dict.fromkeys(("spread", "peak"), Scope.PAIR),
+}
 _CODES = {name: code for code, name in enumerate(_SCOPES)}
 
 
@@ -196,11 +206,21 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
     return list(done)
 
 
+def scores_in(nodes: Iterable[Node]) -> list[Node]:
+    """Every program must round these alike, since one unit of a large score is a large factor."""
+    return [node.args[0] for node in nodes if node.op == "below"]
+
+
 def substituted(roots: Sequence[Node], replacement: Callable[[Node], Node]) -> list[Node]:
     """The roots with replacement(leaf) for every leaf."""
     new: dict[Node, Node] = {}
-    for node in in_order(roots):
-        new[node] = apply(node.op, *[new[a] for a in node.args]) if node.args else replacement(node)
+    nodes = in_order(roots)
+    fixed = set(in_order(scores_in(nodes)))
+    for node in nodes:
+        if not (args := [new[arg] for arg in node.args]):
+            new[node] = replacement(node)
+        else:
+            new[node] = exactly(node.op, args) if node in fixed else apply(node.op, *args)
     return [new[root] for root in roots]
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..blocks import NO_BLOCKS, Blocks
 from ..dispatch import backend, faults
@@ -17,7 +18,7 @@ from ..search.radius import reverse_graph
 from . import cuda
 from .lowering import lowered
 from .probe import PROBE
-from .program import Row, exchanged, parsed, query_gradient, source_gradient, tangent
+from .program import Row, at_peaks, exchanged, parsed, query_gradient, source_gradient, tangent
 from .schedule import schedule_of
 from .twin import formula_twin
 from .validation import validate
@@ -91,7 +92,8 @@ def run_formula(
     ]
     code = (plan.code, len(plan.code), plan.prologue, plan.rows, plan.vectors)
     fields = (pairs.fields(x.shape[1], y.shape[1]), NO_BLOCKS if blocks is None else blocks.fields)
-    backend.call("formula", x, *fields, *rows, len(x), length, code, [*plan.constants, *numbers])
+    sizes = (len(x), length, program.scores, program.is_hard)
+    backend.call("formula", x, *fields, *rows, *sizes, code, [*plan.constants, *numbers])
     return out
 
 
@@ -127,17 +129,47 @@ def formula_jvp(a: Formula, tangents: Sequence[Tensor | None]) -> Tensor:
     return formula(*a._replace(x=x, y=y, text=pushed))
 
 
+def _at_peaks(a: Formula, out: Tensor) -> Formula:
+    peaks = out.detach().narrow(2, 0, parsed(a.text).scores)
+    return a._replace(x=torch.cat([a.x, peaks], 2), text=at_peaks(a.text))
+
+
+def _peaked_vjp(a: Formula, needs: Sequence[bool], grad: Tensor, out: Tensor) -> Gradients:
+    found = dict(formula_vjp(_at_peaks(a, out), needs, grad))
+    if (of_queries := found.get("x")) is not None:
+        found["x"] = of_queries.narrow(2, 0, a.x.shape[2])
+    return found
+
+
+def _peaked_jvp(a: Formula, tangents: Sequence[Tensor | None]) -> Tensor:
+    own, other, *_ = tangents
+    own = None if own is None else pad(own, (0, parsed(a.text).scores))
+    return formula_jvp(_at_peaks(a, peaked(*a)), (own, other))
+
+
+_CHOICE: Choice[Formula] = Choice(
+    "formula",
+    lambda a: formula_twin(parsed(a.text), a.x, a.y, a.pairs, a.numbers),
+    {"native": lambda a: run_formula(a.text, a.x, a.y, a.pairs, a.numbers)},
+    PROBE,
+)
 formula = define(
     "formula",
     Formula,
     shapes=_shape,
-    compute=Choice(
-        "formula",
-        lambda a: formula_twin(parsed(a.text), a.x, a.y, a.pairs, a.numbers),
-        {"native": lambda a: run_formula(a.text, a.x, a.y, a.pairs, a.numbers)},
-        PROBE,
-    ),
+    compute=_CHOICE,
     vjp=formula_vjp,
     jvp=formula_jvp,
     batched=("x", "y"),
+)
+# For a program with scores, whose derivatives need its result. A hard one takes no live arguments.
+peaked = define(
+    "formula_peaked",
+    Formula,
+    shapes=_shape,
+    compute=_CHOICE,
+    vjp=_peaked_vjp,
+    jvp=_peaked_jvp,
+    batched=("x", "y"),
+    kept=(0,),
 )

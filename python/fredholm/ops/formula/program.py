@@ -7,14 +7,21 @@ form for each query i. With the sums over the sources j where the mask holds,
     feature o = sum_j sums[o],    block w = sum_j sum_t coefficient_t * (block t of source j).
 
 A formula reads blocks only through their dot products. That closes the family under derivatives.
+
+With `scores`, that many of the first features are instead the largest of their terms, or *peaks*.
+The other features, and the blocks, divide evenly among the scores, and each of their terms is
+multiplied by its score's *share*, exp(score - peak). Derivatives hold the peaks fixed, which
+changes nothing in peak + log(feature) or in a quotient of two results. If the program `is_hard`,
+the share is 1 at the peak and 0 below it, and a feature is the largest of its terms and 0.
 """
 
 import functools
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .derivatives import gradient
-from .graph import ZERO, Node, exactly, in_order, leaf, substituted, total
+from .graph import ZERO, Node, apply, exactly, in_order, leaf, substituted, total
 
 Terms = tuple[tuple[Node, int], ...]  # coefficients, each with its block of the source's
 
@@ -42,6 +49,28 @@ class Program(NamedTuple):
     mask: Node
     sums: tuple[Node, ...]
     products: tuple[Terms, ...]
+    scores: int = 0
+    is_hard: bool = False
+
+    @property
+    def peaks(self) -> Row:
+        return Row((False,) * self.scores, ())
+
+    def score_of_sum(self, o: int) -> int:
+        return o if o < self.scores else (o - self.scores) // (len(self.sums) // self.scores - 1)
+
+    def score_of_product(self, w: int) -> int:
+        return w * self.scores // len(self.products)
+
+    def weighed(self, shares: Sequence[Node]) -> "Program":
+        """The plain sums with these shares, and with 0 for the peaks."""
+        sums = [shares[self.score_of_sum(o)] * node for o, node in enumerate(self.sums)]
+        products = [
+            tuple((shares[self.score_of_product(w)] * node, block) for node, block in terms)
+            for w, terms in enumerate(self.products)
+        ]
+        sums[: self.scores] = [ZERO] * self.scores
+        return Program(self.queries, self.sources, self.mask, tuple(sums), tuple(products))
 
     @property
     def results(self) -> Row:
@@ -66,12 +95,13 @@ def text_of(program: Program) -> str:
     sums = [place[node] for node in program.sums]
     products = [[(place[node], block) for node, block in terms] for terms in program.products]
     fields = (program.queries, program.sources, nodes, place[program.mask], sums, products)
-    return json.dumps(fields, separators=(",", ":"))
+    reduction = (program.scores, program.is_hard) if program.scores else ()
+    return json.dumps((*fields, *reduction), separators=(",", ":"))
 
 
 @functools.lru_cache(256)
 def parsed(text: str) -> Program:
-    queries, sources, listed, mask, sums, products = json.loads(text)
+    queries, sources, listed, mask, sums, products, *reduction = json.loads(text)
     nodes: list[Node] = []
     for op, args, value in listed:
         value = tuple(value) if op == "dot" else value
@@ -82,7 +112,20 @@ def parsed(text: str) -> Program:
         nodes[mask],
         tuple(nodes[index] for index in sums),
         tuple(tuple((nodes[index], block) for index, block in terms) for terms in products),
+        *reduction,
     )
+
+
+@functools.lru_cache(256)
+def at_peaks(text: str) -> str:
+    """Gives the same sums without scores, if the peaks follow the queries' rows."""
+    program, shares = parsed(text), []
+    for k, score in enumerate(program.sums[: program.scores]):
+        peak = leaf("query", len(program.queries.features) + k)
+        is_at_peak = apply("max", apply("le", peak, score), apply("ne", score, score))
+        shares.append(is_at_peak if program.is_hard else apply("exp", apply("below", score, peak)))
+    queries = program.queries.followed_by(program.peaks)
+    return text_of(program.weighed(shares)._replace(queries=queries))
 
 
 @functools.lru_cache(256)

@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from .graph import ZERO, Node, in_order
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
-_JUMP_ANYWHERE = ("floor", "round", "fmod", "log1p", *_COMPARISONS)
+_JUMP_ANYWHERE = ("floor", "round", "fmod", "log1p", "below", *_COMPARISONS)
 _JUMP_AT_ZERO = ("sqrt", "root", "inverse_root", "log", "atan2")
 _KEEP_SIGNS = ("mul", "div", "neg", "abs", "sqrt", "root", "exp", "detach")
 _NEVER_NEGATIVE = ("abs", "sqrt", "root", "exp", "sigmoid", *_COMPARISONS)
 
 
-def exact_nodes(mask: Node, values: Sequence[Node]) -> set[Node]:
+def exact_nodes(mask: Node, values: Sequence[Node], scores: Sequence[Node] = ()) -> set[Node]:
     nodes = in_order([mask, *values])
     never_negative = _never_negative(nodes)
-    exact: set[Node] = set()
+    exact = set(scores)
     signed = {mask}  # of which the sign, or being 0, decides something
     for node in reversed(nodes):
         op, args = node.op, node.args

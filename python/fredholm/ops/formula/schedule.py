@@ -7,6 +7,7 @@ quarter of the cost.
 """
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,14 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .graph import ONE, OPERATIONS, ZERO, Node, Scope, exactly, in_order, select
+from .graph import ONE, OPERATIONS, ZERO, Node, Scope, exactly, in_order, scores_in, select
 from .lowering import COMPOSITE
 from .program import Program, parsed
 
 # In the order of the enum Opcode.
 OPCODES = (
-    *("constant", "query", "source", "dot", "skip", "sum", "product"),
-    *("products", "gaps", "term", "decay", "copy"),
+    *("constant", "query", "source", "dot", "skip", "sum", "product", "peak"),
+    *("products", "gaps", "term", "decay", "share", "copy"),
     *(name for name in OPERATIONS if name not in ("root", "detach", "quotient", *COMPOSITE)),
 )
 _SAME = {
@@ -112,37 +113,57 @@ def schedule_of(text: str, *, on_graph: bool, has_long_blocks: bool) -> Schedule
 def _steps(program: Program) -> Iterator[_Step]:
     """Each result is added as soon as it exists, which frees its register."""
 
-    def masked(node: Node) -> Node:
-        node = select(program.mask, node, ZERO)
+    def masked(node: Node, otherwise: float = 0) -> Node:
+        node = select(program.mask, node, otherwise)
         return node if node.scope == Scope.PAIR else exactly("spread", [node])
 
     def factors(node: Node) -> tuple[Node, ...]:
         is_product = node.op == "mul" and node.args[0].scope == node.args[1].scope == Scope.PAIR
         return node.args if is_product else (node, ONE)
 
+    def term(node: Node, o: int) -> tuple[Node, ...]:
+        if not shares:
+            return factors(masked(node))
+        return shares[program.score_of_sum(o)], select(program.mask, node, ZERO)
+
+    def coefficient(node: Node, w: int) -> Node:
+        if not shares:
+            return masked(node)
+        return shares[program.score_of_product(w)] * select(program.mask, node, ZERO)
+
+    scores = program.sums[: program.scores]
+    shares = [exactly("peak", [masked(node, -math.inf)], k) for k, node in enumerate(scores)]
     ends = [] if program.mask is ONE else [_Step("skip", (program.mask,))]
     ends += [
-        _Step("sum", factors(masked(node)), places=(o,))
+        _Step("sum", term(node, o), places=(o,))
         for o, node in enumerate(program.sums)
-        if node is not ZERO
+        if node is not ZERO and o >= program.scores
     ]
     ends += [
-        _Step("product", (masked(node),), places=(w, block))
+        _Step("product", (coefficient(node, w),), places=(w, block))
         for w, terms in enumerate(program.products)
         for node, block in terms
     ]
     roots = [node for end in ends for node in end.operands]
-    uses = Counter([*roots, *(arg for node in in_order(roots) for arg in set(node.args))])
+    uses = _uses(roots)
+    # What else reads a score's parts must not decide how they are fused, and so rounded.
+    in_scores = _uses([*dict.fromkeys([*scores, *scores_in(in_order(roots))])])
     done: set[Node | None] = set()
     for end in ends:
         pending = [end]
         while pending:
             missing = [node for node in pending[-1].operands if node not in done]
             if missing:
-                pending.append(_step_for(missing[0], uses))
+                pending.append(
+                    _step_for(missing[0], in_scores if missing[0] in in_scores else uses)
+                )
             else:
                 done.add(pending[-1].result)
                 yield pending.pop()
+
+
+def _uses(roots: list[Node]) -> Counter[Node]:
+    return Counter([*roots, *(arg for node in in_order(roots) for arg in set(node.args))])
 
 
 def _step_for(node: Node, uses: Counter[Node]) -> _Step:
@@ -159,6 +180,10 @@ def _step_for(node: Node, uses: Counter[Node]) -> _Step:
         return _Step(_SAME.get(node.op, node.op), (), node, places)
     if node.op == "exp" and is_private(node.args[0], "neg"):
         return _Step("decay", node.args[0].args, node)
+    if node.op == "exp" and node.args[0].op == "below":
+        return _Step("share", node.args[0].args, node)
+    if node.op == "peak":
+        return _Step("peak", node.args, node, (node.value,))
     terms: list[Node] = []
     rest = node
     while node.scope == Scope.PAIR and len(terms) < _MOST_TERMS:

@@ -1,5 +1,6 @@
 """The `formula` op in plain torch."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ..pairs import Pairs, Tile
 from .graph import Node, computed, in_order
-from .program import Program
+from .program import Program, Row, at_peaks, parsed, text_of
 
 
 def evaluated(roots: Sequence[Node], read: Callable[[Node], Tensor]) -> list[Tensor]:
@@ -22,16 +23,45 @@ def evaluated(roots: Sequence[Node], read: Callable[[Node], Tensor]) -> list[Ten
 def formula_twin(
     program: Program, x: Tensor, y: Tensor, pairs: Pairs, numbers: Sequence[float]
 ) -> Tensor:
+    if not program.scores:
+        return _twin(program, x, y, pairs, numbers, least=None)
+    scores = program._replace(sums=program.sums[: program.scores], products=())
+    features = y[..., : len(program.sources.features)]
+    scores = scores._replace(sources=Row(program.sources.features, ()))
+    peaks = _twin(scores, x.detach(), features.detach(), pairs, numbers, least=-math.inf)
+    least = 0 if program.is_hard else None
+    out = _twin(
+        parsed(at_peaks(text_of(program))), torch.cat([x, peaks], 2), y, pairs, numbers, least
+    )
+    return torch.cat([peaks, out[..., program.scores :]], 2)
+
+
+def _twin(
+    program: Program,
+    x: Tensor,
+    y: Tensor,
+    pairs: Pairs,
+    numbers: Sequence[float],
+    least: float | None,
+) -> Tensor:
+    """With `least`, the largest of that and the terms takes the place of their sum."""
     length = program.block_length(x.shape[2], y.shape[2])
-    out = x.new_zeros(*x.shape[:2], len(program.sums) + len(program.products) * length)
+    out = x.new_full((*x.shape[:2], len(program.sums) + len(program.products) * length), least or 0)
     gathered = 0 if pairs.offsets is None else x.shape[2] + y.shape[2] + out.shape[2]
     for tile in pairs.tiles(x, y, len(in_order(program.roots)) + gathered):
-        out = tile.add_to_queries(out, _tile_sums(program, tile, x, y, length, numbers))
+        own = _tile_sums(program, tile, x, y, length, numbers, least)
+        out = tile.add_to_queries(out, own) if least is None else tile.raise_queries(out, own)
     return out
 
 
 def _tile_sums(
-    program: Program, tile: Tile, x: Tensor, y: Tensor, length: int, numbers: Sequence[float]
+    program: Program,
+    tile: Tile,
+    x: Tensor,
+    y: Tensor,
+    length: int,
+    numbers: Sequence[float],
+    least: float | None,
 ) -> Tensor:
     own, other = tile.at_queries(x), tile.at_sources(y)
     shape = (*own.shape[:2], other.shape[2])
@@ -50,8 +80,9 @@ def _tile_sums(
         return x.new_ones(()) * value
 
     mask, *values = evaluated(program.roots, read)
-    kept = iter([torch.where(mask != 0, value, 0).expand(shape) for value in values])
-    columns = [next(kept).sum(2, keepdim=True) for _ in program.sums]
+    kept = iter([torch.where(mask != 0, value, least or 0).expand(shape) for value in values])
+    reduce = torch.sum if least is None else torch.amax
+    columns = [reduce(next(kept), 2, keepdim=True) for _ in program.sums]
     for terms in program.products:
         columns.append(x.new_zeros(*shape[:2], length))
         for _, block in terms:

@@ -35,7 +35,16 @@ def validate(text: str) -> int:
         for _, block in terms:
             if not _is_index(block, len(program.sources.blocks)):
                 raise _damaged(f"product with the block {block!r}")
+    if program.scores != 0 and not _are_valid_scores(program):
+        raise _damaged(f"count of {program.scores!r} scores")
     return max([node.value + 1 for node in nodes if node.op == "number"], default=0)
+
+
+def _are_valid_scores(program: Program) -> bool:
+    if not _is_index(program.scores, len(program.sums) + 1) or type(program.is_hard) is not bool:
+        return False
+    are_even = len(program.sums) % program.scores == len(program.products) % program.scores == 0
+    return are_even and not program.queries.blocks and not (program.is_hard and program.products)
 
 
 def _is_valid_leaf(node: Node, program: Program) -> bool:

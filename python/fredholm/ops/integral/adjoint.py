@@ -25,10 +25,10 @@ def adjoint(
     """`channels` are those of u, if they are known."""
     domain, query, reach = binding[:3]
     description = kernel._describe()
-    if not reach.causal and reach.neighbors is None:
+    if not reach.causal and reach.neighbors is None and reach.reduce == "sum":
         if query is domain and description.is_number_of_gap and not description.reads_normals:
             return integral(kernel, v, None, binding, tolerance)
-        if reach.radius is None and description.is_radial:
+        if reach.radius is None and not reach.periodic and description.is_radial:
             return integral(kernel, v, None, Binding(query, domain, reach), tolerance)
 
     given = widened(query._masked(v))

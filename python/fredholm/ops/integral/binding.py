@@ -15,15 +15,17 @@ from ...domains import Domain
 from ...domains.kept import are_equal
 from ...kernels.abel import without_singularity
 from ...kernels.kernel import Kernel
+from ...kernels.radial import Cauchy
 from ..dispatch import paths
 from ..dispatch.torch_state import is_eager
 from .constancy import state_of
 from .geometry import Demands, Geometry, Reach, Tolerance, geometry_of
 from .neighbors import Neighbors
+from .options import check_posed
 from .plans.base import Plan
 from .plans.dense import DensePlan
 from .select import has_few_pairs, select
-from .sides import extreme_volume
+from .sides import Side, count_samples, extreme_volume
 
 _MOST_MATRICES = 4  # on one small mesh
 
@@ -50,7 +52,12 @@ class Binding(NamedTuple):
         return self._plan(kernel, like, tolerance, "float32", self._kept(like), rescales=False)
 
     def ready(
-        self, kernel: Kernel, like: Tensor, tolerance: Tolerance | None, precision: str
+        self,
+        kernel: Kernel,
+        like: Tensor,
+        tolerance: Tolerance | None,
+        precision: str,
+        edge_values: Tensor | None = None,
     ) -> Plan:
         """A plan that is only called. So it may divide extreme weights by their volume, or be the
         matrix of an earlier kernel with the same values.
@@ -61,7 +68,7 @@ class Binding(NamedTuple):
             for known, stored in kept.stored:
                 if known == (call, state):
                     return stored
-        plan = self._plan(kernel, like, tolerance, precision, kept, rescales=True)
+        plan = self._plan(kernel, like, tolerance, precision, kept, edge_values, rescales=True)
         if kept is None or state is None or not isinstance(plan, DensePlan):
             return plan
         if (found := plan.stored(like)) is not None:
@@ -75,12 +82,14 @@ class Binding(NamedTuple):
         tolerance: Tolerance | None,
         precision: str,
         kept: "_Kept | None",
+        edge_values: Tensor | None = None,
         *,
         rescales: bool,
     ) -> Plan:
         description = kernel._describe()
+        check_posed(kernel, description, self.reach, has_edge_values=edge_values is not None)
         demands = Demands.of(description)
-        key = (demands, like.dtype, rescales)
+        key = (demands, like.dtype, rescales, self.reach.nearest and len(like))
         if kept is None or not kept.is_fixed:
             geometry = self._geometry(demands, like, kept, rescales=rescales)
         elif (found := kept.geometries.get(key)) is not None:
@@ -92,6 +101,8 @@ class Binding(NamedTuple):
         if description.holds_singularity:
             points = (geometry.queries.points, geometry.sources.points)
             description = without_singularity(description, *points)
+        if edge_values is not None:
+            geometry = geometry._replace(edge_values=edge_values)
         geometry = geometry.with_parameters(description, like)
         return select(description, geometry, like, precision, tolerance)
 
@@ -105,7 +116,7 @@ class Binding(NamedTuple):
         geometry = geometry_of(demands, self.domain, self.query, like, reach, volume)
         if kept is not None:
             kept.neighbors = geometry.neighbors
-        return geometry
+        return geometry._replace(totals=_totals(geometry)) if reach.reduce == "mean" else geometry
 
     def _kept(self, like: Tensor) -> "_Kept | None":
         if not is_eager() or (like.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -129,6 +140,25 @@ class Binding(NamedTuple):
             suiting = (one for one in others if one.suits(kind, leaves, trusts_versions=False))
             kept = _owners[owner] = next(suiting, None) or _Kept(self, kind, leaves, is_small)
         return kept
+
+
+_ONE = Cauchy(1e300)  # at any distance
+
+
+def _totals(geometry: Geometry) -> Tensor:
+    """Those of a mean, with 1 in place of 0."""
+    weights, (queries, sources) = geometry.sources.weights, geometry[:2]
+    if geometry.has_all_pairs and not geometry.skip_self:
+        totals = weights.sum(1, keepdim=True).expand(-1, queries.points.shape[1], -1)
+    else:
+        own, other = (Side(side.points.detach(), *side[1:]) for side in (queries, sources))
+        box = geometry.box if geometry.skip_self else None
+        plain = geometry._replace(queries=own, sources=other, normals=None, box=box, reduce="sum")
+        samples = count_samples(*own, *other, geometry.keys.query_keys)
+        ones = weights.new_ones(samples, 1, weights.shape[1])
+        with paths.unrecorded():
+            totals = select(_ONE._describe(), plain, ones, "float32", None)(ones).mT
+    return totals.where(totals != 0, 1)
 
 
 @functools.lru_cache(16)

@@ -1,11 +1,9 @@
 """`kernel_integral` and its checks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..._common.checks import check_flag, check_positive, real_part, widened, widened_dtype
+from ..._common.checks import real_part, widened, widened_dtype
 from ...domains import Domain, Sharded
 from ...domains.domain import check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
@@ -13,8 +11,10 @@ from ..dispatch import paths
 from ..dispatch.precision import requested_precision, without_autocast
 from ..modules import snapshot
 from .binding import Binding
-from .geometry import Reach, Tolerance
-from .neighbors import Neighbors
+from .geometry import Tolerance
+from .neighbors import Neighbors, on_edges
+from .options import checked_reach, checked_tolerance
+from .searching import Periodic
 from .select import leaves_graph
 from .sharded import sum_shards
 
@@ -31,6 +31,9 @@ def kernel_integral(
     neighbors: Neighbors | None = None,
     tol: float | None = None,
     skip_self: bool = False,
+    reduce: str = "sum",
+    periodic: Periodic = False,
+    edge_values: Tensor | None = None,
 ) -> Tensor:
     """out(x) = sum_j w_j G(x, y_j, u(x), u(y_j)), without storing anything per pair.
 
@@ -45,23 +48,35 @@ def kernel_integral(
         causal: True sums over y <= x on every axis: to second order on a `Grid`, whose weights it
             replaces for each x, and on `Points` with half the weight for a tie. "strict" sums over
             y < x on every axis with the domain's weights, to first order.
-        neighbors: the result of `find_neighbors`, in place of `radius`.
+        neighbors: from `find_neighbors` or `Neighbors.from_edges`, in place of `radius`.
         tol: the relative L2 error that the result may have. Radial kernels, `Laplace` and linear
             formulas of x - y then take linear time in up to three dimensions. None is exact.
         skip_self: leave out the pairs with x = y, where the kernel may be infinite.
+        reduce: what is taken over a query's pairs, for each channel. "mean" divides the sum by
+            that of their weights, "logsumexp" is log sum_j w_j exp(G), and "max" and "argmax"
+            ignore the weights. Without pairs they give 0, -inf, -inf and -1.
+        periodic: True, or a flag for each axis. y is then the image nearest to x, with the sides
+            of the domain's bounds as periods.
+        edge_values: (1 or batch, features, edges), in the order of `neighbors.edges`, for an `MLP`
+            with the input "edge".
 
     >>> one, grid = fh.kernels.Linear(lambda x, y: 1), fh.Grid(5, rule="trapezoid")
     >>> fh.kernel_integral(one, 2 * grid.points.T[None].float(), grid, causal=True)
     tensor([[[0.0000, 0.0625, 0.2500, 0.5625, 1.0000]]])
     """
     check_kernel(kernel)
-    reach, tolerance = checked_options(radius, causal, neighbors, tol, skip_self)
+    reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic, reduce)
     binding = Binding(domain, domain if query is None else query, reach)
-    return integral(kernel, u, u_query, binding, tolerance)
+    return integral(kernel, u, u_query, binding, checked_tolerance(tol), edge_values)
 
 
 def integral(
-    kernel: Kernel, u: Tensor, u_query: Tensor | None, binding: Binding, tolerance: Tolerance | None
+    kernel: Kernel,
+    u: Tensor,
+    u_query: Tensor | None,
+    binding: Binding,
+    tolerance: Tolerance | None,
+    edge_values: Tensor | None = None,
 ) -> Tensor:
     """What `kernel_integral`, `IntegralOperator` and the layers share."""
     domain, query, reach = binding[:3]
@@ -71,10 +86,17 @@ def integral(
     _check_u_query(kernel, u, query, u_query, query is domain or query == domain)
     precision, values = requested_precision(like), widened(u).flatten(2)
     at_queries = values if u_query is None else widened(u_query).flatten(2)
+    if edge_values is not None:
+        if reach.neighbors is None:
+            raise ValueError(
+                "edge_values is given, but neighbors is None. Pass the edges that they belong to, "
+                "from fh.Neighbors.from_edges or fh.find_neighbors."
+            )
+        edge_values = on_edges(reach.neighbors, edge_values, real_part(values))
 
     def summed(values: Tensor, binding: Binding) -> Tensor:
         with without_autocast(u.device):  # which would round coordinates and weights
-            plan = binding.ready(kernel, like, tolerance, precision)
+            plan = binding.ready(kernel, like, tolerance, precision, edge_values)
             if plan.why_exact is not None and not torch.compiler.is_compiling():
                 paths.record("summation", "exact", plan.why_exact)
             return plan(values, at_queries)
@@ -90,40 +112,13 @@ def integral(
             kernel,
             values,
             domain,
+            is_additive=reach.reduce == "sum" and reach.nearest is None,
         )
     else:
         raise ValueError("neighbors is given, but the domain is sharded. Pass radius instead.")
-    if out.dtype != like.dtype and not out.is_complex():
+    if out.dtype != like.dtype and out.is_floating_point():
         out = out.to(like.dtype)
     return out.contiguous() if len(query.shape) == 1 else out.contiguous().unflatten(2, query.shape)
-
-
-def checked_options(
-    radius: Any, causal: Any, neighbors: Neighbors | None, tol: Any, skip_self: Any
-) -> tuple[Reach, Tolerance | None]:
-    check_causal(causal)
-    check_flag("skip_self", skip_self)
-    tolerance = None if tol is None else Tolerance(checked_tolerance(tol))
-    if radius is not None:
-        radius = check_positive("radius", radius)
-        if neighbors is not None:
-            raise ValueError(f"radius is {radius}, and neighbors is given too. Pass only one.")
-    if neighbors is not None and not isinstance(neighbors, Neighbors):
-        raise TypeError(
-            f"neighbors is a {type(neighbors).__name__}, but it must come from fh.find_neighbors."
-        )
-    return Reach(causal, radius, neighbors, skip_self), tolerance
-
-
-def checked_tolerance(tol: Any) -> float:
-    if check_positive("tol", tol) >= 1:
-        raise ValueError(f"tol is {tol}, but a relative error must be below 1.")
-    return float(tol)
-
-
-def check_causal(causal: Any) -> None:
-    if not isinstance(causal, bool) and causal != "strict":
-        raise ValueError(f"causal is {causal!r}, but it must be False, True or 'strict'.")
 
 
 def _check_u_query(

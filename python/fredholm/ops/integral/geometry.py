@@ -12,20 +12,27 @@ from ...domains.points import filled
 from ...domains.rounding import nan_if_merged
 from ...kernels.description import Description
 from ..pairs import Pairs
+from ..search.periodic import Box
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
 from .coincidence import joined
-from .neighbors import Neighbors, neighbors_of, sides_for
+from .neighbors import Neighbors, restricted, sides_for
+from .searching import box_of, neighbors_of
 from .sides import Side, centred, count_samples, side_of
 
 
 class Reach(NamedTuple):
-    """The caller's choice of pairs. With both, `neighbors` must be those within `radius`."""
+    """The caller's choice of pairs, and of what is done over them. With `radius` or `nearest`,
+    `neighbors` must be what that search finds.
+    """
 
     causal: bool | str = False
     radius: float | None = None
     neighbors: Neighbors | None = None
     skip_self: bool = False
+    nearest: int | None = None  # how many
+    periodic: bool | tuple[bool, ...] = False
+    reduce: str = "sum"
 
 
 class Tolerance(NamedTuple):
@@ -49,7 +56,7 @@ class Demands(NamedTuple):
             description.layer is not None or description.holds_layer,
             description.reads_normals,
             description.is_singular,
-            description.softmax is not None,
+            description.is_normalised,
             description.is_number_of_gap,
             description.is_users and description.network is None,
         )
@@ -59,13 +66,16 @@ class Geometry(NamedTuple):
     queries: Side
     sources: Side  # with the kernel's gain in the weights, which go with the keys
     keys: Pairs
-    radius: float | None
     neighbors: Neighbors | None
     skip_self: bool
     may_centre: bool
     in_float64: bool  # whether the kernel needs its coordinates so
-    volume: Tensor | None  # by which the weights were divided
+    volume: Tensor | None  # by which the weights were divided, if that changes the result
     normals: Tensor | None  # of the sources, if the kernel reads them
+    box: Box | None  # if it is periodic
+    reduce: str
+    totals: Tensor | None = None  # for a mean, like the queries' weights: those of each one's pairs
+    edge_values: Tensor | None = None  # as `Pairs` has them
     alpha: Tensor | None = None  # the exponent of a singular factor, whose weights are cells
     tolerance: Tolerance | None = None
     inspect: Callable[[], None] | None = None  # the kernel on the whole of which this is a part
@@ -77,7 +87,7 @@ class Geometry(NamedTuple):
     @property
     def is_symmetric(self) -> bool:
         """Whether there is a graph, and it is its own reverse."""
-        return self.neighbors is not None and self.neighbors._symmetric
+        return self.neighbors is not None and self.neighbors._facts.is_symmetric
 
     @property
     def has_all_pairs(self) -> bool:
@@ -88,6 +98,19 @@ class Geometry(NamedTuple):
         """How many a graph counts through."""
         points = (self.queries.points, self.sources.points)
         return 1 if self.neighbors is None else count_samples(*points)
+
+    def reduction(self, description: Description) -> str | None:
+        """What takes the place of a sum of the kernel's terms."""
+        if description.is_score:
+            return "softmax"
+        return None if self.reduce in ("sum", "mean") else self.reduce
+
+    def places(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """From the kernel's coordinates to numbers that are equal where two points coincide."""
+        if self.box is None:
+            return x.detach(), y.detach()[..., : self.dimension]
+        own, other = (self.box.wrapped(s.points.detach()) for s in (self.queries, self.sources))
+        return own, other
 
     def placed(self, dtype: torch.dtype) -> torch.dtype:
         """The precision of the coordinates, for values in `dtype`."""
@@ -103,7 +126,7 @@ class Geometry(NamedTuple):
         geometry, gain, sources = self, description.gain, self.sources
         if description.exponent is not None:
             geometry = geometry._replace(alpha=description.exponent(like))
-        if gain is None:
+        if gain is None or self.reduction(description) is not None:  # whose values take it
             return geometry
         gain = gain.reshape(-1, 1, 1).to(sources.weights) if isinstance(gain, Tensor) else gain
         return geometry._replace(sources=sources._replace(weights=sources.weights * gain))
@@ -124,14 +147,20 @@ class Geometry(NamedTuple):
         points = sources.points if is_shared else self.queries.points.detach().clone()
         return self._replace(queries=Side(points, *self.queries[1:]), sources=sources)
 
-    def part(self, rows: slice | Tensor, columns: slice | Tensor) -> "Geometry":
+    def part(
+        self, rows: slice | Tensor, columns: slice | Tensor, meshes: slice | None = None
+    ) -> "Geometry":
         queries = Side._make([_taken(t, rows) for t in self.queries])
         sources = Side._make([_taken(t, columns) for t in self.sources])
         keys = Pairs(_taken(self.keys.query_keys, rows), _taken(self.keys.source_keys, columns))
-        found = None if self.radius is None else neighbors_of(queries, sources, self.radius)
-        normals = _taken(self.normals, columns)
+        found = self.neighbors and restricted(self.neighbors, rows, columns, meshes or slice(None))
         return self._replace(
-            queries=queries, sources=sources, keys=keys, neighbors=found, normals=normals
+            queries=queries,
+            sources=sources,
+            keys=keys,
+            neighbors=found,
+            normals=_taken(self.normals, columns),
+            totals=_taken(self.totals, rows),
         )
 
     def of_samples(self, rows: slice) -> "Geometry":
@@ -144,7 +173,7 @@ class Geometry(NamedTuple):
             keys=Pairs(*map(own, self.keys[:2])),
             normals=own(self.normals),
         )
-        return chosen.part(slice(None), slice(None))
+        return chosen.part(slice(None), slice(None), rows)
 
 
 def _taken(t: Tensor | None, index: slice | Tensor) -> Any:
@@ -166,12 +195,15 @@ def geometry_of(
     queries = sources if query is domain else side_of(query, like)
     if demands.has_layer:
         queries, sources = _for_layer(domain, queries, sources)
+    box = box_of(domain, reach.periodic)
+    if box is not None:
+        box = Box(*[own[: sources.points.shape[2]] for own in box])
     if reach.skip_self or demands.has_layer:
         queries, sources = joined(domain, queries, sources)
+    if neighbors is None and (radius is not None or reach.nearest is not None):
+        neighbors = neighbors_of(queries, sources, radius, reach.nearest, box)
     if neighbors is not None:
-        queries, sources = sides_for(neighbors, queries, sources)
-    elif radius is not None:
-        neighbors = neighbors_of(queries, sources, radius)
+        queries, sources = sides_for(neighbors, queries, sources, len(like))
 
     keys, weights = Pairs(), sources.weights
     if demands.is_singular:
@@ -180,7 +212,11 @@ def geometry_of(
         keys = Pairs(own, other)
     elif causal:
         own, other, weights = causal_keys(causal, domain, queries.points, sources, volume)
-        if demands.is_softmax and causal is True and domain._rules:
+        if (
+            (demands.is_softmax or reach.reduce not in ("sum", "logsumexp"))
+            and causal is True
+            and domain._rules
+        ):
             # A mean over a vanishing interval has a limit, which a tiny share gives.
             order, shares = own.chunk(2, 2)
             own = torch.cat([order, shares.clamp(min=1e-9)], 2)
@@ -196,19 +232,20 @@ def geometry_of(
         in_float64 |= not like.is_mps and any(one.is_far for one in roundings)
     if roundings[0].is_guess and not (may_centre or in_float64 or like.dtype == torch.float64):
         sources = sources._replace(weights=weights + nan_if_merged(sources.points).to(weights))
-    if demands.is_softmax or demands.is_singular:  # whose sums are not proportional to it
+    if demands.is_softmax or demands.is_singular or reach.reduce not in ("sum", "logsumexp"):
         volume = None
     return Geometry(
         queries,
         sources,
         keys,
-        radius,
         neighbors,
         reach.skip_self,
         may_centre,
         in_float64,
         volume,
         _normals_of(domain, sources) if demands.reads_normals else None,
+        box,
+        reach.reduce,
     )
 
 

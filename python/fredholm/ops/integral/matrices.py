@@ -14,14 +14,13 @@ from ..._common.nested import with_each
 from ..._common.tiles import map_tiles
 from ..._common.user_code import call_at_coordinates
 from ...domains import Domain
-from ...kernels.description import Softmax
+from ...kernels.description import Projections
 from ...kernels.kernel import Kernel
 from ...kernels.on_parts import matrix_on_parts
 from ..modules import pinned
-from ..search.radius import reach_of
 from .abel import abel_weights
 from .geometry import Geometry
-from .neighbors import as_mask
+from .neighbors import as_counts
 from .plans.base import Plan
 from .sides import count_samples
 
@@ -52,7 +51,12 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
     def rows(piece: slice) -> Tensor:
         weights, kept = _weights(geometry, piece, values.dtype)
         k = kernel(*_on_pairs(queries[:, piece], sources, kept), None, u_y)
-        k = _weighted(k[(None,) * (4 - k.dim())], weights, kept)
+        k = k[(None,) * (4 - k.dim())]
+        k = (
+            _shares(plan, k, weights, kept)
+            if plan.description.is_score
+            else _weighted(k, weights, kept)
+        )
         return matrix_on_parts(k, values.shape[1]) if is_on_parts else k
 
     return _in_rows(rows, plan, values, count_samples(*geometry.queries, *geometry.sources))
@@ -200,13 +204,14 @@ def _weights(geometry: Geometry, piece: slice, dtype: torch.dtype) -> tuple[Tens
     if factor is not None:
         weights = weights * factor
         conditions.append(factor != 0)
-    if geometry.radius is not None:
-        reach = reach_of(queries.points.double(), sources.points.double(), geometry.radius)
-        conditions.append(((x.double() - y.double()) / reach).norm(dim=3) <= 1)
-    elif geometry.neighbors is not None:
-        conditions.append(as_mask(geometry.neighbors, piece, queries, sources))
+    if geometry.totals is not None:
+        weights = weights / geometry.totals[:, piece]
+    if geometry.neighbors is not None:
+        counts = as_counts(geometry.neighbors, piece)
+        weights = weights * counts
+        conditions.append(counts != 0)
     if geometry.skip_self:
-        own, other = geometry.coordinates(dtype)
+        own, other = geometry.places(*geometry.coordinates(dtype))
         conditions.append((own[:, piece, None] != other[:, None]).any(3))
     if queries.present is not None:
         conditions.append(queries.present[:, piece])
@@ -238,6 +243,16 @@ def _weighted(k: Tensor, weights: Tensor, kept: Tensor | None) -> Tensor:
     return (k if kept is None else torch.where(kept[tail], k, 0)) * weights[tail]
 
 
+def _shares(plan: Plan, scores: Tensor, weights: Tensor, kept: Tensor | None) -> Tensor:
+    is_kept = (weights != 0 if kept is None else kept & (weights != 0))[..., None]
+    scores = torch.where(is_kept, scores, -math.inf)
+    terms = (scores - scores.detach().amax(2, keepdim=True).nan_to_num(math.nan)).exp() * weights[
+        ..., None
+    ]
+    totals, gain = terms.sum(2, keepdim=True), plan.description.gain
+    return terms / totals.where(totals != 0, 1) * (1 if gain is None else gain)
+
+
 def _slopes(outputs: Tensor, inputs: list[Tensor], tracked: bool) -> list[Tensor]:
     """For each input, the derivatives of the outputs' features along a new last axis."""
     if not outputs.requires_grad:
@@ -254,7 +269,7 @@ def _slopes(outputs: Tensor, inputs: list[Tensor], tracked: bool) -> list[Tensor
 
 def _nonlinear_blocks(plan: Plan, u: Tensor) -> Tensor:
     """(batch, queries, sources, out, channels)"""
-    geometry, softmax = plan.geometry, plan.description.softmax
+    geometry, softmax = plan.geometry, plan.description.attention
     values = geometry.sources.holding(u).u
     assert values is not None
     tracked = plan.restricted(slice(None), slice(1))(u[..., :1], u).requires_grad
@@ -289,7 +304,7 @@ def _nonlinear_blocks(plan: Plan, u: Tensor) -> Tensor:
     return _in_rows(rows, plan, u, u.shape[0] * u.shape[1])
 
 
-def _projections(softmax: Softmax, u: Tensor, tracked: bool) -> list[tuple[Tensor, Tensor]]:
+def _projections(softmax: Projections, u: Tensor, tracked: bool) -> list[tuple[Tensor, Tensor]]:
     """Queries, keys and values as (batch, points, heads, width), each with its derivative, which
     has the channels of u as a last axis.
     """

@@ -1,152 +1,168 @@
-"""The result of a search for neighbours, for reuse."""
+"""The pairs that a sum runs over, from a search or from a user's edges."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..._common.checks import check_count, check_positive
+from ..._common.checks import check_real, holds
 from ..._torch_private import register_pytree
 from ...domains import Domain
-from ...domains.domain import check_domain, check_same_space
-from ..search.nearest import nearest
-from ..search.radius import search
+from ..pairs import Pairs
+from .edge_lists import checked_edges, like_points, sorted_edges
 from .sides import Side, count_samples, side_of
 
-_MOST_COUNT = 1 << 62  # an op's integers have 64 bits
+
+class Facts(NamedTuple):
+    """All that a `Neighbors` knows beside its tensors."""
+
+    sources: int  # in all meshes
+    meshes: int = 1
+    is_symmetric: bool = False  # whether the graph is its own reverse
+    periodic: tuple[bool, ...] = ()  # the axes along which its search wrapped around
+    # If edge values come in a row for each mesh, or in another order: the length of a row.
+    width: int | None = None
 
 
 class Neighbors:
-    """The pairs that `find_neighbors` found. It is a pytree.
+    """The pairs that `find_neighbors` found, or the edges of a graph. It is a pytree.
 
     Query i has the sources `indices[offsets[i] : offsets[i + 1]]`, both int64 and for reading only.
     With a mesh per sample, queries and sources count through all meshes. For the nearest points,
-    weights per sample count as a mesh per sample.
+    weights per sample count as a mesh per sample. `fh.collate` joins those of several samples.
     """
 
     offsets: Tensor
     indices: Tensor
-    _sources: int  # in all meshes
-    _symmetric: bool
+    _columns: Tensor | None  # each edge's place in those rows, if that is not its own number
+    _facts: Facts
 
     def __init__(self) -> None:
-        raise TypeError("Neighbors come from fh.find_neighbors(domain, radius).")
+        raise TypeError("Neighbors come from fh.find_neighbors or fh.Neighbors.from_edges.")
+
+    @staticmethod
+    def from_edges(
+        edges: Tensor | np.ndarray, domain: Domain, query: Domain | None = None
+    ) -> "Neighbors":
+        """The pairs of a graph, for `kernel_integral(neighbors=)`.
+
+        Args:
+            edges: (2, count) integers, as in PyG: the domain's points, and then the query points
+                that they reach. An edge has one direction, and a repeated one counts each time. A
+                batch of meshes shares the edges.
+
+        >>> line, edges = fh.Grid(3, rule="left"), torch.tensor([[0, 2, 1], [1, 1, 0]])
+        >>> one, graph = fh.kernels.Linear(lambda x, y: 3), fh.Neighbors.from_edges(edges, line)
+        >>> fh.kernel_integral(one, torch.tensor([[[1.0, 2.0, 4.0]]]), line, neighbors=graph)
+        tensor([[[2., 5., 0.]]])
+        """
+        like = like_points(domain, query, edges)
+        sides = [side_of(one, like).points for one in (domain if query is None else query, domain)]
+        (m, n), meshes = (t.shape[1] for t in sides), count_samples(*sides)
+        edges = checked_edges(edges).to(like.device)
+        offsets, indices, order = sorted_edges(edges, m, n)
+        is_sorted = holds(order.diff() > 0)
+        one = built(offsets, indices, Facts(n, width=edges.shape[1]), None if is_sorted else order)
+        return one if meshes == 1 else Neighbors._joined([one] * meshes)
+
+    @property
+    def edges(self) -> Tensor:
+        """(2, count): each pair's source and query, in the order of `edge_values`."""
+        edges = torch.stack([self.indices, self._pairs.rows()])
+        return edges if self._columns is None else edges[:, self._columns.argsort()]
 
     def to(self, device: torch.device | str) -> "Neighbors":
         """The same pairs on another device."""
-        moved = [t.to(device=device) for t in (self.offsets, self.indices)]
-        return _unflatten(moved, [self._sources, self._symmetric])
+        return _unflatten([t.to(device=device) for t in self._leaves().values()], self._facts)
+
+    def pin_memory(self) -> "Neighbors":
+        """These pairs in page-locked memory. A DataLoader calls it if it has pin_memory=True."""
+        return _unflatten([t.pin_memory() for t in self._leaves().values()], self._facts)
 
     def __repr__(self) -> str:
         return f"Neighbors({len(self.offsets) - 1} queries, {len(self.indices)} pairs)"
 
+    @property
+    def _pairs(self) -> Pairs:
+        return Pairs(offsets=self.offsets, indices=self.indices)
 
-def find_neighbors(
-    domain: Domain,
-    radius: float | None = None,
-    *,
-    query: Domain | None = None,
-    count: int | None = None,
+    def _leaves(self) -> dict[str, Tensor]:
+        columns = {} if self._columns is None else {"_columns": self._columns}
+        return {"offsets": self.offsets, "indices": self.indices} | columns
+
+    @staticmethod
+    def _joined(parts: Sequence["Neighbors"]) -> "Neighbors":
+        """For meshes that are padded to one size, as are the rows of their edge values."""
+        facts = [one._facts for one in parts]
+        if any(own.meshes != 1 or own.periodic != facts[0].periodic for own in facts):
+            raise ValueError(
+                f"the samples' neighbors are for {[own.meshes for own in facts]} meshes, with the "
+                f"periodic axes {[own.periodic for own in facts]}. Give each sample those of its "
+                "own mesh, and search all alike."
+            )
+        m, n = max([len(one.offsets) - 1 for one in parts]), max([own.sources for own in facts])
+        width = max([len(one.indices) for one in parts])
+        counts, indices, columns = [], [], []
+        for k, one in enumerate(parts):
+            counts.append(pad(one.offsets.diff(), (0, m + 1 - len(one.offsets))))
+            indices.append(one.indices + k * n)
+            own = torch.arange(len(one.indices), device=one.indices.device)
+            columns.append((own if one._columns is None else one._columns) + k * width)
+        is_symmetric = all([own.is_symmetric for own in facts])
+        whole = Facts(len(parts) * n, len(parts), is_symmetric, facts[0].periodic, width)
+        offsets = pad(torch.cat(counts).cumsum(0), (1, 0))
+        return built(offsets, torch.cat(indices), whole, torch.cat(columns))
+
+
+def built(
+    offsets: Tensor, indices: Tensor, facts: Facts, columns: Tensor | None = None
 ) -> Neighbors:
-    """The domain's points near each query point, for `kernel_integral(neighbors=)`.
+    neighbors = Neighbors.__new__(Neighbors)
+    neighbors.offsets, neighbors.indices = offsets, indices
+    neighbors._columns, neighbors._facts = columns, facts
+    return neighbors
 
-    With `radius`, they are all points within that distance, in no particular order. With `count`,
-    they are that many nearest ones, or fewer if there are fewer, and within `radius` if both are
-    given. Those come nearest first, and of two at the same distance the earlier comes first.
 
-    A point counts as its own neighbour. Absent points have no neighbours and are nobody's. The time
-    is about linear in the points and the pairs, however the points cluster. The result lies on the
-    points' device.
-
-    >>> fh.find_neighbors(fh.Grid(4, rule="left"), 0.25).offsets
-    tensor([ 0,  2,  5,  8, 10])
-    >>> fh.find_neighbors(fh.Grid(4, rule="left"), count=2).indices
-    tensor([0, 1, 1, 0, 2, 1, 3, 2])
-    """
-    check_domain("domain", domain)
-    if query is not None:
-        check_same_space(domain, query)
-    if radius is None and count is None:
-        raise ValueError("radius and count are both None. Give one of them, or both.")
-    radius = None if radius is None else check_positive("radius", radius)
-    given = [d.points for d in (domain, query) if d is not None and not d._is_fixed]
-    meshes = {t.shape[0] for t in given if t.dim() == 3} - {1}
-    if len({t.device for t in given}) > 1 or len(meshes) > 1:
+def on_edges(neighbors: Neighbors, values: Tensor, u: Tensor) -> Tensor:
+    """From `edge_values` to (1 or batch, edges, features), in the order of `indices`."""
+    check_real("edge_values", values)
+    _, meshes, _, _, width = neighbors._facts
+    batches = (1,) if meshes > 1 and width is None else (1, len(u))
+    width = neighbors.indices.shape[0] if width is None else width
+    if values.dim() != 3 or values.shape[2] != width or values.shape[0] not in batches:
         raise ValueError(
-            f"domain and query have {[(tuple(t.shape), str(t.device)) for t in given]}, but they "
-            "must be on one device, with one mesh or the same number."
+            f"edge_values has shape {tuple(values.shape)}, but neighbors has {width} edges, so it "
+            f"must be ({' or '.join(map(str, dict.fromkeys(batches)))}, features, {width}). Give "
+            "one value for each edge, in their order; from (edges, features), that is .T[None]."
         )
-    like = given[0] if given else torch.empty(0, device="cpu")
-    sources = side_of(domain, like)
-    queries = sources if query is None or query is domain else side_of(query, like)
-    if count is not None:
-        return _nearest_of(queries, sources, check_count("count", count), radius)
-    assert radius is not None
-    return neighbors_of(queries, sources, radius)
-
-
-def neighbors_of(queries: Side, sources: Side, radius: float) -> Neighbors:
-    x, y, x_present, y_present = _searched(queries, sources)
-    graph = search(x, y, x_present, y_present, radius)
-    return _unflatten(graph, [y.shape[0] * y.shape[1], queries is sources])
-
-
-def _nearest_of(queries: Side, sources: Side, count: int, radius: float | None) -> Neighbors:
-    own, other = (count_samples(side.points, side.weights) for side in (queries, sources))
-    if own != other and 1 not in (own, other):
+    if values.device != u.device:
         raise ValueError(
-            f"domain has weights for {other} samples and query for {own}, but each must have one "
-            "or the same number."
+            f"edge_values is on {values.device} but u is on {u.device}. Use "
+            "edge_values.to(u.device)."
         )
-    x, y, x_present, y_present = _searched(*_for_each_sample(queries, sources))
-    graph = nearest(x, y, x_present, y_present, min(count, _MOST_COUNT), radius)
-    is_symmetric = False  # a point need not be among the nearest of its own nearest
-    return _unflatten(graph, [y.shape[0] * y.shape[1], is_symmetric])
+    values = values.mT.to(u.dtype)
+    if neighbors._columns is None:
+        return values
+    if meshes > 1:
+        values = values.expand(meshes, -1, -1).flatten(0, 1)[None]
+    return values.index_select(1, neighbors._columns)
 
 
-def _searched(queries: Side, sources: Side) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The points of both sides, and then their masks."""
-    meshes = count_samples(queries.points, sources.points)
-
-    def cloud(side: Side) -> tuple[Tensor, Tensor]:
-        x, present = side.points.detach().expand(meshes, -1, -1), side.anywhere
-        x = x if x.device.type == "mps" else x.double()
-        if present is None:
-            return x, torch.ones_like(x[..., 0], dtype=torch.bool)
-        return x, present[..., 0].expand(meshes, -1)
-
-    y, y_present = cloud(sources)
-    x, x_present = (y, y_present) if queries is sources else cloud(queries)
-    return x, y, x_present, y_present
-
-
-def _count_samples(queries: Side, sources: Side) -> int:
-    return count_samples(sources.present, queries.points, sources.points)
-
-
-def _for_each_sample(queries: Side, sources: Side) -> tuple[Side, Side]:
-    """With a mesh for each sample that has weights of its own. The sources that it lacks would
-    otherwise take places among its nearest.
-    """
-    samples = _count_samples(queries, sources)
-    own, other = (Side(s.points.expand(samples, -1, -1), *s[1:]) for s in (queries, sources))
-    return other if queries is sources else own, other
-
-
-def sides_for(neighbors: Neighbors, queries: Side, sources: Side) -> tuple[Side, Side]:
+def sides_for(neighbors: Neighbors, queries: Side, sources: Side, batch: int) -> tuple[Side, Side]:
     """Both sides with as many meshes as `neighbors` counts through. Raises if it does not suit."""
-    found = (neighbors.offsets.shape[0] - 1, neighbors._sources)
-    samples = _count_samples(queries, sources)
-    shares_points = samples != count_samples(queries.points, sources.points)
-    if shares_points and found[1] == samples * sources.points.shape[1]:
-        queries, sources = _for_each_sample(queries, sources)
+    found = (neighbors.offsets.shape[0] - 1, neighbors._facts.sources)
+    if neighbors._facts.meshes == batch != count_samples(queries.points, sources.points):
+        queries, sources = for_each_sample(queries, sources, batch)
     meshes = count_samples(queries.points, sources.points)
     needed = (meshes * queries.points.shape[1], meshes * sources.points.shape[1])
-    if found != needed:
+    if found != needed or neighbors._facts.meshes != meshes:
         raise ValueError(
             f"neighbors joins {found[0]} queries to {found[1]} points, but this call has "
-            f"{needed[0]} and {needed[1]}. Call fh.find_neighbors on the same domain and query."
+            f"{needed[0]} and {needed[1]}, in {meshes} meshes. Make it for the same domain "
+            "and query."
         )
     if neighbors.offsets.device != sources.points.device:
         raise ValueError(
@@ -156,28 +172,49 @@ def sides_for(neighbors: Neighbors, queries: Side, sources: Side) -> tuple[Side,
     return queries, sources
 
 
-def as_mask(neighbors: Neighbors, rows: slice, queries: Side, sources: Side) -> Tensor:
-    """(meshes, rows, sources)"""
-    meshes, offsets = count_samples(queries.points, sources.points), neighbors.offsets
-    n = sources.points.shape[1]
-    starts, ends = (t.view(meshes, -1)[:, rows] for t in (offsets[:-1], offsets[1:]))
-    counts = (ends - starts).flatten()
-    own = torch.repeat_interleave(counts)
-    edges = torch.arange(len(own), device=own.device) + (ends.flatten() - counts.cumsum(0))[own]
-    mask = offsets.new_zeros(len(counts), n, dtype=torch.bool)
-    mask[own, neighbors.indices[edges] % n] = True
-    return mask.view(*starts.shape, n)
+def for_each_sample(queries: Side, sources: Side, samples: int) -> tuple[Side, Side]:
+    own, other = (Side(s.points.expand(samples, -1, -1), *s[1:]) for s in (queries, sources))
+    return other if queries is sources else own, other
 
 
-def _unflatten(leaves: Iterable[Any], context: list[Any]) -> Neighbors:
-    neighbors = Neighbors.__new__(Neighbors)
-    neighbors.offsets, neighbors.indices = leaves
-    neighbors._sources, neighbors._symmetric = context
-    return neighbors
+def restricted(
+    neighbors: Neighbors, rows: slice | Tensor, columns: slice | Tensor, meshes: slice
+) -> Neighbors:
+    """From some sources to some queries of some meshes. Indices are (1 or meshes, count)."""
+    facts, offsets = neighbors._facts, neighbors.offsets
+
+    def numbers(count: int, index: slice | Tensor) -> Tensor:
+        every = torch.arange(count, device=offsets.device).view(facts.meshes, -1)
+        every = every if facts.meshes == 1 else every[meshes]
+        return every[:, index] if isinstance(index, slice) else every.take_along_dim(index, 1)
+
+    queries, sources = numbers(len(offsets) - 1, rows).flatten(), numbers(facts.sources, columns)
+    counts = offsets[queries + 1] - offsets[queries]
+    starts = pad(counts.cumsum(0), (1, 0))
+    shifts = torch.repeat_interleave(offsets[queries] - starts[:-1], counts)
+    places = torch.arange(max(len(shifts), sources.numel()), device=offsets.device)
+    renamed = offsets.new_full((facts.sources,), -1)
+    renamed[sources.flatten()] = places[: sources.numel()]
+    indices = renamed[neighbors.indices[places[: len(shifts)] + shifts]]
+    offsets = pad((indices >= 0).cumsum(0), (1, 0))[starts]
+    return built(offsets, indices[indices >= 0], Facts(sources.numel(), len(sources)))
+
+
+def as_counts(neighbors: Neighbors, rows: slice) -> Tensor:
+    """How often each pair is listed, as (meshes, rows, sources)."""
+    some = restricted(neighbors, rows, slice(None), slice(None))
+    n, shape = some._facts.sources // some._facts.meshes, (len(some.offsets) - 1,)
+    counts = torch.bincount(some._pairs.rows() * n + some.indices % n, minlength=shape[0] * n)
+    return counts.view(some._facts.meshes, -1, n)
+
+
+def _unflatten(leaves: Iterable[Any], context: Sequence[Any]) -> Neighbors:
+    (offsets, indices, *columns), facts = leaves, Facts(*context)
+    return built(offsets, indices, facts._replace(periodic=tuple(facts.periodic)), *columns)
 
 
 register_pytree(
     Neighbors,
-    lambda n: ({"offsets": n.offsets, "indices": n.indices}, [n._sources, n._symmetric]),
+    lambda n: (n._leaves(), [list(one) if type(one) is tuple else one for one in n._facts]),
     _unflatten,
 )

@@ -18,10 +18,12 @@ from ..frozen import frozen, frozen_domain
 from ..modules import doubled, snapshot
 from .adjoint import adjoint
 from .binding import Binding
-from .entry import checked_options, integral
+from .entry import integral
 from .geometry import Reach
 from .matrices import flat_matrix, implied, kernel_matrix, zero_function
 from .neighbors import Neighbors
+from .options import checked_reach, checked_tolerance
+from .searching import Periodic
 
 _MOST_ENTRIES = 1 << 30
 
@@ -33,7 +35,10 @@ class IntegralOperator(Module):
     kernel afresh, with whatever that closes over, and notices if the points have moved.
 
     Args:
-        query, radius, causal, neighbors, tol, skip_self: as in `fh.kernel_integral`.
+        query, radius, causal, neighbors, tol, skip_self, reduce, periodic: as in
+            `fh.kernel_integral`.
+
+    A call takes `u_query` and `edge_values` as that does.
 
     >>> kernel, grid = fh.kernels.Linear(lambda x, y: x * y), fh.Grid(3, rule="simpson")
     >>> op = fh.IntegralOperator(kernel, grid)
@@ -46,6 +51,7 @@ class IntegralOperator(Module):
     domain: Domain
     query: Domain
     _latest: tuple[torch.Size, torch.dtype, torch.device] | None = None  # of u
+    _edge_features: int | None = None  # in that call
 
     def __init__(
         self,
@@ -58,26 +64,34 @@ class IntegralOperator(Module):
         neighbors: Neighbors | None = None,
         tol: float | None = None,
         skip_self: bool = False,
+        reduce: str = "sum",
+        periodic: Periodic = False,
     ) -> None:
         super().__init__()
         check_kernel(kernel)
         check_domain("domain", domain, sharded=True)
         query = domain if query is None else query
         check_same_space(domain, query, sharded=True)
-        self._reach, self._tolerance = checked_options(radius, causal, neighbors, tol, skip_self)
+        self._reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic, reduce)
+        self._tolerance = checked_tolerance(tol)
         self.kernel = kernel
         vars(self).update(domain=domain, query=query, radius=self._reach.radius, causal=causal)
-        vars(self).update(tol=tol, skip_self=skip_self)
+        vars(self).update(
+            tol=tol, skip_self=skip_self, reduce=reduce, periodic=self._reach.periodic
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("domain", "query", "tol", *Reach._fields):
             raise AttributeError(f"cannot set {name}: it is bound. Build a new IntegralOperator.")
         super().__setattr__(name, value)
 
-    def forward(self, u: Tensor, u_query: Tensor | None = None) -> Tensor:
-        out = integral(self.kernel, u, u_query, self._binding(), self._tolerance)
+    def forward(
+        self, u: Tensor, u_query: Tensor | None = None, edge_values: Tensor | None = None
+    ) -> Tensor:
+        out = integral(self.kernel, u, u_query, self._binding(), self._tolerance, edge_values)
         if not torch.compiler.is_compiling():
             vars(self)["_latest"] = (u.shape, u.dtype, u.device)
+            vars(self)["_edge_features"] = None if edge_values is None else edge_values.shape[1]
         return out
 
     def adjoint(self, v: Tensor, *, channels: int | None = None) -> Tensor:
@@ -142,19 +156,27 @@ class IntegralOperator(Module):
             shape, dtype, device = self._latest
             kernel, u = self.kernel, widened(torch.zeros(shape, dtype=dtype, device=device))
         at_queries = u.new_zeros(*u.shape[:2], math.prod(binding.query.shape))
+        edge_values, neighbors = None, self._reach.neighbors
+        if neighbors is not None and self._edge_features is not None:
+            edge_values = (
+                real_part(u).new_zeros(()).expand(1, len(neighbors.indices), self._edge_features)
+            )
         with without_autocast(u.device), paths.unrecorded():
-            plan = binding.ready(kernel, real_part(u), self._tolerance, "float32")
+            plan = binding.ready(kernel, real_part(u), self._tolerance, "float32", edge_values)
             course = plan.course(u.flatten(2), at_queries)
         return paths.explained(course.path, course.reason or plan.why_exact)
 
     def extra_repr(self) -> str:
         given: dict[str, Any] = {"query": None if self.query is self.domain else self.query}
         given |= self._reach._asdict() | {"tol": self._tolerance and self._tolerance.tol}
-        options = [f"{name}={value!r}" for name, value in given.items() if value]
+        options = [f"{name}={value!r}" for name, value in given.items() if value and value != "sum"]
         return ", ".join([repr(self.domain), *options])
 
     def _meaning(self) -> dict[str, Any]:
-        return {name: getattr(self._reach, name) for name in ("radius", "causal", "skip_self")}
+        return {
+            name: getattr(self._reach, name)
+            for name in ("radius", "causal", "skip_self", "periodic", "reduce")
+        }
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """The points follow to another device, but keep their precision."""
@@ -181,6 +203,11 @@ class IntegralOperator(Module):
         return None if self._latest is None else self._latest[0][1]
 
     def _check_linear(self, name: str) -> None:
+        if self._reach.reduce not in ("sum", "mean") or self.kernel._describe().reads_edges:
+            raise ValueError(
+                f"reduce is {self._reach.reduce!r}, or the kernel reads edge_values, but the "
+                f"{name} is that of a sum or a mean of u alone. Use torch.func.vjp or jacrev."
+            )
         if not self.kernel._is_linear:
             raise ValueError(
                 f"kernel is this {type(self.kernel).__name__}, which is not linear in u, so it has "

@@ -11,7 +11,7 @@ from ..._common.user_code import has_hooks
 from ..._torch_private import may_break_graph
 from ...domains import Domain
 from ...domains.rounding import some_points
-from ...kernels.description import Description, Profile
+from ...kernels.description import Description, Network, Profile
 from ...kernels.kernel import Kernel
 from ..dispatch import faults, paths
 from ..dispatch.torch_state import is_eager
@@ -78,24 +78,29 @@ def _exact_kind(
 ) -> tuple[type[Plan], str | None]:
     """Also gives the reason for tiles, if the device is the cause."""
     profile, network, forced = description.profile, description.network, paths.forced
-    if description.softmax is not None:
+    is_sum = geometry.reduction(description) is None
+    if description.attention is not None:
         return AttentionPlan, None
     if description.is_singular:
         return TiledPlan, None
-    if description.layer is not None and geometry.has_all_pairs and forced != "formula":
+    is_plain = is_sum and geometry.box is None and forced != "formula"
+    if description.layer is not None and geometry.has_all_pairs and is_plain:
         return LaplacePlan, None
     if forced is None and network is None and _is_dense(description, geometry, like):
         return DensePlan, None
-    if not (geometry.skip_self or geometry.keys.is_differentiable or forced == "formula"):
-        if profile is not None and profile.name is not None:
+    if is_sum and not (
+        geometry.skip_self or geometry.keys.is_differentiable or forced == "formula"
+    ):
+        if profile is not None and profile.name is not None and is_plain:
             return RadialPlan, None
-        if network is not None and like.shape[1] > 0 and fusable_sequence(network.net) is not None:
+        if network is not None and like.shape[1] > 0 and _is_fusable(network, geometry):
             return NetworkPlan, None
     if (
         forced in ("reference", "matmul")
         or torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or (network is not None and forced != "formula")  # torch's products are faster
+        or description.reads_edges
         or 0
         in (*like.shape[:2], geometry.queries.points.shape[1], geometry.sources.points.shape[1])
     ):
@@ -104,12 +109,24 @@ def _exact_kind(
     return (FormulaPlan, None) if reason is None else (TiledPlan, reason)
 
 
+def _is_fusable(network: Network, geometry: Geometry) -> bool:
+    """Without a graph, nothing holds the image of y at each pair."""
+    reads_images = geometry.box is not None and ("y" in network.inputs or "x-y" in network.inputs)
+    return fusable_sequence(network.net) is not None and not (
+        reads_images and geometry.neighbors is None
+    )
+
+
 def _is_dense(description: Description, geometry: Geometry, like: Tensor) -> bool:
     if not (like.is_cpu and is_eager()) or torch.jit.is_tracing():
         return False
     if not geometry.has_all_pairs or geometry.skip_self or description.reads_normals:
         return False
-    width = geometry.dimension + (0 if description.is_linear_after_g else like.shape[:2].numel())
+    width = geometry.dimension + (
+        0
+        if description.is_linear_after_g and geometry.reduce in ("sum", "mean")
+        else like.shape[:2].numel()
+    )
     name = description.profile and description.profile.name
     if like.numel() == 0 or not 0 < _count_pairs(geometry) * width <= _most_dense(name):
         return False
@@ -169,6 +186,8 @@ def _why_exact(
     name = LAPLACE if description.layer is not None else None if profile is None else profile.name
     if not geometry.has_all_pairs:
         return "a causal sum or one over neighbours has no fast plan"
+    if geometry.box is not None or geometry.reduction(description) is not None:
+        return "only a sum or a mean without periods has a fast plan"
     if not description.is_linear_after_g or description.network is not None:
         return f"this {type(description.kernel).__name__} has no fast plan"
     if name is None and kind not in (FormulaPlan, DensePlan, StoredPlan):
@@ -212,7 +231,9 @@ def leaves_graph(kernel: Kernel, reach: Reach, *, has_tolerance: bool) -> bool:
     profile = description.profile
     is_native = profile is not None and profile.name is not None and not reach.skip_self
     is_native |= description.layer is not None and reach == Reach(skip_self=reach.skip_self)
-    is_function = description.network is None and not description.ties_sources and not is_native
+    is_native &= not reach.periodic and reach.reduce in ("sum", "mean")
+    is_traced = description.network is None and description.attention is None
+    is_function = is_traced and not description.is_singular and not is_native
     return (is_function or has_tolerance) and may_break_graph()
 
 

@@ -13,11 +13,19 @@ from ..dispatch import paths
 
 
 def sum_shards(
-    integral: Callable[[Tensor, Points], Tensor], kernel: Kernel, u: Tensor, domain: Sharded
+    integral: Callable[[Tensor, Points], Tensor],
+    kernel: Kernel,
+    u: Tensor,
+    domain: Sharded,
+    *,
+    is_additive: bool,
 ) -> Tensor:
-    """One rank's sources at a time. Backward fetches them again, so no rank holds them all."""
+    """One rank's sources at a time. Backward fetches them again, so no rank holds them all.
+
+    Where the terms do not simply add, every rank gets all sources at once.
+    """
     ranks = range(len(domain._counts))
-    if kernel._describe().ties_sources:
+    if kernel._describe().ties_sources or not is_additive:
         return integral(*domain._fetched(u, ranks))
 
     forced = paths.forced  # backward must repeat the same plan

@@ -19,10 +19,24 @@ from .sides import Side, count_samples
 
 # From a tile and both sides to its sums over the sources' axis, (1 or samples, rows, features).
 TileSum = Callable[[Tile, Side, Side], Tensor]
+# From the same to the kernel's values, the pairs' weights, and u(y) if the kernel multiplies it.
+Integrand = Callable[[Tile, Side, Side], tuple[Tensor, Tensor, Tensor | None]]
 
 
-def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, width: int) -> Tensor:
-    """(1 or batch, queries, features). `width` is about the numbers that one pair takes."""
+def tiled_sum(
+    tile_sum: TileSum,
+    queries: Side,
+    sources: Side,
+    pairs: Pairs,
+    width: int,
+    *,
+    is_additive: bool = True,
+) -> Tensor:
+    """(1 or batch, queries, features). `width` is about the numbers that one pair takes.
+
+    Unless it `is_additive`, each query has all its pairs in one tile, and on a list of pairs
+    `tile_sum` gives the results of all queries, with 0 for the others.
+    """
     is_dense = pairs.offsets is None and not pairs.is_masked
     own = count_samples(queries.present, sources.present, pairs.query_keys, *(pairs.places or ()))
     if is_dense:
@@ -34,13 +48,16 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
         for sample in range(own):
             x, y = (Side._make(_pick(side, sample)) for side in (queries, sources))
             places = None if pairs.places is None else tuple(_pick(pairs.places, sample))
-            some = Pairs._make([*_pick(pairs[:2], sample), *pairs[2:5], places])
-            results.append(tiled_sum(tile_sum, x, y, some, width))
+            some = Pairs._make(
+                [*_pick(pairs[:2], sample), *pairs[2:5], places, *_pick([pairs.values], sample)]
+            )
+            results.append(tiled_sum(tile_sum, x, y, some, width, is_additive=is_additive))
         return torch.cat(results)
 
     m, n, device = queries.points.shape[1], sources.points.shape[1], queries.points.device
     samples = count_samples(*queries, *sources)
-    pieces = pairs.pieces(m, n, samples * width // (8 if device.type == "cuda" else 1))
+    cut = pairs.pieces if is_additive else pairs.whole_pieces
+    pieces = cut(m, n, samples * width // (8 if device.type == "cuda" else 1))
     rows = m if pairs.offsets is None else None
     may_split = is_eager()
 
@@ -51,7 +68,7 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
     def listing(piece: slice) -> Tensor:
         tile = pairs.tile(piece, m, device)
         kept, whole = _kept(tile, queries, sources), None
-        if tile.columns is None and len(pieces) > 1 and may_split:
+        if tile.columns is None and len(pieces) > 1 and may_split and is_additive:
             # Most sources of a causal tile reach all its queries, and are far cheaper unlisted.
             (columns,) = kept.all(0).nonzero(as_tuple=True)
             if len(columns) > 0 and tile.factor is not None:
@@ -59,10 +76,12 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
                 some = Side._make(None if t is None else t[:, columns] for t in sources)
                 whole = tile_sum(Tile(tile.rows, None, tile.factor[..., columns]), queries, some)
         listed = _listed(tile, kept)
+        if not is_additive:
+            return tile_sum(listed, queries, sources)[:, slice(None) if rows is None else piece]
         first, count = (
             (0, m) if tile.columns is not None else (piece.start or 0, tile.rows.shape[0])
         )
-        total = _added(tile_sum(listed, queries, sources), listed.rows - first, count)
+        total = added(tile_sum(listed, queries, sources), listed.rows - first, count)
         return total if whole is None else total + whole
 
     if is_dense:
@@ -77,14 +96,14 @@ def tiled_sum(tile_sum: TileSum, queries: Side, sources: Side, pairs: Pairs, wid
         tile = pairs.tile(piece, m, device)
         kept = _kept(tile, queries, sources)
         factor = kept[None].to(dtype) if tile.factor is None else tile.factor.where(kept, 0)
-        tile = Tile(tile.rows, tile.columns, factor, Substitute(row, column, kept))
+        tile = tile._replace(factor=factor, substitute=Substitute(row, column, kept))
         sums = tile_sum(tile, queries, sources)
-        return sums if tile.columns is None else _added(sums, tile.rows, m)
+        return sums if tile.columns is None or not is_additive else added(sums, tile.rows, m)
 
     return recomputed_sum(substituting, pieces, rows, device, is_empty).masked_fill(is_empty, 0)
 
 
-def _added(terms: Tensor, rows: Tensor, count: int) -> Tensor:
+def added(terms: Tensor, rows: Tensor, count: int) -> Tensor:
     """Adds each listed pair's term to its row."""
     total = terms.new_zeros(terms.shape[0], count, terms.shape[2], dtype=_widest(terms))
     terms_each = terms.expand(-1, rows.shape[0], -1).to(total.dtype)
@@ -132,24 +151,41 @@ def _a_kept_pair(
 def _listed(tile: Tile, kept: Tensor) -> Tile:
     row, column = kept.nonzero().unbind(1)
     factor = None if tile.factor is None else tile.factor[:, row, column, None]
-    return Tile(tile.rows[row], column if tile.columns is None else tile.columns[row], factor)
+    columns = column if tile.columns is None else tile.columns[row]
+    return Tile(
+        tile.rows[row], columns, factor, values=None if tile.values is None else tile.values[:, row]
+    )
 
 
-def integrand_sum(function: Callable[..., Tensor], multiplies: bool) -> TileSum:
+def integrand_of(function: Callable[..., Tensor], multiplies: bool) -> Integrand:
     """For function(x, y, u_x, u_y): the integrand, or with `multiplies` a factor of u(y)."""
 
-    def tile_sum(tile: Tile, queries: Side, sources: Side) -> Tensor:
+    def integrand(tile: Tile, queries: Side, sources: Side) -> tuple[Tensor, Tensor, Tensor | None]:
         x, y = tile.at_queries(queries.points), tile.at_sources(sources.points)
         u_x = None if queries.u is None else tile.at_queries(queries.u)
         u_y = None if sources.u is None else tile.at_sources(sources.u)
-        k = function(x, y, u_x, u_y)
-        values = tile.weighted(tile.at_sources(sources.weights))
-        if multiplies and u_y is not None:
-            values = values * u_y
-        pairs = (count_samples(x, values, u_x, u_y), x.shape[1], y.shape[2])
-        k = check_features(k, x, y, pairs, values.shape[3], multiplies=multiplies)
-        if tile.substitute is not None:
-            k = tile.substitute.where_kept(k, 0)
+        edge, substitute = tile.values, tile.substitute
+        if edge is None:
+            k = function(x, y, u_x, u_y)
+        else:
+            k = function(
+                x, y, u_x, u_y, edge=edge if substitute is None else substitute.where_kept(edge, 0)
+            )
+        weights = tile.weighted(tile.at_sources(sources.weights))
+        pairs = (count_samples(x, weights, u_x, u_y), x.shape[1], y.shape[2])
+        factor = u_y if multiplies else None
+        k = check_features(
+            k, x, y, pairs, 1 if factor is None else factor.shape[3], multiplies=multiplies
+        )
+        return k if substitute is None else substitute.where_kept(k, 0), weights, factor
+
+    return integrand
+
+
+def summed_tile(integrand: Integrand) -> TileSum:
+    def tile_sum(tile: Tile, queries: Side, sources: Side) -> Tensor:
+        k, weights, u_y = integrand(tile, queries, sources)
+        values = weights if u_y is None else weights * u_y
         if k.is_complex() != values.is_complex():
             dtype = torch.promote_types(k.dtype, values.dtype)
             k, values = k.to(dtype), values.to(dtype)

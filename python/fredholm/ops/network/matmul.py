@@ -12,20 +12,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..pairs import Tile
-from ..pointwise.activation import activate, pulled_back
+from ..pointwise.activation import pulled_back
 from ..pointwise.products import chunks, factor_dtype, long_product
 from .arguments import NetworkSum
+from .stages import DENSE, NORM, Stage
 
 
 class _Chunk(NamedTuple):
     tile: Tile
-    before: list[Tensor]  # each stage's values before and after its activation, (pairs, width)
+    before: list[Tensor]  # each stage's values before and after its activation
     after: list[Tensor]
     k: Tensor  # (samples, rows, sources, features), times the pairs' factors
 
 
 def _chunks(s: NetworkSum, dtype: torch.dtype) -> Iterator[_Chunk]:
-    matrices = [matrix.to(dtype) for matrix in s.matrices()]
+    later = s.later_stages(dtype)
     (samples, queries), pairs = s.query_part.shape[:2], s.pairs
     each = samples * (max(s.widths) + s.shape[2] * s.shape[3])
     if pairs.indices is None:
@@ -34,13 +35,8 @@ def _chunks(s: NetworkSum, dtype: torch.dtype) -> Iterator[_Chunk]:
         pieces = chunks(len(pairs.indices), each, s.values)
     for piece in pieces:
         tile = pairs.tile(piece, queries, s.values.device)
-        first = tile.at_queries(s.query_part) + tile.at_sources(s.source_part)
-        before = [first.flatten(0, 2).to(dtype) if matrices else first.flatten(0, 2)]
-        after = [activate(before[0], s.activations[0], s.slopes[0])]
-        for stage, matrix in enumerate(matrices, 1):
-            before.append(torch.addmm(matrix[-1], after[-1], matrix[:-1]))
-            after.append(activate(before[-1], s.activations[stage], s.slopes[stage]))
-        k = after[-1].to(first.dtype).unflatten(0, first.shape[:3])
+        before, after = s.stages(tile, later)
+        k = after[-1].to(s.values.dtype)
         k = k if s.per_feature else functional.pad(k, (0, 1), value=1)
         yield _Chunk(tile, before, after, tile.weighted(k))
 
@@ -96,13 +92,14 @@ def _size(t: Tensor) -> Tensor:
     return torch.where(largest > 0, largest, 1)
 
 
-def backward(grad: Tensor, s: NetworkSum, *, need_values: bool) -> tuple[Tensor, ...]:
-    """The gradients of both parts, the values and the weights."""
+def backward(
+    grad: Tensor, s: NetworkSum, *, need_values: bool, need_edges: bool = False
+) -> tuple[Tensor, ...]:
+    """The gradients of the tensors in `STEPPED`."""
     dtype = factor_dtype(grad, s.precision)
-    of_queries, of_sources = (t.new_zeros(t.shape) for t in (s.query_part, s.source_part))
-    of_values = grad.new_zeros(s.values.shape if need_values else 0)
-    matrices = [matrix[:-1].to(dtype) for matrix in s.matrices()]
-    of_matrices = [torch.zeros_like(matrix) for matrix in s.matrices()]
+    shapes = s.gradient_shapes(need_values=need_values, need_edges=need_edges)
+    of_queries, of_sources, of_values, of_weights, of_edges = map(grad.new_zeros, shapes)
+    later, of_matrices = s.later_stages(dtype), s.unpacked(of_weights, s.widths) if s.kinds else []
     # The values hold quadrature weights, which float16 would round to 0.
     unit = _size(grad) * _size(s.values) if dtype == torch.float16 else None
     for chunk in _chunks(s, dtype):
@@ -110,19 +107,31 @@ def backward(grad: Tensor, s: NetworkSum, *, need_values: bool) -> tuple[Tensor,
         if need_values:
             _add_value_gradient(of_values, s, chunk, upstream)
         delta = _output_gradient(s, tile, upstream)
-        delta = (delta if unit is None else delta / unit).flatten(0, 2).to(chunk.after[-1].dtype)
-        for stage in reversed(range(len(s.widths))):
-            delta = pulled_back(delta, chunk.before[stage], s.activations[stage], s.slopes[stage])
-            if stage > 0:
-                total = of_matrices[stage - 1]
-                total[:-1].add_(long_product(chunk.after[stage - 1].T[None], delta.T[None])[0])
-                total[-1].add_(delta.sum(0, dtype=total.dtype))
-                delta = delta @ matrices[stage - 1].T
-        delta = delta.unflatten(0, chunk.k.shape[:3])
-        of_queries.index_add_(1, tile.rows, delta.sum(2, dtype=grad.dtype))
-        _add_to_sources(of_sources, tile, delta)
-    of_weights = torch.cat([grad.new_zeros(0), *[matrix.flatten() for matrix in of_matrices]])
+        delta = (delta if unit is None else delta / unit).to(chunk.after[-1].dtype)
+        for at in reversed(range(len(s.widths))):
+            delta = pulled_back(delta, chunk.before[at], s.activations[at], s.slopes[at])
+            if at == s.entry:
+                of_queries.index_add_(1, tile.rows, delta.sum(2, dtype=grad.dtype))
+                _add_to_sources(of_sources, tile, delta)
+            if at > 0:
+                _add_weight_gradient(of_matrices[at - 1], later[at - 1], chunk.after[at - 1], delta)
+            if at > s.entry or (at > 0 and need_edges):
+                delta = later[at - 1].pulled(chunk.after[at - 1], delta)
+        if tile.edges is not None and s.entry and need_edges:
+            own = delta[:, :, 0].to(grad.dtype).sum_to_size(len(of_edges), *delta.shape[1::2])
+            of_edges.index_copy_(1, tile.edges, own)
     if unit is not None:
-        for t in (of_queries, of_sources, of_weights):
+        for t in (of_queries, of_sources, of_weights, of_edges):
             t.mul_(unit)
-    return of_queries, of_sources, of_values, of_weights
+    return of_queries, of_sources, of_values, of_weights, of_edges
+
+
+def _add_weight_gradient(total: Tensor, stage: Stage, inputs: Tensor, delta: Tensor) -> None:
+    if stage.map == NORM:
+        return
+    inputs, delta = inputs.flatten(0, 2), delta.flatten(0, 2)
+    if stage.map == DENSE:
+        total[:-1].add_(long_product(inputs.T[None], delta.T[None])[0])
+    else:
+        total[0].add_((inputs * delta).sum(0, dtype=total.dtype))
+    total[-1].add_(delta.sum(0, dtype=total.dtype))

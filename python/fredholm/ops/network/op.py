@@ -5,8 +5,9 @@ Values of shape (samples, sources, groups, features of k) give
 With values of shape (samples, sources, groups), k gets the constant 1 as a last feature, and
     out[s, i, g, o] = sum_j factor_ij k[s, i, j, o] values[s, j, g].
 
-Stage 0 is an activation, and each later one a linear map and an activation. `weights` holds their
-(inputs + 1, outputs) matrices end to end, each with its bias as the last row.
+Stage 0 is an activation, and each later one a map and an activation, as in stages.py. `weights`
+holds their matrices end to end. On a graph, `edge_values` of shape (1 or samples, edges, features)
+may be stage 0, and the parts are then added before the activation of stage 1.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..dispatch import backend, probe
 from ..dispatch.autograd import Gradients, Needs, Tangents
@@ -31,6 +31,7 @@ class _Backward(NamedTuple):
     grad: Tensor
     of: NetworkSum
     need_values: bool
+    need_edges: bool = False
 
 
 def _shape(s: NetworkSum) -> Shape:
@@ -40,7 +41,7 @@ def _shape(s: NetworkSum) -> Shape:
 
 def _backward_shapes(b: _Backward) -> list[Shape]:
     expect("grad", b.grad, _shape(b.of))
-    return b.of.gradient_shapes(need_values=b.need_values)
+    return b.of.gradient_shapes(need_values=b.need_values, need_edges=b.need_edges)
 
 
 def _reference(s: NetworkSum) -> Tensor:
@@ -52,31 +53,34 @@ def _reference(s: NetworkSum) -> Tensor:
 
 
 def _backward_reference(b: _Backward) -> tuple[Tensor, ...]:
-    grad, s, need_values = b
-    grad_queries, grad_sources, grad_values = (torch.zeros_like(t) for t in s[:3])
-    matrices = s.matrices()
-    grad_matrices = [torch.zeros_like(matrix) for matrix in matrices]
+    grad, s, need_values, need_edges = b
+    shapes = s.gradient_shapes(need_values=need_values, need_edges=need_edges)
+    of_queries, of_sources, of_values, of_weights, of_edges = map(grad.new_zeros, shapes)
+    later = s.later_stages()
     for tile in s.tiles():
         before, after = s.stages(tile)
         k, values = s.terms(tile, after[-1])
         upstream = tile.at_queries(grad)
         if need_values:
             terms = torch.einsum(f"sijo,sijgo->sijg{'o' * s.per_feature}", k, upstream)
-            grad_values = tile.add_to_sources(grad_values, terms)
+            of_values = tile.add_to_sources(of_values, terms)
         delta = tile.weighted(
             torch.einsum("sijgo,sijgo->sijo", upstream[..., : s.widths[-1]], values)
         )
-        for stage in reversed(range(len(s.widths))):
-            delta = delta * activation_slope(before[stage], s.activations[stage], s.slopes[stage])
-            if stage > 0:
-                inputs = functional.pad(after[stage - 1], (0, 1), value=1).flatten(0, 2)
-                grad_matrices[stage - 1] = grad_matrices[stage - 1] + inputs.T @ delta.flatten(0, 2)
-                delta = delta @ matrices[stage - 1][:-1].T
-        grad_queries = tile.add_to_queries(grad_queries, delta.sum(2))
-        grad_sources = tile.add_to_sources(grad_sources, delta)
-    nothing = grad.new_zeros(0)
-    grad_weights = torch.cat([nothing, *[matrix.flatten() for matrix in grad_matrices]])
-    return grad_queries, grad_sources, grad_values if need_values else nothing, grad_weights
+        own = [grad.new_zeros(0)]
+        for at in reversed(range(len(s.widths))):
+            delta = delta * activation_slope(before[at], s.activations[at], s.slopes[at])
+            if at == s.entry:
+                of_queries = tile.add_to_queries(of_queries, delta.sum(2))
+                of_sources = tile.add_to_sources(of_sources, delta)
+            if at > 0:
+                stage, inputs, flat = later[at - 1], after[at - 1], delta.flatten(0, 2)
+                own = [stage.of_weights(inputs.flatten(0, 2), flat), stage.of_bias(flat), *own]
+                delta = stage.pulled(inputs, delta)
+        of_weights = of_weights + torch.cat(own)
+        if s.entry and need_edges:
+            of_edges = of_edges + s.at_edges(tile, delta)
+    return of_queries, of_sources, of_values, of_weights, of_edges
 
 
 def _native(s: NetworkSum) -> Tensor | None:
@@ -85,15 +89,19 @@ def _native(s: NetworkSum) -> Tensor | None:
 
 def _backward_native(b: _Backward) -> tuple[Tensor, ...] | None:
     precision = backend.precision_for(b.grad, b.of.precision)
-    return native.backward(b.grad, b.of, precision, need_values=b.need_values)
+    return native.backward(
+        b.grad, b.of, precision, need_values=b.need_values, need_edges=b.need_edges
+    )
 
 
 def _cut(s: NetworkSum) -> NetworkSum:
     (samples, queries), sources = s.query_part.shape[:2], s.values.shape[1]
     most = 8 * probe.MOST_NUMBERS // (samples * max(*s.widths, s.shape[2] * s.shape[3]))
     pairs, m, n = s.pairs.leading(queries, sources, most)
-    tensors = (s.query_part[:, :m], s.source_part[:, :n], s.values[:, :n], s.weights)
-    return NetworkSum(*tensors, *pairs[:5], s.widths, s.names, s.slopes, s.precision)
+    edges = 0 if pairs.indices is None else len(pairs.indices)
+    edge_values = None if s.edge_values is None else s.edge_values[:, :edges]
+    tensors = (s.query_part[:, :m], s.source_part[:, :n], s.values[:, :n], s.weights, edge_values)
+    return NetworkSum._make((*tensors, *pairs[:5], *s[len(STEPPED) + 5 :]))
 
 
 def _cut_backward(b: _Backward) -> _Backward:
@@ -108,18 +116,20 @@ def _reaches_pairs(flags: Needs | Tangents) -> bool:
 
 
 def _stepped(s: NetworkSum, changes: Sequence[Tensor | None]) -> Stepped:
-    """With zeros for the changes that are missing or empty. That of the weights may stay None."""
-    *parts, weights = (None if t is None or t.numel() == 0 else t for t in changes[: len(STEPPED)])
+    """With zeros for the changes that are missing or empty. The last two may stay None."""
+    *parts, weights, edges = (
+        None if t is None or t.numel() == 0 else t for t in changes[: len(STEPPED)]
+    )
     a, b, c = (
         torch.zeros_like(own) if t is None else t for t, own in zip(parts, s[:3], strict=True)
     )
-    return Stepped(a, b, c, weights, s)
+    return Stepped(a, b, c, weights, edges, s)
 
 
 def _vjp(s: NetworkSum, needs: Needs, grad: Tensor) -> Gradients | None:
     if _reaches_pairs(needs):
         return None
-    return dict(zip(STEPPED, _backward(grad, s, needs.values), strict=True))
+    return dict(zip(STEPPED, _backward(grad, s, needs.values, needs.edge_values), strict=True))
 
 
 def _jvp(s: NetworkSum, tangents: Tangents) -> Tensor | None:
@@ -140,6 +150,7 @@ def _backward_jvp(b: _Backward, tangents: Tangents) -> tuple[Tensor, ...] | None
         return None
     bent = list(network_curvature(b.grad, _stepped(b.of, tangents[1:])))
     bent[2] = bent[2] if b.need_values else b.grad.new_zeros(0)
+    bent[4] = bent[4] if b.need_edges else b.grad.new_zeros(0)
     if tangents.grad is None:
         return tuple(bent)
     return tuple(map(torch.add, bent, _backward(*b._replace(grad=tangents.grad))))
@@ -168,7 +179,9 @@ _backward = define(
         _backward_reference,
         {
             "native": _backward_native,
-            "matmul": lambda b: matmul.backward(b.grad, b.of, need_values=b.need_values),
+            "matmul": lambda b: matmul.backward(
+                b.grad, b.of, need_values=b.need_values, need_edges=b.need_edges
+            ),
         },
         Probe(
             _cut_backward,

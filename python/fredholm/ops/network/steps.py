@@ -20,17 +20,23 @@ _HELD = 2  # times the numbers per pair of the plain sum
 
 
 class Stepped(NamedTuple):
-    """A step in the four tensors that have gradients."""
+    """A step in the tensors that have gradients."""
 
     query_step: Tensor
     source_step: Tensor
     values_step: Tensor
     weights_step: Tensor | None
+    edge_step: Tensor | None
     of: NetworkSum
 
     @property
     def step(self) -> NetworkSum:
-        return NetworkSum._make((*self[: len(STEPPED)], *self.of[len(STEPPED) :]))
+        step = NetworkSum._make((*self[: len(STEPPED)], *self.of[len(STEPPED) :]))
+        if self.of.edge_values is None or self.edge_step is not None:
+            return step
+        return step._replace(
+            edge_values=self.query_step.new_zeros(()).expand_as(self.of.edge_values)
+        )
 
     def term(self, tile: Tile) -> tuple[Tensor, ...]:
         """That tile's share of each result."""

@@ -1,4 +1,4 @@
-"""The `network` op along a step in its first four tensors, on one tile of pairs.
+"""The `network` op along a step in its tensors, on one tile of pairs.
 
 `tangent` is the change of its result, and `curvature` that of its gradients. Between them they give
 every second derivative, in any mix of modes, because the Hessian is symmetric.
@@ -13,6 +13,7 @@ from torch.nn import functional
 from ..pairs import Tile
 from ..pointwise.activation import activation_curvature, activation_slope, pulled_back
 from .arguments import NetworkSum
+from .stages import NORM, Stage
 
 
 class _Stage(NamedTuple):
@@ -25,16 +26,22 @@ class _Stage(NamedTuple):
 
 def _stages(s: NetworkSum, step: NetworkSum, tile: Tile) -> list[_Stage]:
     stages: list[_Stage] = []
-    change = tile.at_queries(step.query_part) + tile.at_sources(step.source_part)
-    matrices, steps = s.matrices(), step.matrices()
+    change, of_parts = step.inputs(tile)
+    later, steps = s.later_stages(), _steps(step)
     for k, (before, after) in enumerate(zip(*s.stages(tile), strict=True)):
         if k > 0:
-            change = stages[-1].step_after @ matrices[k - 1][:-1]
-            if steps:
-                change = change + stages[-1].after @ steps[k - 1][:-1] + steps[k - 1][-1]
+            change = later[k - 1].pushed(stages[-1].after, stages[-1].step_after)
+            if steps and later[k - 1].map != NORM:
+                change = change + steps[k - 1].mapped(stages[-1].after)
+        if k == 1 and of_parts is not None:
+            change = change + of_parts
         slope = _slope(before, s.activations[k], s.slopes[k])
         stages.append(_Stage(before, after, slope, change, slope * change))
     return stages
+
+
+def _steps(step: NetworkSum) -> list[Stage]:
+    return [] if step.weights is None else step.later_stages()
 
 
 def _slope(z: Tensor, name: str, slope: float) -> Tensor:
@@ -68,24 +75,28 @@ def curvature(grad: Tensor, s: NetworkSum, step: NetworkSum, tile: Tile) -> tupl
         )
         for one in (s, step)
     )
-    matrices, steps = s.matrices(), step.matrices()
-    of_matrices: list[Tensor] = []
+    later, steps = s.later_stages(), _steps(step)
+    of_matrices, of_parts = [grad.new_zeros(0)], change
     for k, stage in reversed(list(enumerate(stages))):
         bend = activation_curvature(stage.before, s.activations[k])
         change = torch.addcmul(change * stage.slope, delta * bend, stage.step_before)
         delta = delta * stage.slope
+        of_parts = change if k == s.entry else of_parts
         if k > 0:
-            inputs, moves = (
-                t.flatten(0, 2).T for t in (stages[k - 1].after, stages[k - 1].step_after)
-            )
-            of_weight = inputs @ change.flatten(0, 2) + moves @ delta.flatten(0, 2)
-            of_matrices = [of_weight.flatten(), change.sum((0, 1, 2)), *of_matrices]
-            change = change @ matrices[k - 1][:-1].T
-            change = change + delta @ steps[k - 1][:-1].T if steps else change
-            delta = delta @ matrices[k - 1][:-1].T
+            own, inputs, moves = later[k - 1], stages[k - 1].after, stages[k - 1].step_after
+            flat = [t.flatten(0, 2) for t in (inputs, change, moves, delta)]
+            of_weight = own.of_weights(*flat[:2]) + own.of_weights(*flat[2:])
+            of_matrices = [of_weight, own.of_bias(flat[1]), *of_matrices]
+            change = own.pulled(inputs, change)
+            if own.map == NORM:
+                change = change + own.bent(inputs, moves, delta)
+            elif steps:
+                change = change + steps[k - 1].pulled(inputs, delta)
+            delta = own.pulled(inputs, delta)
     return (
-        tile.add_to_queries(change.new_zeros(s.query_part.shape), change.sum(2)),
-        tile.add_to_sources(change.new_zeros(s.source_part.shape), change),
+        tile.add_to_queries(change.new_zeros(s.query_part.shape), of_parts.sum(2)),
+        tile.add_to_sources(change.new_zeros(s.source_part.shape), of_parts),
         tile.add_to_sources(of_values.new_zeros(s.values.shape), of_values),
-        torch.cat([grad.new_zeros(0), *of_matrices]),
+        torch.cat(of_matrices),
+        s.at_edges(tile, change) if s.entry else grad.new_zeros(0),
     )

@@ -6,9 +6,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..._common.checks import check_positive, check_real, holds
-from ...domains import Domain
-from ..norms import Norm
+from ..._common.checks import check_positive, check_real, holds, holds_without_waiting, widened
+from ...domains import Domain, Sharded
+from ..calculus import derivatives
+from ..dispatch.torch_state import may_vary
+from ..norms import Holder, Norm, order_and_exponent
 from .blending import blend
 from .hats import hats
 from .metric import working_distances
@@ -26,6 +28,7 @@ def partition_of_unity(
     *,
     norm: Norm = 2,
     outside: str = "raise",
+    window: str = "hat",
 ) -> Tensor:
     """The hats max(radius_j - |u - c_j|, 0), divided by their sum, as (batch, count).
 
@@ -35,11 +38,13 @@ def partition_of_unity(
         outside: what happens to a sample in no ball. "raise" reports its distance. "widen" grows
             all radii of each sample by one factor, if need be, until one is 1.25 times its
             distance. That is continuous, and changes nothing within 0.8 radii of any centre.
+        window: "smooth" takes (1 - (|u - c_j| / radius_j)²)⁴ in place of the hats. In an L2 or an
+            H^k norm, the result then has three continuous derivatives wherever it is not widened.
 
     >>> fh.partition_of_unity(torch.tensor([[0.4]]), torch.tensor([[0.0], [1.0]]), None, 0.75)
     tensor([[0.7000, 0.3000]])
     """
-    return working_weights(u, centers, domain, radius, norm, outside).to(u.dtype)
+    return working_weights(u, centers, domain, radius, norm, outside, window).to(u.dtype)
 
 
 def leray_schauder(
@@ -73,20 +78,66 @@ def check_outside(outside: Any) -> None:
 
 
 def working_weights(
-    u: Tensor, centers: Tensor, domain: Domain | None, radius: Radius, norm: Norm, outside: str
+    u: Tensor,
+    centers: Tensor,
+    domain: Domain | None,
+    radius: Radius,
+    norm: Norm,
+    outside: str,
+    window: str = "hat",
 ) -> Tensor:
     """The partition of unity before it is rounded to half precision."""
     check_outside(outside)
+    if window not in ("hat", "smooth"):
+        raise ValueError(f"window is {window!r}, but it must be 'hat' or 'smooth'.")
     distances = working_distances(u, centers, domain, norm)
     radii = checked_radii(radius, distances, distances.shape[1])
-    if outside == "widen":
-        is_shared = not isinstance(radius, Tensor) or radius.numel() == 1
+    is_shared = not isinstance(radius, Tensor) or radius.numel() == 1
+    if window == "smooth":
+        ratios = _ratios(distances, radii, widens=outside == "widen")
+        squares = ratios.square() + _at_centres(u, centers, domain, norm, distances, radii)
+        weights = hats(-((1 - squares).square().square()), torch.zeros_like(radii.detach()))
+    elif outside == "widen":
         weights = _widened_hats(distances, radii, radii.detach() if is_shared else radii)
     else:
         weights = hats(distances, radii)
     if holds(covered := ~weights[:, 0].isnan()) is False:
         _refuse(covered, distances.detach(), radii.detach())
     return weights
+
+
+def _ratios(distances: Tensor, radii: Tensor, *, widens: bool) -> Tensor:
+    """distances / radii, up to 1. As in `_widened_hats`, nothing huge enters the graph."""
+    d, r = distances.detach(), radii.detach()
+    if widens:
+        least, nearest = (d / (r / r.amax())).min(1, keepdim=True)
+        is_widened = WIDENING * least > r.amax()
+        reach = WIDENING * torch.where(is_widened, distances.gather(1, nearest), 1)
+        radii = torch.where(is_widened, radii / radii[nearest] * reach, radii)
+    is_outside = d >= radii.detach()
+    return torch.where(is_outside, 1, torch.where(is_outside, 0, distances) / radii)
+
+
+def _at_centres(
+    u: Tensor, centers: Tensor, domain: Domain | None, norm: Norm, distances: Tensor, radii: Tensor
+) -> Tensor | float:
+    """0, with the second derivatives of the squared ratios that the root has lost at a centre."""
+    order, p = order_and_exponent(norm)
+    is_smooth = p == 2 and not isinstance(norm, Holder) and not isinstance(domain, Sharded)
+    if not (is_smooth and may_vary(distances)) or holds_without_waiting(distances != 0):
+        return 0
+    least, nearest = distances.detach().min(1)
+    gaps = widened(u) - centers[nearest]
+    gaps = torch.where((least == 0).view(-1, *[1] * (u.dim() - 1)), gaps, 0)
+    if domain is None:
+        terms = gaps.reshape(len(u), -1)
+    else:
+        terms = (
+            derivatives(gaps, domain, order)
+            * domain._measure(gaps).detach().sqrt().flatten(2)[:, None]
+        )
+    squares = terms.flatten(1).square().sum(1, keepdim=True)
+    return torch.where(distances == 0, squares / radii / radii, 0)
 
 
 def _widened_hats(distances: Tensor, radii: Tensor, proportions: Tensor) -> Tensor:

@@ -51,11 +51,62 @@ struct Arguments {
   FH_DEVICE Index product_column(int product) const { return kSums + product * length; }
 };
 
+// The first kScores sums are scores. Their results are their peaks, and each other result is a
+// multiple of one score's shares, which shrink whenever its peak rises.
+FH_DEVICE T no_peak() { return T(__longlong_as_double(0xfff0000000000000LL)); }
+FH_DEVICE T higher(T a, T b) { return a > b || a != a ? a : b; }
+
+FH_DEVICE T share_of(T score, T peak) {
+  if (kIsHard) return score >= peak || score != score;
+  return exp(score == peak ? T(0) : score - peak);
+}
+
+template <class Number>
+FH_DEVICE Number joined(Number a, Number b) {
+  return kIsHard ? (a > b ? a : b) : a + b;
+}
+
+// Moves a score's peak among the sums, and gives the factor by which its shares have shrunk.
+template <class Number>
+FH_DEVICE T raise_peak(Number* sums, int score, T peak) {
+  const T scale = share_of(static_cast<T>(sums[score]), peak);
+#pragma unroll
+  for (int o = kScores; o < kSums; ++o) {
+    if (kScoreOfSum[o] == score) sums[o] *= scale;
+  }
+  sums[score] = peak;
+  return scale;
+}
+
+// Every `step`th column of the score's products.
+FH_DEVICE void scale_products(const Arguments& args, Total* totals, int score, T scale, int first,
+                              int step) {
+#pragma unroll 1
+  for (int w = 0; w < kProducts; ++w) {
+#pragma unroll 1
+    for (Index r = first; kScoreOfProduct[w] == score && r < args.length; r += step) {
+      totals[(args.product_column(w) + r) * args.column_stride] *= scale;
+    }
+  }
+}
+
 // The formula's values at one pair. No array may be empty, so each has a spare entry.
 struct Terms {
   bool is_kept;
   T sums[kSums + 1];
   T coefficients[kTerms + 1];
+
+  template <class Number>
+  FH_DEVICE void weigh(const Number* peaks) {
+    if (kScores == 0) return;
+    T shares[kScores + 1];
+#pragma unroll
+    for (int g = 0; g < kScores; ++g) shares[g] = share_of(sums[g], static_cast<T>(peaks[g]));
+#pragma unroll
+    for (int o = kScores; o < kSums; ++o) sums[o] *= shares[kScoreOfSum[o]];
+#pragma unroll
+    for (int t = 0; t < kTerms; ++t) coefficients[t] *= shares[kScoreOfProduct[kProductOfTerm[t]]];
+  }
 };
 
 extern __shared__ __align__(16) unsigned char shared_bytes[];
@@ -114,15 +165,24 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Index i = (is_by_column ? item : item / width) % args.queries;
   const Index place = (is_by_column ? item / args.queries : item) % width;
   Index column = -1;
+  int score = 0;
   if (place < kOutFeatures) {
     column = kSumOfFeature[place];
+    if (kScores > 0 && column >= 0) score = kScoreOfSum[column];
   } else {
     const int product = kProductOfBlock[(place - kOutFeatures) / args.length];
     if (product >= 0) column = args.product_column(product) + (place - kOutFeatures) % args.length;
+    if (kScores > 0 && product >= 0) score = kScoreOfProduct[product];
   }
-  double total = 0;
-  for (Index part = 0; column >= 0 && part < args.parts; ++part) {
-    total += args.totals_of(part, sample, i)[column * args.column_stride];
+  const auto peak_of = [&](Index part) {
+    return static_cast<T>(args.totals_of(part, sample, i)[score * args.column_stride]);
+  };
+  T peak = no_peak();
+  for (Index part = 0; kScores > 0 && part < args.parts; ++part) peak = higher(peak, peak_of(part));
+  double total = place < kScores ? peak : 0;
+  for (Index part = 0; column >= kScores && part < args.parts; ++part) {
+    const double own = args.totals_of(part, sample, i)[column * args.column_stride];
+    total = joined(total, kScores > 0 ? own * share_of(peak_of(part), peak) : own);
   }
   args.out[(sample * args.queries + i) * width + place] = static_cast<T>(total);
 }

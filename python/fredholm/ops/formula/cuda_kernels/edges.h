@@ -11,7 +11,7 @@ template <class Number>
 FH_DEVICE Number warp_sum(Number value) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
+    value = joined(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
 }
@@ -98,6 +98,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   of_numbers(args.numbers, uniforms);
   of_query(uniforms, own, values);
   Total sums[kSums + 1] = {};
+#pragma unroll
+  for (int g = 0; g < kScores; ++g) sums[g] = no_peak();
 
   // The host does not know a query's degree, so the parts take turns.
   const Index begin = args.offsets ? args.offsets[i] : 0;
@@ -115,8 +117,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     Terms terms = of_pair(uniforms, values, source, dots);
     terms.is_kept = terms.is_kept && lane < edges.count;
 #pragma unroll
-    for (int o = 0; o < kSums; ++o) {
-      if (terms.is_kept) sums[o] += terms.sums[o];
+    for (int g = 0; g < kScores; ++g) {
+      T peak = higher(static_cast<T>(sums[g]), terms.is_kept ? terms.sums[g] : no_peak());
+#pragma unroll
+      for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+        peak = higher(peak, __shfl_xor_sync(kAllLanes, peak, distance));
+      }
+      if (peak != sums[g]) scale_products(args, totals, g, raise_peak(sums, g, peak), lane, kWarp);
+    }
+    terms.weigh(sums);
+#pragma unroll
+    for (int o = kScores; o < kSums; ++o) {
+      if (terms.is_kept) sums[o] = joined<Total>(sums[o], terms.sums[o]);
     }
     if (kTerms == 0) continue;
     if (args.length <= kShortLength) {
@@ -128,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
 
 #pragma unroll
   for (int o = 0; o < kSums; ++o) {
-    const Total sum = warp_sum(sums[o]);
+    const Total sum = o < kScores ? sums[o] : warp_sum(sums[o]);
     if (lane == 0) totals[o] = sum;
   }
 }

@@ -22,6 +22,7 @@ struct Shared {
   union {
     T columns[kSources][kColumns];
     T rows[kQueries + kSources][kPitch];
+    T peaks[kScores + 1][kShares][kQueries];
   };
   T sources[kSources][kSourceWidth];
 };
@@ -158,6 +159,34 @@ FH_DEVICE void add_product(const Arguments& args, Shared& shared, int product, i
   }
 }
 
+// To the highest scores of a tile. Those read no dots, and cost little beside the products.
+FH_DEVICE void raise_peaks(const Arguments& args, Shared& shared, const T* uniforms,
+                           const T* values, int queries, int sources, T* sums, Total* totals) {
+  const int query = threadIdx.x % kQueries, share = threadIdx.x / kQueries;
+  T peaks[kScores + 1];
+#pragma unroll
+  for (int g = 0; g < kScores; ++g) peaks[g] = sums[g];
+#pragma unroll kUnroll
+  for (int s = share; s < sources; s += kShares) {
+    const Terms terms = of_pair(uniforms, values, shared.sources[s], nullptr);
+#pragma unroll
+    for (int g = 0; g < kScores; ++g) {
+      if (terms.is_kept) peaks[g] = higher(peaks[g], terms.sums[g]);
+    }
+  }
+#pragma unroll
+  for (int g = 0; g < kScores; ++g) shared.peaks[g][share][query] = peaks[g];
+  __syncthreads();
+#pragma unroll
+  for (int g = 0; g < kScores; ++g) {
+#pragma unroll
+    for (int k = 0; k < kShares; ++k) peaks[g] = higher(peaks[g], shared.peaks[g][k][query]);
+    if (peaks[g] == sums[g]) continue;
+    const T scale = raise_peak(sums, g, peaks[g]);
+    if (query < queries) scale_products(args, totals + query, g, scale, share, kShares);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     fredholm_formula_sum(const Arguments args) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
@@ -167,6 +196,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   Total* totals = args.totals_of(task.part, task.sample, task.first_query);
   const int thread = threadIdx.x, query = thread % kQueries, share = thread / kQueries;
   T uniforms[kUniforms + 1], values[kQueryValues + 1], sums[kSums + 1] = {};
+#pragma unroll
+  for (int g = 0; g < kScores; ++g) sums[g] = no_peak();
   of_numbers(args.numbers, uniforms);
   of_query(uniforms, own.first + smaller(query, own.count - 1) * own.width, values);
 
@@ -191,16 +222,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     for (int d = 0; d < kDots; ++d) fill_with_dot(args, shared, d, own, other);
     if (kDots > 0) __syncthreads();
 
+    if (kScores > 0)
+      raise_peaks(args, shared, uniforms, values, own.count, other.count, sums, totals);
+
     T recent[kSums + 1] = {};
 #pragma unroll kUnroll
     for (int s = share; s < other.count; s += kShares) {
       T dots[kDots + 1];
 #pragma unroll
       for (int d = 0; d < kDots; ++d) dots[d] = shared.planes[d][s][query];
-      const Terms terms = of_pair(uniforms, values, shared.sources[s], dots);
+      Terms terms = of_pair(uniforms, values, shared.sources[s], dots);
+      terms.weigh(sums);
 #pragma unroll
-      for (int o = 0; o < kSums; ++o) {
-        if (terms.is_kept) recent[o] += terms.sums[o];
+      for (int o = kScores; o < kSums; ++o) {
+        if (terms.is_kept) recent[o] = joined(recent[o], terms.sums[o]);
       }
 #pragma unroll
       for (int t = 0; t < kTerms; ++t) {
@@ -209,7 +244,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
       }
     }
 #pragma unroll
-    for (int o = 0; o < kSums; ++o) sums[o] += recent[o];
+    for (int o = kScores; o < kSums; ++o) sums[o] = joined(sums[o], recent[o]);
     __syncthreads();
 
 #pragma unroll 1
@@ -220,7 +255,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   for (int turn = 0; turn < kShares && kSums > 0; ++turn) {
     if (share == turn && query < own.count) {
 #pragma unroll
-      for (int o = 0; o < kSums; ++o) totals[o * args.column_stride + query] += sums[o];
+      for (int o = 0; o < kSums; ++o) {
+        Total& total = totals[o * args.column_stride + query];
+        total = o < kScores ? sums[o] : joined(total, sums[o]);
+      }
     }
     __syncthreads();
   }

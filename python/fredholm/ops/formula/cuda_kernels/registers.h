@@ -21,9 +21,12 @@ struct Query {
   T blocks[kQuerySlots + 1][kLength];
   T sums[kSums + 1];
   T products[kProducts + 1][kLength];
+  T settled[kScores + 1];  // the peaks to which the totals belong
 
   FH_DEVICE void load(const Arguments& args, const T* uniforms, const T* row) {
     of_query(uniforms, row, values);
+#pragma unroll
+    for (int g = 0; g < kScores; ++g) sums[g] = settled[g] = no_peak();
 #pragma unroll
     for (int e = 0; e < kQuerySlots * kLength; ++e) {
       const int slot = e / kLength, r = e % kLength;
@@ -33,7 +36,7 @@ struct Query {
 
   FH_DEVICE void clear() {
 #pragma unroll
-    for (int o = 0; o < kSums; ++o) sums[o] = 0;
+    for (int o = kScores; o < kSums; ++o) sums[o] = 0;
 #pragma unroll
     for (int e = 0; e < kProducts * kLength; ++e) products[e / kLength][e % kLength] = 0;
   }
@@ -50,9 +53,21 @@ struct Query {
   }
 
   // With `if`, the compiler would branch for each query, and load the blocks number by number.
-  FH_DEVICE void add(const Terms& terms, const Source& source) {
+  FH_DEVICE void add(Terms terms, const Source& source) {
 #pragma unroll
-    for (int o = 0; o < kSums; ++o) sums[o] = if_kept(terms, sums[o] + terms.sums[o], sums[o]);
+    for (int g = 0; g < kScores; ++g) {
+      if (!terms.is_kept || terms.sums[g] <= sums[g]) continue;
+      const T scale = raise_peak(sums, g, higher(terms.sums[g], sums[g]));
+#pragma unroll
+      for (int e = 0; e < kProducts * kLength; ++e) {
+        if (kScoreOfProduct[e / kLength] == g) products[e / kLength][e % kLength] *= scale;
+      }
+    }
+    terms.weigh(sums);
+#pragma unroll
+    for (int o = kScores; o < kSums; ++o) {
+      sums[o] = if_kept(terms, joined(sums[o], terms.sums[o]), sums[o]);
+    }
 #pragma unroll
     for (int e = 0; e < kTerms * kLength; ++e) {
       const int t = e / kLength, r = e % kLength;
@@ -62,12 +77,21 @@ struct Query {
     }
   }
 
-  FH_DEVICE void add_to(const Arguments& args, Total* totals) const {
+  FH_DEVICE void add_to(const Arguments& args, Total* totals) {
+    T scales[kScores + 1];
 #pragma unroll
-    for (int o = 0; o < kSums; ++o, totals += args.column_stride) *totals += sums[o];
+    for (int g = 0; g < kScores; ++g, totals += args.column_stride) {
+      scales[g] = share_of(settled[g], sums[g]);
+      *totals = settled[g] = sums[g];
+    }
+#pragma unroll
+    for (int o = kScores; o < kSums; ++o, totals += args.column_stride) {
+      *totals = joined(kScores > 0 ? *totals * scales[kScoreOfSum[o]] : *totals, sums[o]);
+    }
 #pragma unroll
     for (int e = 0; e < kProducts * kLength; ++e) {
       if (e % kLength >= args.length) continue;
+      if (kScores > 0) *totals *= scales[kScoreOfProduct[e / kLength]];
       *totals += products[e / kLength][e % kLength];
       totals += args.column_stride;
     }

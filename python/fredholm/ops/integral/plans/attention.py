@@ -1,4 +1,4 @@
-"""The integral softmax, on torch's fused attention."""
+"""The integral softmax, on torch's fused attention, or over a graph on our own."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ....kernels.description import Softmax
+from ....kernels.description import Projections
+from ...attention import attention
 from ...dispatch import paths
 from ...dispatch.precision import HALVES
 from ...dispatch.torch_state import is_transformed
@@ -15,6 +16,7 @@ from ...modules import pinned
 from ...pairs import Pairs, Tile
 from ..containment import contained
 from ..recompute import recomputed_sum
+from ..reductions import Scored, reduced_tile
 from ..sides import Side, count_samples
 from ..tiled import tiled_sum
 from .base import Course, ForwardMode, Plan
@@ -29,23 +31,29 @@ class AttentionPlan(Plan):
     usual = Course("attention", forward_mode=ForwardMode.SLOW)
 
     def course(self, u: Tensor, u_query: Tensor | None = None) -> Course:
-        return self.usual if self.geometry.neighbors is None else self.usual._replace(path="tiled")
+        return self.usual if self.geometry.neighbors is None else self.usual._replace(path="native")
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
-        assert self.description.softmax is not None
-        fused = partial(_attend, self.description.softmax, pairs=pairs, precision=self.precision)
+        assert self.description.attention is not None
+        fused = partial(_attend, self.description.attention, pairs=pairs, precision=self.precision)
+        if pairs.offsets is not None:  # whose op reads no pair that is left out
+            return fused(queries, sources)
         return contained(fused, queries, sources, pairs, mixes_channels=True)
 
 
-def _attend(softmax: Softmax, queries: Side, sources: Side, pairs: Pairs, precision: str) -> Tensor:
-    # The fused attention has no forward mode, and does not take a graph.
-    is_fused = pairs.offsets is None and paths.forced != "reference" and not is_transformed()
+def _attend(
+    softmax: Projections, queries: Side, sources: Side, pairs: Pairs, precision: str
+) -> Tensor:
+    # torch's fused attention has no forward mode.
+    is_fused = pairs.offsets is not None or (paths.forced != "reference" and not is_transformed())
     half = HALVES.get(precision) if is_fused else None
     with nullcontext() if half is None else torch.autocast("cuda", half):
         q, k, v = [
             _by_head(pinned(layer)(u), softmax.heads)
             for layer, u in zip(softmax.layers, (queries.u, sources.u, sources.u), strict=True)
         ]
+    if pairs.offsets is not None:
+        return _on_graph(q, k, v, sources.weights, pairs, precision)
     q = q * q.shape[3] ** -0.5
     if q.numel() == 0 or k.numel() == 0:  # zeros, which still depend on the inputs
         return (
@@ -111,31 +119,33 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, pairs: Pairs) -> Te
     return out[..., :channels].flatten(2)
 
 
+def _on_graph(
+    q: Tensor, k: Tensor, v: Tensor, weights: Tensor, pairs: Pairs, precision: str
+) -> Tensor:
+    q, k, v = (t.to(weights.dtype) for t in (q, k, v))
+    factors = None
+    if pairs.places is not None and pairs.indices is not None:
+        x, y = pairs.places
+        factors = (
+            (x[0].index_select(0, pairs.rows()) != y[0].index_select(0, pairs.indices))
+            .any(1)
+            .to(q.dtype)
+        )
+    weights = weights[..., 0].expand(len(q), -1)
+    return attention(q, k, v, weights, *pairs[:4], factors, precision)[0].flatten(2)
+
+
 def _in_tiles(
     q: Tensor, k: Tensor, v: Tensor, queries: Side, sources: Side, pairs: Pairs
 ) -> Tensor:
-    """One pass finds each query's highest score, and another sums the exponentials below it."""
-    heads, width = q.shape[2:]
+    width = q.shape[3]
 
-    def scores(tile: Tile, q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
-        logs = _log(tile.weighted(tile.at_sources(weights)))
-        return torch.einsum("sijhc,sijhc->sijh", tile.at_queries(q), tile.at_sources(k)) + logs
-
-    top = torch.full_like(q[..., 0], _FLOOR).detach()
-    for tile in pairs.tiles(q, k, heads * width):
-        highest = scores(tile, q, k, sources.weights).detach().amax(2)
-        top = top.scatter_reduce(1, tile.rows[None, :, None].expand_as(highest), highest, "amax")
-
-    def tile_sum(tile: Tile, own: Side, other: Side) -> Tensor:
+    def scored(tile: Tile, own: Side, other: Side) -> Scored:
         assert own.u is not None and other.u is not None
-        exponents = scores(tile, own.u[..., 1:], other.u[..., :width], other.weights)
-        terms = torch.exp(exponents - tile.at_queries(own.u[..., 0]))
-        return torch.einsum(
-            "sijh,sijhc->sihc", terms, tile.at_sources(other.u[..., width:])
-        ).flatten(2)
+        keys, values = (tile.at_sources(t) for t in other.u.tensor_split([width], 3))
+        scores = torch.einsum("sijhc,sijhc->sijh", tile.at_queries(own.u), keys)
+        return Scored(scores, tile.weighted(tile.at_sources(other.weights)), values.flatten(3))
 
-    own = Side(*queries[:3], torch.cat([top[..., None], q], 3))
-    other = Side(*sources[:3], torch.cat([k, v, torch.ones_like(v[..., :1])], 3))
-    sums = tiled_sum(tile_sum, own, other, pairs, 4 * heads * width).unflatten(2, (heads, -1))
-    total = sums[..., -1:]
-    return (sums[..., :-1] / torch.where(total == 0, 1, total)).flatten(2)
+    own, other = Side(*queries[:3], q), Side(*sources[:3], torch.cat([k, v], 3))
+    numbers = 4 * q.shape[2] * width
+    return tiled_sum(reduced_tile(scored, "softmax"), own, other, pairs, numbers, is_additive=False)

@@ -1,5 +1,6 @@
 """What all plans do: apply g, place the points, and join the meshes of a graph."""
 
+import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from enum import Enum, auto
@@ -17,7 +18,9 @@ from ...modules import called_once, pinned, pinned_function
 from ...pairs import Pairs
 from ..geometry import Geometry
 from ..inspection import findings
+from ..reductions import reduced_tile, scoring
 from ..sides import Side
+from ..tiled import TileSum, integrand_of, summed_tile
 
 _CHECKED_ROWS = 256
 
@@ -65,7 +68,7 @@ class Plan:
         why_exact: str | None = None,
     ) -> None:
         self.description, self.geometry, self.precision = description, geometry, precision
-        self.why_exact = why_exact
+        self.why_exact, self.reduction = why_exact, geometry.reduction(description)
         self._g = None if description.g is None else pinned_function(description.g)
 
     def __call__(self, u: Tensor, u_query: Tensor | None = None) -> Tensor:
@@ -86,11 +89,11 @@ class Plan:
     def on(self, geometry: Geometry) -> "Plan":
         return type(self)(self.description, geometry, self.precision)
 
-    def reads_by_index(self, u: Tensor) -> bool:
-        """Whether the kernel closes over a value for each source, so that it needs them all, in
-        their order.
-        """
+    def needs_all_sources(self, u: Tensor) -> bool:
+        """Whether the kernel is normalised over them, or closes over a value for each."""
         description = self.description
+        if description.is_score:
+            return True
         if not description.is_users or u.shape[2] == 1:
             return False
         x, y = (t[:, -1:, None] for t in self.geometry.coordinates(u.dtype))
@@ -131,8 +134,15 @@ class Plan:
         out = self._sum(*self._posed(values, u_query))
         if (meshes := geometry.joined_meshes) != 1:
             out = out[0].unflatten(0, (meshes, queries.points.shape[1]))
-        if geometry.volume is not None:
-            out = (out * geometry.volume).to(out.dtype)
+        if self.reduction == "argmax":  # from a rank
+            n = geometry.sources.points.shape[1]
+            out = torch.where(out == 0, -1, (meshes * n - out.long()) % max(1, n))
+            out = out if queries.present is None else torch.where(queries.present, out, 0)
+            return out.expand(values.shape[0], -1, -1).mT
+        if (volume := geometry.volume) is not None:
+            out = (out * volume if self.reduction is None else out + volume.log()).to(out.dtype)
+        if geometry.totals is not None:
+            out = out / geometry.totals
         if queries.present is not None:
             # The weights are NaN where a compiled function has built the query from bad points.
             out = torch.where(queries.present, out, 0) + 0 * queries.weights.detach()
@@ -151,14 +161,19 @@ class Plan:
             self.geometry.dimension,
         )
 
-        def with_normals(x: Tensor, y: Tensor, *u: Any) -> Tensor:
-            return function(x, y[..., :d], *u, normals=y[..., d:])
+        def with_normals(x: Tensor, y: Tensor, normals: Tensor, *u: Any, **named: Tensor) -> Tensor:
+            return function(x, y, *u, normals=normals, **named)
 
-        def call(x: Tensor, y: Tensor, u_x: Any, u_y: Any) -> Tensor:
-            own = with_normals if self.description.reads_normals else function
+        def call(x: Tensor, y: Tensor, u_x: Any, u_y: Any, **named: Tensor) -> Tensor:
+            own, places = function, [x, y]
+            if self.description.reads_normals:
+                own, places = with_normals, [x, y[..., :d], y[..., d:]]
+            if (box := self.geometry.box) is not None:
+                places[1] = box.image(x, places[1])
+            own = functools.partial(own, **named) if named else own
             is_watched = self.description.is_users and not torch.compiler.is_dynamo_compiling()
             with once or (WithDerivatives() if is_watched else nullcontext()):
-                k = call_at_coordinates(kernel, own, (x, y), (u_x, u_y), working_dtype(dtype))
+                k = call_at_coordinates(kernel, own, places, (u_x, u_y), working_dtype(dtype))
             return in_precision(k, dtype)
 
         return call
@@ -168,6 +183,13 @@ class Plan:
         sizes = [size for p in self.description.kernel.parameters() for size in p.shape]
         return max([16, channels, findings(self.description.kernel, self.geometry).width, *sizes])
 
+    def _tile_sum(self, function: Callable[..., Tensor]) -> TileSum:
+        """For the kernel on pairs. With a reduction, its results go to `finished`."""
+        integrand = integrand_of(function, self.description.kernel._multiplies)
+        if self.reduction is None:
+            return summed_tile(integrand)
+        return reduced_tile(scoring(integrand, self.reduction), self.reduction)
+
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         """(1 or batch, queries, channels)"""
         raise NotImplementedError
@@ -175,13 +197,20 @@ class Plan:
     def _posed(self, values: Tensor, u_query: Tensor) -> tuple[Side, Side, Pairs]:
         """The arguments of `_sum`."""
         geometry, keys = self.geometry, list(self.geometry.keys[:2])
+        if self.reduction is not None and (gain := self.description.gain) is not None:
+            values = values * (
+                gain.reshape(()).to(values.device) if isinstance(gain, Tensor) else gain
+            )
         queries, sources = geometry.queries, geometry.sources.holding(values)
         queries = queries.holding(u_query) if self.description.reads_queries else queries
-        self.description.kernel._check_suits(values, geometry.dimension)
+        edge_values = geometry.edge_values
+        features = 0 if edge_values is None else edge_values.shape[2]
+        self.description.kernel._check_suits(values, geometry.dimension, features)
         if geometry.alpha is None:  # product weights need the points as they are
             x, y = geometry.coordinates(values.dtype)
             queries, sources = Side(x, *queries[1:]), Side(geometry.with_normals(y), *sources[1:])
         neighbors, meshes = geometry.neighbors, geometry.joined_meshes
+        places = geometry.places(queries.points, sources.points) if geometry.skip_self else None
 
         def joined(tensors: Any) -> list[Any]:
             """All meshes as one, as the graph counts them."""
@@ -191,12 +220,14 @@ class Plan:
 
         if meshes != 1:
             queries, sources, keys = Side(*joined(queries)), Side(*joined(sources)), joined(keys)
+            places = places and (*joined(places[:1]), *joined(places[1:]))
         offsets = None if neighbors is None else neighbors.offsets
         indices = None if neighbors is None else neighbors.indices
-        places = None
-        if geometry.skip_self:
-            places = (queries.points.detach(), sources.points.detach()[..., : geometry.dimension])
-        return queries, sources, Pairs(keys[0], keys[1], offsets, indices, None, places)
+        return (
+            queries,
+            sources,
+            Pairs(keys[0], keys[1], offsets, indices, None, places, edge_values),
+        )
 
 
 class Shortcut(Plan):

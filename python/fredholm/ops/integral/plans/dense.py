@@ -16,8 +16,9 @@ from ...formula.rules import named
 from ...formula.special import WithDerivatives
 from ...formula.tracing import QUESTIONS
 from ...pairs import Pairs
+from ..reductions import finished
 from ..sides import Side
-from ..tiled import check_features, integrand_sum
+from ..tiled import check_features
 from .base import Course, Plan
 from .formula import FormulaPlan
 from .stored import StoredPlan, applied
@@ -103,7 +104,9 @@ class DensePlan(Plan):
 
     def _matrix(self, values: Tensor) -> Tensor | None:
         description, geometry = self.description, self.geometry
-        is_linear = description.is_ours and description.is_linear_after_g
+        is_linear = (
+            description.is_ours and description.is_linear_after_g and geometry.reduce == "sum"
+        )
         has_all = geometry.queries.present is None and geometry.sources.present is None
         if not (is_linear and has_all and geometry.volume is None) or description.is_on_parts:
             return None
@@ -119,6 +122,7 @@ class DensePlan(Plan):
     def _values(self, dtype: torch.dtype, x: Tensor, y: Tensor, *u: Tensor | None) -> Tensor:
         profile = self.description.profile
         if profile is not None and profile.name is not None:  # ours, which changes no argument
+            y = y if self.geometry.box is None else self.geometry.box.image(x, y)
             return in_precision(self.description.kernel.forward(x, y), dtype)
         k = self.on_pairs(dtype, watcher := _Watcher())(x, y, *u)
         if watcher.is_delicate:
@@ -129,5 +133,5 @@ class DensePlan(Plan):
         assert sources.u is not None
         function, m = functools.partial(self._values, sources.u.dtype), queries.points.shape[1]
         own, other = (Side(filled(s.points, s.present), *s[1:]) for s in (queries, sources))
-        tile_sum = integrand_sum(function, self.description.kernel._multiplies)
-        return tile_sum(pairs.tile(slice(None), m, own.points.device), own, other).expand(-1, m, -1)
+        out = self._tile_sum(function)(pairs.tile(slice(None), m, own.points.device), own, other)
+        return (out if self.reduction is None else finished(self.reduction, out)).expand(-1, m, -1)

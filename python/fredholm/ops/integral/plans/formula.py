@@ -15,22 +15,20 @@ from ...._common.user_code import has_hooks
 from ....domains.points import filled
 from ....kernels.on_parts import joined_parts
 from ...dispatch import paths
-from ...dispatch.torch_state import may_vary
-from ...formula.columns import Columns, Untraceable
-from ...formula.graph import ONE, ZERO, Node, apply, in_order
-from ...formula.op import Formula, formula, reversed_sum
-from ...formula.program import Program, Row, Terms, text_of
-from ...formula.scalars import Complex, as_complex
+from ...formula.columns import MOST_FEATURES, Columns, Untraceable
+from ...formula.graph import ONE, Node, apply, in_order
+from ...formula.scalars import Complex
 from ...formula.selection import causal_factor, is_apart
 from ...formula.tracing import MOST_NODES, ReadsSizes, Trace
 from ...pairs import Pairs
 from ..containment import contained
+from ..layout import Layout, real_parts
+from ..reductions import check_real_scores
 from ..sides import Side
 from .base import Course, ForwardMode
 from .tiled import TiledPlan
 
 _FEW_PAIRS = 1 << 22  # a number for each of them does no harm
-_I = Complex(ZERO, ONE)
 
 Staged = tuple[Course, Callable[[], Tensor]]  # what a trace shows, and the sum itself
 
@@ -70,20 +68,46 @@ class FormulaPlan(TiledPlan):
 
     def _of_trace(self, trace: Trace, k: Any, queries: Side, sources: Side, pairs: Pairs) -> Staged:
         factor, mask = _selection(trace.columns, queries, sources, pairs)
-        fused = _Sum(trace.columns, mask, pairs, is_symmetric=self.geometry.is_symmetric)
-        multiplies = self.description.kernel._multiplies
-        weight = None if multiplies else trace.columns.add("source", sources.weights)[0]
+        fused = Layout(trace.columns, mask, pairs, is_symmetric=self.geometry.is_symmetric)
+        multiplies, reduction = self.description.kernel._multiplies, self.reduction
+        weight = ONE
+        if reduction in ("logsumexp", "softmax") or (reduction is None and not multiplies):
+            weight = trace.columns.add("source", sources.weights)[0]
+        if reduction is not None:
+            k = self._scores(trace.columns, k, sources)
 
         def run() -> Tensor:
             paths.record("kernel_integral", "formula")
-            if weight is not None:
+            if reduction == "logsumexp":
+                return fused.of_logsumexp(k, factor * weight)
+            if reduction in ("max", "argmax"):
+                return fused.of_largest(k, gives_rank=reduction == "argmax")
+            if not multiplies:
                 return fused.of_integrand(k * factor * weight)
             product = functools.partial(fused.of_product, k * factor)
+            if reduction == "softmax":
+                product = functools.partial(fused.of_softmax, k, factor, weight)
             own = Side(*queries[:3], None)  # a mask already keeps its u in place
             return contained(product, own, sources, pairs, mixes_channels=k.ndim == 2)
 
         mode = ForwardMode.UNKNOWN if trace.detaches else ForwardMode.FUSED
         return Course("formula", sums_per_matrix=16, forward_mode=mode), run
+
+    def _scores(self, columns: Columns, k: Any, sources: Side) -> Any:
+        """The terms of a reduction, one for each channel, or the scores of a softmax."""
+        assert self.reduction is not None and sources.u is not None
+        if self.reduction == "softmax" and k.ndim == 2:
+            raise Untraceable("its score is a matrix")
+        if self.reduction != "softmax" and self.description.kernel._multiplies:
+            u = columns.add("source", sources.u)
+            k = (k * u).sum(1) if k.ndim == 2 else k * u
+        check_real_scores(self.reduction, *[isinstance(one, Complex) for one in k])
+        if (
+            self.reduction in ("max", "argmax")
+            and len(k) + max(map(len, columns.live.values())) >= MOST_FEATURES
+        ):
+            raise Untraceable(f"it reads more than {MOST_FEATURES} numbers at each point")
+        return k
 
     def _traced(self, queries: Side, sources: Side) -> tuple[Trace, Any]:
         is_small = queries.points.shape[1] * sources.points.shape[1] <= _FEW_PAIRS
@@ -109,7 +133,7 @@ class FormulaPlan(TiledPlan):
             fits = (fits and 1 in sizes) or (k.ndim <= 2 and sizes[0] == sizes[1])
         if not fits or k.size == 0:
             raise Untraceable(f"it gives features of shape {k.shape}")
-        if _count_nodes(tuple(_parts(k.flat))) > 4 * MOST_NODES:
+        if _count_nodes(tuple(real_parts(k.flat))) > 4 * MOST_NODES:
             raise Untraceable(f"it takes more than {MOST_NODES} operations for each pair")
         return trace, k
 
@@ -120,7 +144,7 @@ class FormulaPlan(TiledPlan):
         with torch.no_grad():
             columns = _columns(queries, sources)
             _, mask = _selection(columns, queries, sources, pairs)
-            counts = _Sum(columns, mask, pairs, is_symmetric=self.geometry.is_symmetric).counts()
+            counts = Layout(columns, mask, pairs, is_symmetric=self.geometry.is_symmetric).counts()
 
         def reduced(side: Side, is_used: Tensor) -> Side:
             if holds_without_waiting(is_used):
@@ -140,10 +164,6 @@ def _columns(queries: Side, sources: Side) -> Columns:
     assert sources.u is not None
     like = sources.u.new_empty(len(sources.u), 0, dtype=working_dtype(sources.u.dtype))
     return Columns(queries.points.shape[1], sources.points.shape[1], like)
-
-
-def _parts(values: Any) -> list[Node]:
-    return [p for z in values for p in ((z.real, z.imag) if isinstance(z, Complex) else (z,))]
 
 
 @functools.lru_cache(256)
@@ -168,74 +188,3 @@ def _selection(columns: Columns, queries: Side, sources: Side, pairs: Pairs) -> 
         if side.present is not None and not holds_without_waiting(side.present):
             conditions += [*columns.add(name, side.present)]
     return factor, math.prod(conditions, start=ONE)
-
-
-class _Sum:
-    """Lays out the op's rows and its result."""
-
-    def __init__(self, columns: Columns, mask: Node, pairs: Pairs, *, is_symmetric: bool) -> None:
-        self._columns, self._mask = columns, mask
-        self._graph, self._is_symmetric = (pairs.offsets, pairs.indices), is_symmetric
-        for side, tensors in columns.tensors.items():
-            if not tensors:  # the op gives 0 for an empty argument
-                columns.add(side, columns.like.new_zeros(1, 1, 1))
-
-    def counts(self) -> tuple[Tensor, Tensor]:
-        """Of each query's pairs, and of each source's."""
-        arguments = self._arguments((ONE,), ())
-        return formula(*arguments), reversed_sum(arguments)
-
-    def of_integrand(self, k: Any) -> Tensor:
-        out = formula(*self._arguments(tuple(_parts(k)), ()))
-        return self._result(out[..., None], is_complex=isinstance(k[0], Complex))[..., 0]
-
-    def of_product(self, k: Any, queries: Side, sources: Side) -> Tensor:
-        """A block holds all the values that meet one coefficient: of the batch, if it shares the
-        kernel, and of the channels, if the kernel is one number.
-        """
-        assert sources.u is not None
-        values = sources.u * sources.weights
-        (batch, _, channels), is_scalar = values.shape, k.shape == (1,)
-        is_shared, is_complex = self._columns.samples == 1, isinstance(k.flat[0], Complex)
-        if k.ndim == 2:
-            rows = [list(zip(row, range(channels), strict=True)) for row in k]
-        else:
-            rows = [[(one, index % channels)] for index, one in enumerate(k)]
-        blocks = values[:, :, None] if is_scalar else values[..., None]
-        if is_shared:
-            blocks = blocks.permute(1, 2, 0, 3).flatten(2)[None]
-        if values.is_complex():
-            blocks, is_complex = torch.stack([blocks.real, blocks.imag], 3).flatten(2, 3), True
-            rows = [[t for z, b in row for t in ((z, 2 * b), (_I * z, 2 * b + 1))] for row in rows]
-        products = [part for row in rows for part in _real_terms(row, is_complex=is_complex)]
-        out = formula(*self._arguments((), tuple(products), blocks))
-        out = self._result(out.unflatten(2, (len(products), -1)), is_complex=is_complex)
-        if is_shared:
-            out = out[0].unflatten(2, (batch, -1)).permute(2, 0, 1, 3)
-        return out.flatten(2)
-
-    def _arguments(
-        self, sums: tuple[Node, ...], products: tuple[Terms, ...], blocks: Tensor | None = None
-    ) -> Formula:
-        """`blocks` is (samples, sources, blocks, length)."""
-        columns = self._columns
-        live = () if blocks is None else (may_vary(blocks),) * blocks.shape[2]
-        own, other = Row(tuple(columns.live["query"]), ()), Row(tuple(columns.live["source"]), live)
-        text = text_of(Program(own, other, self._mask, sums, products))
-        x, y = (
-            columns.rows("query"),
-            columns.rows("source", None if blocks is None else blocks.flatten(2)),
-        )
-        return Formula(x, y, *self._graph, text, list(columns.numbers), self._is_symmetric)
-
-    def _result(self, out: Tensor, *, is_complex: bool) -> Tensor:
-        out = out.to(self._columns.like.dtype)
-        return torch.complex(out[:, :, ::2], out[:, :, 1::2]) if is_complex else out
-
-
-def _real_terms(row: list[tuple[Any, int]], *, is_complex: bool) -> list[Terms]:
-    """The terms of one output, or of its real and its imaginary part."""
-    parts = [
-        [(getattr(as_complex(z), part), block) for z, block in row] for part in ("real", "imag")
-    ]
-    return [tuple(t for t in terms if t[0] is not ZERO) for terms in parts[: 1 + is_complex]]

@@ -1,5 +1,7 @@
 """Any kernel, called as written on one tile of pairs at a time."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -11,8 +13,9 @@ from ...pairs import MOST_IN_TILE, Pairs
 from ..abel import abel_sum
 from ..geometry import Geometry
 from ..inspection import findings, inspect, is_due
+from ..reductions import finished
 from ..sides import Side
-from ..tiled import integrand_sum, tiled_sum
+from ..tiled import tiled_sum
 from .base import Course, Plan
 
 
@@ -39,7 +42,12 @@ class TiledPlan(Plan):
         """Raises if the kernel mixes pairs."""
         if is_due(kernel := self.description.kernel, self.geometry, like):
             u = real_part(like).detach().to(working_dtype(like.dtype)).flatten(2).nan_to_num()
-            inspect(kernel, self.on_pairs(u.dtype), self.geometry, u.mT, self._g)
+            function, edges = self.on_pairs(u.dtype), self.geometry.edge_values
+            if edges is not None:
+                function = functools.partial(
+                    function, edge=edges[:1, :1, None].detach().nan_to_num()
+                )
+            inspect(kernel, function, self.geometry, u.mT, self._g)
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         return self._in_tiles(queries, sources, pairs, self.reason)
@@ -56,10 +64,13 @@ class TiledPlan(Plan):
                 "pass a value for each point as a further coordinate or channel."
             )
         paths.record("kernel_integral", "tiled", reason)
-        tile_sum = integrand_sum(self.on_pairs(u.dtype), self.description.kernel._multiplies)
+        tile_sum = self._tile_sum(self.on_pairs(u.dtype))
         if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
             self._check_derivatives(queries, sources)
         width = self.pair_width(u.shape[2])
+        if self.reduction is not None:
+            out = tiled_sum(tile_sum, queries, sources, pairs, 2 * width, is_additive=False)
+            return finished(self.reduction, out)
         if geometry.alpha is not None:
             dtype = working_dtype(u.dtype)
             tile_sum = abel_sum(tile_sum, geometry.alpha, dtype, geometry.placed(dtype))
@@ -75,7 +86,11 @@ class TiledPlan(Plan):
     def _check_derivatives(self, queries: Side, sources: Side) -> None:
         """On one pair, whose value the compiler then drops."""
         assert sources.u is not None
-        if self.description.is_users and self.description.network is None:
+        if (
+            self.description.is_users
+            and self.description.network is None
+            and not self.description.reads_edges
+        ):
             given = (queries.points, sources.points, queries.u, sources.u)
             x, y, u_x, u_y = (None if t is None else t[:, :1, None] for t in given)
             with Refusing():
