@@ -39,6 +39,7 @@ nav:
   - Ops and layers:
       - spectral.md
       - integrals.md
+      - graphs.md
       - formulas.md
       - summation.md
       - partition.md

@@ -128,9 +128,9 @@ def reduction(name, **options):
     def formula(u, x, y, w, a):
         k, u_y = ((a * x) @ y.T)[None, :, :, None], u.mT[:, None]
         weights = w.exp() * (NEAR if options else torch.ones_like(NEAR))
-        return reduced(name, k if name == "softmax" else k * u_y, weights[None], u_y)
+        return reduced(name, k if name == "softmax" else k * u_y, weights[None], u_y) * w[0]
 
-    return ours, formula, [(2, 1, 3), (2, 2), (3, 2), (3,), (2,)]
+    return lambda *t: ours(*t) * t[3][0], formula, [(2, 1, 3), (2, 2), (3, 2), (3,), (2,)]
 
 
 def graph_attention():

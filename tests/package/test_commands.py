@@ -99,6 +99,13 @@ def test_urysohn_example_keeps_its_error_on_other_nodes():
 
 
 @pytest.mark.release
+def test_messages_example_learns_on_a_mesh_file():
+    result = run(EXAMPLES / "messages.py", "--steps", 200)
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split()[-1]) < 0.15
+
+
+@pytest.mark.release
 def test_neural_field_example_recovers_the_kernel(tmp_path):
     result = run(EXAMPLES / "neural_field.py", "--steps", 300, cwd=tmp_path)
     assert result.returncode == 0, result.stderr

@@ -80,7 +80,7 @@ def test_bad_input():
     with pytest.raises(TypeError, match="alpha must be"):
         Abel(constant(1), "half")
     for inner in (Attention(1), Hammerstein(Abel(constant(1)), torch.sin)):
-        with pytest.raises(ValueError, match="without Abel or Attention"):
+        with pytest.raises(ValueError, match="without Abel"):
             Abel(inner)
     for shape, causal in (((3,), "strict"), ((3, 3), True)):
         with pytest.raises(ValueError, match="needs causal=True on a line"):

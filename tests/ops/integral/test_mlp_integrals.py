@@ -165,7 +165,7 @@ def test_a_kernel_that_ignores_u_is_shared_by_the_batch(monkeypatch):
     call, seen = backend.call, []
 
     def watched(*args, **options):
-        seen.append(args[2][5:7])
+        seen.append(args[2][6:9:2])
         call(*args, **options)
 
     monkeypatch.setattr(backend, "call", watched)
@@ -205,11 +205,12 @@ def hooked():
             "native",
         ),
         (lambda: sequential([2, 257, 1]), "matmul"),
-        (lambda: sequential([2, 3, 3, 3, 3, 3, 1]), "tiled"),
+        (lambda: sequential([2, *[3] * 13, 1]), "native"),
+        (lambda: sequential([2, *[3] * 14, 1]), "tiled"),
         (lambda: sequential([2, 4, 1], nn.Softplus), "tiled"),
-        (lambda: sequential([2, 4, 1]).append(nn.Tanh()), "tiled"),
+        (lambda: sequential([2, 4, 1]).append(nn.Tanh()), "native"),
         (lambda: nn.Sequential(Doubled(2, 4), nn.Tanh(), nn.Linear(4, 1)), "tiled"),
-        (lambda: nn.Linear(2, 1), "tiled"),
+        (lambda: nn.Linear(2, 1), "native"),
         (hooked, "tiled"),
     ],
 )

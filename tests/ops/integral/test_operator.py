@@ -14,7 +14,7 @@ import fredholm as fh
 from fredholm import kernels
 from fredholm._common import tiles
 from fredholm.domains.kept import kept_for
-from fredholm.ops.integral import neighbors
+from fredholm.ops.integral import searching
 from integral_oracles import sequential
 from kernel_cases import ALL_KERNELS, build, bump
 from mesh_cases import polygon
@@ -75,8 +75,8 @@ def check_adjoint(op, u, tolerance=1e-10):
 
 @pytest.fixture
 def searches(monkeypatch):
-    found, search = [], neighbors.search
-    monkeypatch.setattr(neighbors, "search", lambda *args: found.append(1) or search(*args))
+    found, search = [], searching.search
+    monkeypatch.setattr(searching, "search", lambda *args: found.append(1) or search(*args))
     return found
 
 

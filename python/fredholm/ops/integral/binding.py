@@ -89,7 +89,7 @@ class Binding(NamedTuple):
         description = kernel._describe()
         check_posed(kernel, description, self.reach, has_edge_values=edge_values is not None)
         demands = Demands.of(description)
-        key = (demands, like.dtype, rescales, self.reach.nearest and len(like))
+        key = (demands, like.dtype, rescales, self.reach.nearest and like.shape[0])
         if kept is None or not kept.is_fixed:
             geometry = self._geometry(demands, like, kept, rescales=rescales)
         elif (found := kept.geometries.get(key)) is not None:

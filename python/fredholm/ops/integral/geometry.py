@@ -203,7 +203,7 @@ def geometry_of(
     if neighbors is None and (radius is not None or reach.nearest is not None):
         neighbors = neighbors_of(queries, sources, radius, reach.nearest, box)
     if neighbors is not None:
-        queries, sources = sides_for(neighbors, queries, sources, len(like))
+        queries, sources = sides_for(neighbors, queries, sources, like.shape[0])
 
     keys, weights = Pairs(), sources.weights
     if demands.is_singular:

@@ -154,7 +154,7 @@ def on_edges(neighbors: Neighbors, values: Tensor, u: Tensor) -> Tensor:
 def sides_for(neighbors: Neighbors, queries: Side, sources: Side, batch: int) -> tuple[Side, Side]:
     """Both sides with as many meshes as `neighbors` counts through. Raises if it does not suit."""
     found = (neighbors.offsets.shape[0] - 1, neighbors._facts.sources)
-    if neighbors._facts.meshes == batch != count_samples(queries.points, sources.points):
+    if 1 != neighbors._facts.meshes == batch != count_samples(queries.points, sources.points):
         queries, sources = for_each_sample(queries, sources, batch)
     meshes = count_samples(queries.points, sources.points)
     needed = (meshes * queries.points.shape[1], meshes * sources.points.shape[1])

@@ -250,7 +250,9 @@ _STEPS: dict[str, Callable[..., tuple[Array, Array]]] = {
 }
 _RULES: dict[str, Callable[..., Range]] = {
     "add": lambda a, b: Range(a.low + b.low, a.high + b.high, a.rough + b.rough),
-    "sub": lambda a, b: Range(a.low - b.high, a.high - b.low, a.rough + b.rough),
+    **dict.fromkeys(
+        ("sub", "below"), lambda a, b: Range(a.low - b.high, a.high - b.low, a.rough + b.rough)
+    ),
     "mul": _product,
     **dict.fromkeys(("div", "quotient", "ratio", "over_root"), _quotient),
     "neg": _negative,
