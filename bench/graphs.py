@@ -111,7 +111,8 @@ def _attention(count: int, nearest: int, channels: int, is_layer: bool, options:
         return out.T[None] if is_layer else out
 
     def core() -> Tensor:
-        given = (*[t[None] for t in inputs], mesh.weights[None], None, None)
+        q, k, v = (t[None] for t in inputs)
+        given = (q, k, v, mesh.weights[None], None, None)
         precision = requested_precision(inputs[0])
         return attention(*given, graph.offsets, graph.indices, None, precision)[0][0].flatten(1)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from options import parse
 from scipy.spatial import ConvexHull
 from torch import Tensor
 
@@ -39,17 +40,10 @@ def pebble(triangles: int) -> tuple[Tensor, Tensor]:
 
 
 def interior_solution(surface: fh.Points, g: Tensor, inside: Tensor) -> tuple[Tensor, int]:
-    """Its values at the points `inside`, and the steps that the solver took.
-
-    A sum that leaves out y = x has an error of first order. On the surface D 1 = -1/2, and taking
-    D s as D(s - s(x)) - s(x) / 2 removes that error. The equation becomes c s = -g + D s with
-    c = 1 + D 1, so the unknown is c s, and the weights are divided by c.
-    """
-    c = 1 + fh.kernel_integral(DOUBLE_LAYER, torch.ones_like(g), surface, tol=TOL / 8)
-    scaled = fh.Points(surface.points, surface.weights / c.flatten(), normals=surface.normals)
-    density = fh.solve(DOUBLE_LAYER, -g, scaled, tol=TOL)
+    """Its values at the points `inside`, and the steps that the solver took."""
+    density = fh.solve(2 * DOUBLE_LAYER, -2 * g, surface, tol=TOL)
     query = fh.Points(inside, torch.ones_like(inside[:, 0]))
-    u = fh.kernel_integral(DOUBLE_LAYER, density.value, scaled, query=query, tol=TOL)
+    u = fh.kernel_integral(DOUBLE_LAYER, density.value, surface, query=query, tol=TOL)
     return u.flatten(), int(density.steps)
 
 
@@ -71,19 +65,10 @@ def draw(path: Path, vertices: Tensor, pull: Tensor, inside: Tensor, u: Tensor) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--triangles", type=int, default=100_000)
-    parser.add_argument("--picture", type=Path, default=Path("boundary.png"))
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
+    parser.add_argument("--triangles", type=int, default=40_000)
+    args = parse(parser, "boundary.png")
     if args.triangles < 100:
         parser.error(f"--triangles is {args.triangles}; use at least 100.")
-    if not args.picture.parent.is_dir() or args.picture.suffix not in (".png", ".svg", ".pdf"):
-        parser.error(
-            f"--picture is {args.picture}. Name a png, svg or pdf in a folder that exists."
-        )
 
     vertices, triangles = (t.to(args.device) for t in pebble(args.triangles))
     plane = torch.cartesian_prod(*[torch.linspace(-0.7, 0.7, 71)] * 2, torch.zeros(1))

@@ -17,6 +17,12 @@ void cholesky(const Call& call, Array x, Array scale, Array out, Array rank, Ind
                         tolerance});
 }
 
+void covariances(const Call& call, Array x, Array y, Array scale, Array out, Index blocks,
+                 Index rows, Index columns, int dimension, int profile, double factor) {
+  invoke(call, Covariances{x, y, scale, out, blocks, rows, columns, dimension,
+                           static_cast<Profile>(profile), factor});
+}
+
 void low_rank(const Call& call, Array u, Array out, Array weights, Array factor, Array transposed,
               Index rows, Index rows_of_mesh, Index points, Index rank, int activation,
               double slope) {
@@ -29,6 +35,7 @@ void low_rank(const Call& call, Array u, Array out, Array weights, Array factor,
 void bind_solver(pybind11::module_& module) {
   module.def("anderson", &anderson);
   module.def("cholesky", &cholesky);
+  module.def("covariances", &covariances);
   module.def("low_rank", &low_rank);
 }
 

@@ -62,9 +62,23 @@ struct LowRank {
   }
 };
 
-#define FH_SOLVER_KERNELS              \
-  void run(const Anderson&, Context&); \
-  void run(const Cholesky&, Context&); \
+// out[b, i, j] += factor * profile(sum_a (scale_a (x[b, i, a] - y[b, a, j]))^2)
+struct Covariances {
+  Array x, y;   // (blocks, rows, dimension) and (blocks, dimension, columns)
+  Array scale;  // (dimension,)
+  Array out;    // (blocks, rows, columns)
+  Index blocks = 0;
+  Index rows = 0;
+  Index columns = 0;
+  int dimension = 0;
+  Profile profile = Profile::kGaussian;
+  double factor = 1;
+};
+
+#define FH_SOLVER_KERNELS                 \
+  void run(const Anderson&, Context&);    \
+  void run(const Covariances&, Context&); \
+  void run(const Cholesky&, Context&);    \
   void run(const LowRank&, Context&);
 
 // clang-format off

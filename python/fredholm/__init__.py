@@ -30,7 +30,7 @@ from .ops import (
     synthesize,
 )
 from .ops.dispatch.faults import check_disabled as _check_disabled
-from .solvers import ConvergenceError, Solution, logdet, solve
+from .solvers import ConvergenceError, Solution, eigen, logdet, solve, tikhonov
 
 _check_disabled()
 
@@ -59,6 +59,7 @@ __all__ = [
     "curl",
     "distances",
     "divergence",
+    "eigen",
     "epsilon_net",
     "find_neighbors",
     "force_path",
@@ -79,4 +80,5 @@ __all__ = [
     "resample",
     "solve",
     "synthesize",
+    "tikhonov",
 ]

@@ -227,3 +227,10 @@ def test_comparison_example_beats_the_linear_map(loss, tmp_path):
     assert result.returncode == 0, result.stderr
     linear, *others = [float(line[30:40]) for line in result.stdout.splitlines()[2:]]
     assert len(others) >= 8 and max(others) < linear
+
+
+def test_gaps_example_covers_the_field(tmp_path):
+    result = run(EXAMPLES / "gaps.py", "--sensors", 1500, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert 0.9 < float(result.stdout.split("cover ")[1].split()[0]) < 0.99
+    assert (tmp_path / "gaps.png").read_bytes().startswith(b"\x89PNG")

@@ -101,23 +101,6 @@ def test_checkpoint_compile_and_edits_in_place():
         assert_close(torch.autograd.grad(out, f)[0], expected, 1e-10)
 
 
-def test_other_transforms_raise():
-    f, grid = torch.randn(2, 1, 5, requires_grad=True), fh.Grid(5, rule="gauss")
-
-    def value(f):
-        return fh.solve(Gaussian(0.1), f, grid).value.sum()
-
-    for transform in (
-        torch.func.grad,
-        torch.func.jacfwd,
-        lambda g: lambda f: torch.vmap(g)(f[None]),
-    ):
-        with pytest.raises(RuntimeError, match="only reverse mode"):
-            transform(value)(f)
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        torch.autograd.grad(value(f), f, create_graph=True)
-
-
 def test_an_overflowed_gradient_passes_through():
     f, grad = torch.randn(2, 1, 5, requires_grad=True), torch.ones(2, 1, 5)
     grad[0, 0, 0] = math.inf

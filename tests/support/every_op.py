@@ -78,6 +78,13 @@ def _slopes_of_a_network(device):
     return _with_gradients(slopes, u)
 
 
+def _convolution(device):
+    length, u = torch.tensor(0.3, device=device), torch.randn(2, 2, 6, 8, device=device)
+    kernel, inputs = fh.kernels.Cauchy(length), [t.requires_grad_() for t in (length, u)]
+    work = _with_gradients(lambda: fh.kernel_integral(kernel, u, _periodic(device)), *inputs)
+    return fh.force_path("fft")(work)
+
+
 def _rim(device):
     x = torch.rand(30, 2, device=device)
     return lambda: search_with_rim(x, x, 0.3, x.new_full((), 1e-2))[::2]
@@ -136,6 +143,7 @@ CALLS = {
         lambda _: fh.Grid(20, rule="trapezoid"),
         lambda u, grid: fh.solve(_GAUSSIAN, u, grid, causal=True).value,
     ),
+    "a convolution": _convolution,
     "meshes under vmap": _mapped_over_meshes,
     "normals": _surface,
     "slopes of a network": _slopes_of_a_network,

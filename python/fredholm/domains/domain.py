@@ -41,6 +41,7 @@ class Domain:
     _is_fixed = False  # whether it is described by plain data, so that tables for it can be cached
     _is_fitted = True  # whether its stencils come from a search, rather than from matrices
     _is_plane_curve: bool | None = False  # with a third coordinate of 0; None if that is unknown
+    _bounds_need_gradient = False  # whether they came as such tensors. They are numbers here.
     _has_circles = False  # whether it is a grid of latitudes and longitudes
     _rules: tuple[str, ...] = ()  # of its axes, if it is their product on its bounds
 

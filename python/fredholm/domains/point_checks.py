@@ -10,6 +10,8 @@ from torch import Tensor
 from .._common.arrays import copied
 from .._common.checks import Bounds, BoundsLike, holds, holds_without_waiting
 
+_WITHOUT_NORMALS = "Give them to all, or drop them with fh.Points(m.points, m.weights, m.bounds)"
+
 
 def check_points(name: str, points: Tensor) -> None:
     if points.dim() not in (2, 3) or points.shape[-1] == 0:
@@ -60,7 +62,8 @@ def checked_weights(points: Tensor, weights: Tensor, bounds: Bounds | None) -> T
     stray = points.expand(*placed.shape, -1)[~placed][0].tolist()
     raise ValueError(
         f"points contains {stray}, which is not finite or lies outside bounds={bounds}. Widen the "
-        "bounds, or give that point the weight 0."
+        "bounds, or give that point the weight 0. In a periodic box, wrap the points into it, as "
+        "low + (x - low) % (high - low)."
     )
 
 
@@ -134,7 +137,7 @@ def check_stackable(domains: Sequence[Any], kind: type[Any]) -> None:
             ("dimension", domain._dimension, first._dimension, "All must lie in one space"),
             ("device", domain.points.device, first.points.device, "Move them with .to()"),
             ("bounds", domain.bounds, first.bounds, "Build all with one box that holds them all"),
-            ("normals", _has_normals(domain), _has_normals(first), "Give them to all or to none"),
+            ("normals", _has_normals(domain), _has_normals(first), _WITHOUT_NORMALS),
         ):
             if own != wanted:
                 raise ValueError(

@@ -20,6 +20,7 @@ from .._common.checks import (
     widened,
     working_dtype,
 )
+from .._common.nested import tensors_in
 from .._torch_private import may_break_graph, register_pytree
 from .domain import Domain, box_from_key, box_key
 from .kept import Shelf, shelf_named
@@ -95,6 +96,7 @@ class Points(Domain):
                 "them."
             )
         box = None if bounds is None else check_bounds(bounds, points.shape[-1])
+        self._bounds_need_gradient = any([t.requires_grad for t in tensors_in(bounds)])
         weights = checked_weights(points, widened(weights), box)
         if normals is not None:
             normals = real_tensor("normals", normals, beside=points)
@@ -406,6 +408,7 @@ class Points(Domain):
         self, leaves: list[Tensor], cells: Tensor | None, shelves: Sequence[tuple[Shelf, int]] = ()
     ) -> "Points":
         domain = unchecked_points(leaves, cells, self._box, is_plane_curve=self._is_plane_curve)
+        object.__setattr__(domain, "_bounds_need_gradient", self._bounds_need_gradient)
         if shelves and len(shelves) == domain._meshes():
             object.__setattr__(domain, "_shelves", tuple(shelves))
         return domain

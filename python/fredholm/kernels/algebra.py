@@ -106,6 +106,20 @@ class Scaled(_Composed):
     def _parts(self) -> list[Kernel]:
         return [self.kernel]
 
+    def _terms(self) -> list[tuple[Any, Kernel]]:
+        if not self._is(Scaled):
+            return super()._terms()
+        factor: Any = current(self, "factor")
+        factor = factor.reshape(()) if isinstance(factor, Tensor) else factor
+        factor = 1 / factor if self.divides else factor
+        return [(factor * own, term) for own, term in self.kernel._terms()]
+
+    def _log_value(self, x: Tensor, y: Tensor) -> Tensor:
+        if not self._is(Scaled):
+            return super()._log_value(x, y)
+        factor = self.factor if isinstance(self.factor, Tensor) else x.new_ones(()) * self.factor
+        return self.kernel._log_value(x, y) + factor.reshape(()).log() * (-1 if self.divides else 1)
+
     def _meaning(self) -> dict[str, Any]:
         factor = None if isinstance(self.factor, Tensor) else repr(self.factor)
         return super()._meaning() | {"factor": factor, "divides": self.divides}
@@ -167,6 +181,15 @@ class Sum(_Pair):
     def _describe(self) -> Description:
         return self._as_formula(is_exact=self._is(Sum))
 
+    def _terms(self) -> list[tuple[Any, Kernel]]:
+        return self.first._terms() + self.second._terms() if self._is(Sum) else super()._terms()
+
+    def _log_value(self, x: Tensor, y: Tensor) -> Tensor:
+        parts = self._parts()
+        if not self._is(Sum) or any([_may_be_negative(part) for part in parts]):
+            return super()._log_value(x, y)
+        return torch.logaddexp(*[part._log_value(x, y) for part in parts])
+
 
 class Product(_Pair):
     """The product of two kernels' values, entry by entry."""
@@ -183,3 +206,14 @@ class Product(_Pair):
 
     def _describe(self) -> Description:
         return self._as_formula(is_exact=self._is(Product))
+
+    def _log_value(self, x: Tensor, y: Tensor) -> Tensor:
+        if not self._is(Product):
+            return super()._log_value(x, y)
+        return self.first._log_value(x, y) + self.second._log_value(x, y)
+
+
+def _may_be_negative(kernel: Kernel) -> bool:
+    """As a part of a difference is."""
+    factors = [part.factor for part in kernel.modules() if isinstance(part, Scaled)]
+    return any([isinstance(factor, float) and factor < 0 for factor in factors])

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._common.checks import check_flag
 from .description import Description
 from .kernel import INPUTS, Kernel, check_callable, with_features
 
@@ -17,23 +18,28 @@ class Linear(Kernel):
     """k(x, y) u(y). The arguments of k broadcast, with features last.
 
     k gives a number per pair, as (...) or (..., 1); one per channel, (..., channels); or a matrix,
-    (..., out_channels, channels).
+    (..., out_channels, channels). With `normals`, it is k(x, y, n), for the domain's normal n at y.
 
     >>> grid = fh.Grid(3, rule="simpson")
     >>> fh.kernel_integral(fh.kernels.Linear(lambda x, y: x * y), torch.ones(1, 1, 3), grid)
     tensor([[[0.0000, 0.2500, 0.5000]]])
     """
 
-    def __init__(self, k: Callable[[Tensor, Tensor], Any]) -> None:
+    def __init__(self, k: Callable[..., Any], *, normals: bool = False) -> None:
         super().__init__()
         check_callable("k", k, "k(x, y)")
-        self.k = k
+        check_flag("normals", normals)
+        self.k, self.normals = k, normals
 
-    def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
-        return with_features(self.k(x, y), x)
+    def forward(
+        self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None, **named: Tensor
+    ) -> Tensor:
+        if self.normals and "normals" not in named:
+            raise ValueError("normals is missing, but this kernel reads the normals at y.")
+        return with_features(self.k(x, y, named["normals"]) if self.normals else self.k(x, y), x)
 
     def _describe(self) -> Description:
-        return Description(self, is_ours=self._is(Linear))
+        return Description(self, is_ours=self._is(Linear), reads_normals=self.normals)
 
 
 class Urysohn(Kernel):

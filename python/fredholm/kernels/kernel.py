@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from .._common.checks import check_parameter, in_precision
 from .._common.module import Module, kind_of
-from .._common.user_code import is_exactly
+from .._common.user_code import call_on_copies, is_exactly
 from .description import Description
+from .profiles import log_or_lowest
 
 INPUTS = ("x", "y", "u_x", "u_y")
 
@@ -63,6 +64,14 @@ class Kernel(Module):
     @property
     def _is_linear(self) -> bool:
         return self._multiplies and "u_x" not in self._inputs and "u_y" not in self._inputs
+
+    def _terms(self) -> list[tuple[Any, "Kernel"]]:
+        """The factors and the kernels of which it is the sum."""
+        return [(1.0, self)]
+
+    def _log_value(self, x: Tensor, y: Tensor) -> Tensor:
+        """The logarithm of a positive kernel, if possible also where that has underflowed."""
+        return log_or_lowest(call_on_copies(self, x, y))
 
     def _meaning(self) -> dict[str, Any]:
         return {"kernel": kind_of(self)}

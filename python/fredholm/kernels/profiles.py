@@ -30,18 +30,29 @@ def _root(s: Tensor, name: str) -> Tensor:
     )
 
 
-def profile(name: str, s: Tensor) -> Tensor:
+def _of_root(name: str, r: Tensor) -> Tensor:
+    if name == "matern12":
+        return torch.exp(-r)
+    if name == "wendland":
+        return (1 - r) ** 4 * (4 * r + 1)
+    return (1 + r + r * r / 3 if name == "matern52" else 1 + r) * torch.exp(-r)
+
+
+def profile_value(name: str, s: Tensor) -> Tensor:
+    """In a third of the steps of `profile`, but without its derivatives at 0."""
     if name == "gaussian":
         return torch.exp(-s / 2)
     if name == "cauchy":
         return 1 / (1 + s)
-    r = _root(s, name)
+    return _of_root(name, s.clamp(max=1 if name == "wendland" else 1e8).sqrt_())
+
+
+def profile(name: str, s: Tensor) -> Tensor:
+    if name in ("gaussian", "cauchy"):
+        return profile_value(name, s)
+    far = _of_root(name, r := _root(s, name))
     if name == "matern12":
-        return torch.exp(-r)
-    if name == "wendland":
-        far = (1 - r) ** 4 * (4 * r + 1)
-    else:
-        far = (1 + r + r * r / 3 if name == "matern52" else 1 + r) * torch.exp(-r)
+        return far
     # Near 0, autograd through r loses the second derivative. The series keeps it.
     is_near = s < torch.finfo(s.dtype).eps ** 0.5
     c2, c3, c4, c5 = _SERIES[name]

@@ -54,6 +54,9 @@ class Radial(Kernel):
         x, y, scale = self._in_units(x, y)
         return ((x - y) * scale).square().sum(-1, keepdim=True)
 
+    def _log_value(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._logarithm(self._square(x, y)) if self._is(Radial) else super()._log_value(x, y)
+
     def _logarithm(self, s: Tensor) -> Tensor:
         """That of `_value`, also where that has underflowed."""
         return (

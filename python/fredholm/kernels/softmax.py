@@ -5,10 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._common.user_code import call_on_copies, is_exactly
+from .._common.user_code import call_on_copies
 from .description import Description
 from .kernel import Kernel, check_callable, with_features
-from .radial import Radial
 
 
 class Softmax(Kernel):
@@ -19,7 +18,7 @@ class Softmax(Kernel):
 
     Args:
         score: a function whose arguments broadcast, with features last. It gives one number for
-            each pair, or one for each channel; -inf leaves a pair out. Or a radial kernel, whose
+            each pair, or one for each channel; -inf leaves a pair out. Or a positive kernel, whose
             logarithm is then the score, which is Nadaraya and Watson's regression.
 
     >>> kernel, line = fh.kernels.Softmax(fh.kernels.Gaussian(0.01)), fh.Grid(2, rule="left")
@@ -28,22 +27,22 @@ class Softmax(Kernel):
     tensor([[[3.]]])
     """
 
-    def __init__(self, score: Radial | Callable[[Tensor, Tensor], Any]) -> None:
+    def __init__(self, score: Kernel | Callable[[Tensor, Tensor], Any]) -> None:
         super().__init__()
         check_callable("score", score, "score(x, y)")
-        if isinstance(score, Kernel) and not isinstance(score, Radial):
-            raise TypeError(
-                f"score is this {type(score).__name__}, but of fh.kernels it takes only a radial "
-                "one. Pass a function, such as lambda x, y: kernel(x, y).log()."
-            )
+        if isinstance(score, Kernel):
+            own = score._describe()
+            if not own.is_linear or own.ties_sources or own.reads_normals or own.network:
+                raise TypeError(
+                    f"score is this {type(score).__name__}, but of fh.kernels it takes only one "
+                    "that is a positive number for each pair. Pass a function score(x, y)."
+                )
         self.score = score
 
     def forward(self, x: Tensor, y: Tensor, u_x: Any = None, u_y: Any = None) -> Tensor:
-        score = self.score
-        if is_exactly(score, Radial):
-            return score._logarithm(score._square(x, y))
-        k = with_features(call_on_copies(score, x, y), x)
-        return k.log() if isinstance(score, Radial) else k
+        if isinstance(self.score, Kernel):
+            return self.score._log_value(x, y)
+        return with_features(call_on_copies(self.score, x, y), x)
 
     def _describe(self) -> Description:
         return Description(self, is_score=True)

@@ -1,6 +1,7 @@
 """Layers and models, called as (u, domain=None, query=None)."""
 
 from .finite_rank import FiniteRank
+from .gaussian import GaussianProcess, Posterior
 from .integral_equation import IntegralEquation
 from .invertible import (
     BijectiveFiniteRank,
@@ -34,6 +35,7 @@ __all__ = [
     "Coupling",
     "FiniteRank",
     "Flow",
+    "GaussianProcess",
     "GavurinOperator",
     "GeneralizedTransformer",
     "InjectiveReLU",
@@ -47,6 +49,7 @@ __all__ = [
     "Mixture",
     "NeuralOperator",
     "OperatorLayer",
+    "Posterior",
     "SliceAttention",
     "TaylorPatches",
     "Volterra",

@@ -13,7 +13,7 @@ from ..ops.integral.searching import Periodic
 from ..solvers import Solution
 from ..solvers.entry import solve_for
 from ..solvers.options import Options
-from ..solvers.setting import eager
+from ..solvers.setting import uncompiled
 from .inputs import check_input, required_domain
 
 
@@ -22,7 +22,8 @@ class IntegralEquation(Module):
 
     Args:
         channels: `OperatorLayer` reads them, and calls check them.
-        causal, method, tol, max_steps, radius, damping, skip_self, periodic: as in `fh.solve`.
+        causal, method, tol, max_steps, radius, damping, skip_self, periodic, singular: as in
+            `fh.solve`.
 
     A call may pass `initial`, and `neighbors` in place of the search for `radius`.
     With a `query`, it gives `Solution.at(query)`.
@@ -46,10 +47,21 @@ class IntegralEquation(Module):
         damping: float = 1.0,
         skip_self: bool = False,
         periodic: Periodic = False,
+        singular: bool = False,
     ) -> None:
         super().__init__()
         self._options = Options.checked(
-            kernel, causal, method, tol, max_steps, radius, damping, skip_self, None, periodic
+            kernel,
+            causal,
+            method,
+            tol,
+            max_steps,
+            radius,
+            damping,
+            skip_self,
+            None,
+            periodic,
+            singular,
         )
         self.kernel = kernel
         if channels is None:
@@ -69,7 +81,7 @@ class IntegralEquation(Module):
         solution = self.solve(u, domain, initial=initial, neighbors=neighbors)
         return solution.value if query is None or query is domain else solution.at(query)
 
-    @eager
+    @uncompiled
     def solve(self, f: Tensor, domain: Domain | None, **options: Any) -> Solution:
         """The whole `Solution`. `options`, such as throw=False, go to `fh.solve`."""
         domain = required_domain(domain)
@@ -91,5 +103,5 @@ class IntegralEquation(Module):
     def _meaning(self) -> dict[str, Any]:
         return {
             name: getattr(self._options, name)
-            for name in ("causal", "radius", "skip_self", "periodic")
+            for name in ("causal", "radius", "skip_self", "periodic", "singular")
         }

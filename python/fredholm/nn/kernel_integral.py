@@ -24,7 +24,7 @@ class KernelIntegral(Module):
     Args:
         in_channels, out_channels: `OperatorLayer` reads them, and calls check them. Without
             `out_channels` it is `in_channels`. An `Attention` kernel knows both.
-        radius, causal, tol, skip_self, reduce, periodic: as in `fh.kernel_integral`.
+        radius, causal, tol, skip_self, reduce, periodic, singular: as in `fh.kernel_integral`.
         count: sums over that many nearest points, as in `fh.find_neighbors`.
 
     A call may also pass `neighbors`, which replaces the search, `edge_values` and `u_query`. If the
@@ -48,10 +48,11 @@ class KernelIntegral(Module):
         count: int | None = None,
         reduce: str = "sum",
         periodic: Periodic = False,
+        singular: bool = False,
     ) -> None:
         super().__init__()
         check_kernel(kernel)
-        reach = checked_reach(causal, radius, None, skip_self, count, periodic, reduce)
+        reach = checked_reach(causal, radius, None, skip_self, count, periodic, reduce, singular)
         if in_channels is None:
             in_channels = getattr(kernel, "in_channels", None)
         if out_channels is None:
@@ -63,6 +64,7 @@ class KernelIntegral(Module):
         )
         self.radius, self.count, self.periodic = reach.radius, reach.nearest, reach.periodic
         self.causal, self.skip_self, self.reduce = causal, skip_self, reduce
+        self.singular = singular
         self.tol = None if (tolerance := checked_tolerance(tol)) is None else tolerance.tol
 
     def forward(
@@ -100,15 +102,16 @@ class KernelIntegral(Module):
 
     def _reach(self, neighbors: Neighbors | None = None) -> Reach:
         radius, count = (self.radius, self.count) if neighbors is None else (None, None)
-        rest = (self.skip_self, count, self.periodic, self.reduce)
+        rest = (self.skip_self, count, self.periodic, self.reduce, self.singular)
         return checked_reach(self.causal, radius, neighbors, *rest)
 
     def _meaning(self) -> dict[str, Any]:
-        names = ("radius", "causal", "skip_self", "count", "periodic", "reduce")
+        names = ("radius", "causal", "skip_self", "count", "periodic", "reduce", "singular")
         return {name: getattr(self, name) for name in names}
 
     def extra_repr(self) -> str:
         given = {"skip_self": self.skip_self, "count": self.count, "periodic": self.periodic}
+        given |= {"singular": self.singular}
         options = "".join(f", {name}={value}" for name, value in given.items() if value)
         options += "" if self.reduce == "sum" else f", reduce={self.reduce!r}"
         accuracy = "" if self.tol is None else f", tol={self.tol:g}"

@@ -196,9 +196,10 @@ def _cut(a: GraphAttention) -> GraphAttention:
 
 
 def _cut_backward(b: _Backward) -> _Backward:
-    some = _cut(b.of)
-    grad, out, moments = (t[:, : some.queries.shape[1]] for t in b[:3])
-    return _Backward(grad, out, moments, some, b.need_weights)
+    """The results must be those of the arguments that a trial uses."""
+    some = Probe(_cut).sliced(b.of)
+    out, moments = attention.direct(*some)
+    return _Backward(b.grad[:, : out.shape[1]], out, moments, some, b.need_weights)
 
 
 def _vjp(

@@ -8,6 +8,8 @@ are numpy arrays: each step has to bring them to the host anyway.
 from .determinant import logdet
 from .entry import solve
 from .failure import ConvergenceError
+from .regularization import tikhonov
 from .solution import Solution
+from .spectrum import eigen
 
-__all__ = ["ConvergenceError", "Solution", "logdet", "solve"]
+__all__ = ["ConvergenceError", "Solution", "eigen", "logdet", "solve", "tikhonov"]

@@ -1,5 +1,6 @@
 """Implicit gradients: one solve of p = grad + K'(u)ᵀ p, whatever steps led to u."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -21,14 +22,17 @@ class _Attached(torch.autograd.Function):
     def forward(ctx: Any, carrier: Tensor, value: list[Tensor], pull: Map) -> Tensor:
         ctx.pull = pull
         ctx.save_for_backward(carrier)
+        ctx.set_materialize_grads(False)
         return value[0].clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "create_graph is True, but a solution or an estimated logdet has first derivatives "
-                "only. Call backward without it."
+                "create_graph is True, but this result of an iteration has first derivatives only. "
+                "Call backward without it."
             )
         _ = ctx.saved_tensors  # raises on a second pass through a freed graph
         pull = ctx.pull
@@ -44,10 +48,17 @@ def attached(carrier: Tensor, value: Tensor, pull: Map) -> Tensor:
 
 
 def solve_transposed(
-    transposed: Operator, grad: Tensor, present: Tensor, start: Tensor, tol: float, usable: Flags
+    transposed: Operator,
+    grad: Tensor,
+    present: Tensor,
+    start: Tensor,
+    tol: float,
+    usable: Flags,
+    preconditioner: Map | None = None,
 ) -> Progress:
     """A gradient already carries the weights, so its norm has none."""
     adjoint = Progress(transposed, grad, present.to(grad.dtype), start, tol, None, usable)
+    adjoint.preconditioner = preconditioner
     gmres(adjoint, steps=2000)
     adjoint.tolerate(adjoint.residual <= 10 * default_tolerance(grad.dtype))
     return adjoint
@@ -64,35 +75,57 @@ def with_gradient(
         return u
     with iterating(u):
         transposed = progress.operator.transposed(u)
-    solved, present = progress.solved, progress.roots != 0
-
-    def pull(grad: Tensor) -> Tensor:
-        grad = grad.where(present, 0)
-        unsolved = ~solved & grad.ne(0).flatten(1).any(1).cpu().numpy()
-        if unsolved.any():
-            _warn(
-                f"samples {np.flatnonzero(unsolved)[:8].tolist()} were not solved, so they add "
-                "nothing to the gradients. Leave them out of the loss with Solution.converged."
-            )
-        overflowed = solved & ~are_finite(grad)
-        usable, zeros = solved & ~overflowed, torch.zeros_like(grad)
-        grad = select(usable, grad, zeros)
-        start = grad if inverse is None else inverse(grad).nan_to_num(0, 0, 0)
-        adjoint = solve_transposed(transposed, grad, present, start, tol, usable)
-        if inverse is None:
-            adjoint.reject_unbounded()
-            adjoint.status[is_spoiled(adjoint)] = Status.ILL_CONDITIONED
-        failed = usable & ~adjoint.solved
-        if failed.any():
-            message = _explained(adjoint, failed)
-            if throw:
-                raise ConvergenceError(message)
-            _warn(f"{message} They add nothing to the gradients.")
-        out = select(adjoint.solved, adjoint.value, zeros)
-        # As elsewhere in torch, which a gradient scaler relies on.
-        return out.masked_fill(per_sample(overflowed, out), torch.nan)
-
+    helper = progress.preconditioner
+    pull = functools.partial(
+        solve_derivative,
+        transposed,
+        present=progress.roots != 0,
+        solved=progress.solved,
+        tol=tol,
+        inverse=inverse,
+        preconditioner=helper and helper.transposed,
+        throw=throw,
+    )
     return attached(image, u, pull)
+
+
+def solve_derivative(
+    operator: Operator,
+    right: Tensor,
+    present: Tensor,
+    solved: Flags,
+    tol: float,
+    *,
+    inverse: Map | None,
+    preconditioner: Map | None,
+    throw: bool,
+) -> Tensor:
+    """p = right + operator(p), and 0 for the samples whose own equation was not solved."""
+    right = right.where(present, 0)
+    unsolved = ~solved & right.ne(0).flatten(1).any(1).cpu().numpy()
+    if unsolved.any():
+        _warn(
+            f"samples {np.flatnonzero(unsolved)[:8].tolist()} were not solved, so they add "
+            "nothing to the gradients. Leave them out of the loss with Solution.converged."
+        )
+    overflowed = solved & ~are_finite(right)
+    usable, zeros = solved & ~overflowed, torch.zeros_like(right)
+    right = select(usable, right, zeros)
+    guess = inverse or preconditioner
+    start = right if guess is None else guess(right).nan_to_num(0, 0, 0)
+    adjoint = solve_transposed(operator, right, present, start, tol, usable, preconditioner)
+    if guess is None:
+        adjoint.reject_unbounded()
+        adjoint.status[is_spoiled(adjoint)] = Status.ILL_CONDITIONED
+    failed = usable & ~adjoint.solved
+    if failed.any():
+        message = _explained(adjoint, failed)
+        if throw:
+            raise ConvergenceError(message)
+        _warn(f"{message} They add nothing to the gradients.")
+    out = select(adjoint.solved, adjoint.value, zeros)
+    # As elsewhere in torch, which a gradient scaler relies on.
+    return out.masked_fill(per_sample(overflowed, out), torch.nan)
 
 
 def _explained(adjoint: Progress, failed: Flags) -> str:

@@ -46,6 +46,7 @@ def logdet(
     skip_self: bool = False,
     neighbors: Neighbors | None = None,
     periodic: Periodic = False,
+    singular: bool = False,
     method: str = "auto",
     probes: int = 32,
     generator: torch.Generator | None = None,
@@ -64,6 +65,7 @@ def logdet(
     skip_self: bool = False,
     neighbors: Neighbors | None = None,
     periodic: Periodic = False,
+    singular: bool = False,
     method: str = "auto",
     probes: int = 32,
     generator: torch.Generator | None = None,
@@ -82,6 +84,7 @@ def logdet(
     skip_self: bool = False,
     neighbors: Neighbors | None = None,
     periodic: Periodic = False,
+    singular: bool = False,
     method: str = "auto",
     probes: int = 32,
     generator: torch.Generator | None = None,
@@ -92,7 +95,7 @@ def logdet(
     Args:
         u: where K is linearised. A linear kernel needs none: then it has one channel unless it
             gives more, and the precision of its parameters, or else of the domain.
-        causal, radius, skip_self, neighbors, periodic: as in `fh.kernel_integral`.
+        causal, radius, skip_self, neighbors, periodic, singular: as in `fh.kernel_integral`.
         method: exact, stochastic, or auto. That is exact, unless a sample's matrix would have over
             2**28 numbers and you ask for the error. A causal kernel that does not read u(x) needs
             no whole matrix.
@@ -104,7 +107,7 @@ def logdet(
     tensor([1.3333], dtype=torch.float64)
     """
     check_kernel(kernel)
-    reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic)
+    reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic, "sum", singular)
     check_domain("domain", domain)
     check_method("method", method)
     if not isinstance(generator, torch.Generator | None):

@@ -12,7 +12,8 @@ from ..domains.domain import check_function
 from ..kernels.kernel import Kernel
 from ..kernels.on_parts import OnParts, joined_parts, split_parts
 from ..ops.dispatch.precision import full_precision
-from ..ops.frozen import frozen, frozen_domain
+from ..ops.dispatch.torch_state import is_transformed
+from ..ops.frozen import Copies, frozen, frozen_domain
 from ..ops.integral.binding import Binding, Owner
 from ..ops.integral.geometry import Tolerance
 from ..ops.integral.neighbors import Neighbors
@@ -22,17 +23,19 @@ from ..ops.modules import doubled, snapshot
 from ..ops.pointwise.activation import recognized
 from .adjoint import with_gradient
 from .failure import ConvergenceError, Status
+from .implicit import Equation, solved_under_transforms, with_higher_orders
 from .methods import iterate, settled, summation_error
+from .nystrom import Problem
 from .operator import ComplexKernel, Map
 from .options import Options
 from .progress import Counts, Flags, Numbers, Progress, checked_samples, per_sample, select
 from .refinement import conclude, is_spoiled, refinement
-from .setting import default_tolerance, eager, iterating
+from .setting import default_tolerance, iterating, uncompiled
 from .small import solve_small
-from .solution import Problem, Solution
+from .solution import Solution
 
 
-@eager
+@uncompiled
 def solve(
     kernel: Kernel,
     f: Tensor,
@@ -49,14 +52,15 @@ def solve(
     skip_self: bool = False,
     neighbors: Neighbors | None = None,
     periodic: Periodic = False,
+    singular: bool = False,
 ) -> Solution:
     """Solves u = f + `fh.kernel_integral(kernel, u, domain)` for each sample of f.
 
-    Gradients reach f, the kernel's parameters and the domain through one adjoint solve. If the
-    kernel is linear, it and f may be complex.
+    Derivatives of any order reach f, the kernel's parameters and the domain, each through one more
+    solve. Forward mode and `vmap` work too. If the kernel is linear, it and f may be complex.
 
     Args:
-        causal, radius, skip_self, neighbors, periodic: as in `fh.kernel_integral`.
+        causal, radius, skip_self, neighbors, periodic, singular: as in `fh.kernel_integral`.
         method: auto; direct or gmres for linear kernels; picard, anderson or newton for any;
             marching for causal ones.
         initial: the start, in place of f, or a batch of one. It selects among several solutions.
@@ -72,7 +76,17 @@ def solve(
     tensor([[[0.0000, 0.3750, 0.7500]]])
     """
     options = Options.checked(
-        kernel, causal, method, tol, max_steps, radius, damping, skip_self, neighbors, periodic
+        kernel,
+        causal,
+        method,
+        tol,
+        max_steps,
+        radius,
+        damping,
+        skip_self,
+        neighbors,
+        periodic,
+        singular,
     )
     return solve_for(kernel, f, domain, options, initial=initial, throw=throw)
 
@@ -128,28 +142,43 @@ def _solve(
     domain = binding.domain
     known = widened(domain._masked(f)).flatten(2)
     tol = options.tol or default_tolerance(known.dtype)
-    small = None if initial is not None else solve_small(kernel, known, binding, options, tol)
-    if small is None:
-        start = None if initial is None else _checked_start(initial, f, domain)
-        found = _iterated(kernel, known, binding, start, options, throw=throw)
-    else:
-        (u, residual), ones = small, np.ones(len(f), np.int64)
-        found = _Outcome(kernel, known, u, u, tol, residual, ones == 1, ones, None)
+    start = None if initial is None else _checked_start(initial, f, domain)
+    copies, failures = Copies(), list[str | None]()
 
-    kept = (frozen(found.kernel), domain, frozen_domain(domain), options.reach, found.tol)
-    functions = (found.f.view(f.shape).clone(), found.u.view(f.shape))
-    value = found.value.reshape(f.shape).to(f.dtype, copy=True)  # no view, which FSDP2 could lose
+    def solver(
+        kernel: Kernel, domain: Domain, f: Tensor, start: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        own = _outcome(
+            kernel, f, Binding(domain, domain, options.reach), start, options, throw=throw
+        )
+        failures.append(own.failure)
+        return own.u, *own.results(), own.value
+
+    if is_transformed():
+        kernel, copy = frozen(kernel, copies), frozen_domain(domain, copies)
+        equation = Equation(kernel, copy, copies.made, options.reach, tol, known.dtype, solver)
+        u, solved, residual, steps, value = solved_under_transforms(equation, known, start)
+        value, failure = value + (u - u.detach()), next(filter(None, failures), None)
+        kernel, known = kernel if u.dtype == known.dtype else doubled(kernel), known.to(u.dtype)
+    else:
+        found = _outcome(kernel, known, binding, start, options, throw=throw)
+        kernel, copy = frozen(found.kernel, copies), frozen_domain(domain, copies)
+        known, u, value, tol, failure = found.f, found.u, found.value, found.tol, found.failure
+        solved, residual, steps = found.results()
+        if u.requires_grad:
+            equation = Equation(kernel, copy, copies.made, options.reach, tol, u.dtype)
+            u = with_higher_orders(equation, u, known, solved)
+            value = u if failure is None else value + (u - u.detach())
+
+    functions = (known.view(f.shape).clone(), u.view(f.shape))
+    problem = Problem(kernel, domain, copy, options.reach, tol, *functions, throw, is_complex)
+    value = value.reshape(f.shape).to(f.dtype, copy=True)  # no view, which FSDP2 could lose
+    value = joined_parts(value) if is_complex else value
     solution = Solution(
-        joined_parts(value) if is_complex else value,
-        torch.from_numpy(found.residual).to(f.device, widened_dtype(f.dtype)),
-        torch.from_numpy(found.solved).to(f.device),
-        torch.from_numpy(found.steps).to(f.device),
-        found.failure,
-        Problem(*kept, *functions, throw, is_complex),
+        value, residual.to(widened_dtype(f.dtype)), solved, steps, failure, problem.at
     )
-    if found.failure is not None and throw:
-        message = f"{found.failure} With throw=False, the other samples are kept."
-        raise ConvergenceError(message, solution)
+    if failure is not None and throw:
+        raise ConvergenceError(f"{failure} With throw=False, the other samples are kept.", solution)
     return solution
 
 
@@ -157,12 +186,32 @@ class _Outcome(NamedTuple):
     kernel: Kernel  # and f, in the precision of the last solve
     f: Tensor
     u: Tensor  # with stand-ins for the failed samples
-    value: Tensor
+    value: Tensor  # as the caller sees them. It may lack the gradient.
     tol: float
     residual: Numbers
     solved: Flags
     steps: Counts
     failure: str | None
+
+    def results(self) -> list[Tensor]:
+        own = (self.solved, self.residual, self.steps)
+        return [torch.from_numpy(t).to(self.f.device) for t in own]
+
+
+def _outcome(
+    kernel: Kernel,
+    f: Tensor,
+    binding: Binding,
+    start: Tensor | None,
+    options: Options,
+    *,
+    throw: bool,
+) -> _Outcome:
+    tol = options.tol or default_tolerance(f.dtype)
+    if start is not None or (small := solve_small(kernel, f, binding, options, tol)) is None:
+        return _iterated(kernel, f, binding, start, options, throw=throw)
+    (u, residual), ones = small, np.ones(len(f), np.int64)
+    return _Outcome(kernel, f, u, u, tol, residual, ones == 1, ones, None)
 
 
 def _iterated(
@@ -196,7 +245,7 @@ def _iterated(
     value, failure = u, progress.failure("solve")
     if failure is not None:
         missing = per_sample(np.where(np.isnan(progress.residual), np.nan, 0), u)
-        value = progress.value + missing + (u - u.detach())
+        value = progress.value + missing
     results = (progress.residual.copy(), progress.solved, progress.steps.copy())
     return _Outcome(kernel, f, u, value, tol, *results, failure)
 

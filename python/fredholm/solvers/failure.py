@@ -42,8 +42,8 @@ ADVICE = {
     Status.BAD_INPUT: "Its f or initial contains NaN or infinity. Remove that.",
     Status.BAD_START: (
         "The kernel is not finite at the starting value. Check its parameters, or pass an initial "
-        "at which it is finite. If it is infinite at x = y, pass skip_self=True, or in a causal "
-        "equation use fh.kernels.Abel."
+        "at which it is finite. If it is infinite at x = y, pass singular=True or skip_self=True, "
+        "or in a causal equation use fh.kernels.Abel."
     ),
     Status.SINGULAR: (
         "I - K'(u) is singular at this precision: K' has an eigenvalue at 1, so there is no "

@@ -15,12 +15,18 @@ def correction(
     roots = progress.roots
     inverse = roots.reciprocal().where(roots > 0, 0)
 
+    def move(vector: Tensor) -> Tensor:
+        v = vector.view(residual.shape) * inverse
+        return v if progress.preconditioner is None else progress.preconditioner(v)
+
     def apply(vector: Tensor) -> Tensor:
-        return vector - (product(vector.view(residual.shape) * inverse) * roots).flatten(1)
+        v = move(vector)
+        own = vector if progress.preconditioner is None else (v * roots).flatten(1)
+        return own - (product(v) * roots).flatten(1)
 
     most = np.minimum(most, most_vectors(residual))
     space = arnoldi(apply, (residual * roots).flatten(1), wanted, most)
-    return space.solution().view(residual.shape) * inverse, space
+    return move(space.solution()), space
 
 
 def gmres(progress: Progress, steps: int = 1000, *, most: int | None = None) -> None:

@@ -3,14 +3,23 @@
 The past enters a block through one sum, so each pair is visited about once. A block that fails
 shrinks, down to one node. So does one in which the solution grows tenfold, or its early part
 would be lost in the tolerance.
+
+Where the whole sum is an FFT, the blocks form runs, and earlier runs enter through one of those.
 """
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..ops.integral.causal import CausalOrder
 from ..ops.integral.plans.base import Plan
+from ..ops.integral.plans.fft import FFTPlan
 from ..ops.pairs import Pairs
 from .adjoint import solve_transposed
 from .failure import Status
@@ -19,24 +28,37 @@ from .progress import Progress, norms, select
 from .strategy import solve_linear, solve_nonlinear
 
 BLOCK = 256
+_RUN = 10  # times the root of the nodes, where its pairs cost about one FFT
 
 
 def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> Map:
     """A sample's steps are the most that a block took. Gives the transposed equation's solver."""
     start, _ = progress.begin(steps=1 << 30, patience=1)
     order = CausalOrder(plan.geometry.keys, plan.geometry.sources)
-    plan = plan.restricted(order.indices, order.indices)
+    whole, plan = plan, plan.restricted(order.indices, order.indices)
+    n = start.shape[2]
+    length = _RUN * math.isqrt(n) if isinstance(whole, FFTPlan) else n
+
+    def earlier_runs(u: Tensor, run: slice) -> Tensor:
+        values = pad(plan.pointwise(u)[..., : run.start], (0, n - run.start))
+        return order.sort(whole.after_g(order.unsort(values), u))[..., run]
+
     f, u, roots = (order.sort(t) for t in (progress.f, start, progress.roots * progress.peak))
     wanted = progress.active
     alive, steps = wanted.copy(), np.zeros_like(progress.steps)
     statuses = np.full(len(u), Status.ACTIVE)
-    first, size, blocks = 0, BLOCK, []
-    while first < u.shape[2]:
-        rows = order.block(first, size)
+    first, size, blocks, run, given = 0, BLOCK, [], order.block(0, length), f.clone()
+    size_of_f, size_of_past, total = norms(f * roots), np.zeros(len(u)), norms(roots)
+    while first < n:
+        if first == run.stop:
+            run = order.block(first, length)
+            given[..., run] += earlier_runs(u, run)
+        rows = order.block(first, min(size, run.stop - first))
         operator, past = _operator(plan, u, rows), u[..., :first]
-        known, guess = f[..., rows], u[..., rows]
+        known, guess = given[..., rows], u[..., rows]
         if first > 0 and not plan.description.reads_queries:
-            known = known + _history(plan, u, rows)(past)
+            if first > run.start:
+                known = known + _history(plan, u, rows, run.start)(past[..., run.start :])
             guess = guess if is_near else known
         elif first > 0 and not is_near:
             guess = (known + (u - f)[..., first - 1 : first]).where(roots[..., rows] != 0, 0)
@@ -48,10 +70,9 @@ def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> M
         else:
             solve_nonlinear(block, damping, is_near, thorough=False)
         # Where u passes through 0, only the whole equation's scale can be met.
-        whole = np.maximum(norms(f * roots), norms(past * roots[..., :first]))
-        share = norms(roots[..., rows]) / norms(roots)
+        scale, share = np.maximum(size_of_f, size_of_past), norms(roots[..., rows]) / total
         error = block.error * norms(block.peak)
-        block.tolerate(block.at_rounding | (error <= progress.tol * share * whole))
+        block.tolerate(block.at_rounding | (error <= progress.tol * share * scale))
 
         failed = alive & ~block.solved
         grown = alive & (block.value.abs() > 10 * block.peak).flatten(1).any(1).cpu().numpy()
@@ -66,8 +87,9 @@ def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> M
             ]
         steps, alive = np.maximum(steps, block.steps), alive & ~failed
         u[..., rows] = select(alive, block.value, u[..., rows])
+        size_of_past = np.hypot(size_of_past, norms(u[..., rows] * roots[..., rows]))
         first, size = rows.stop, min(2 * size, BLOCK)
-        blocks.append(rows)
+        blocks.append((run, rows))
 
     value = order.unsort(u)
     progress.error[wanted] = np.inf
@@ -77,7 +99,8 @@ def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> M
     failed = wanted & ~alive
     progress.status[failed] = np.where(is_own, statuses, Status.BLOCKED)[failed]
     tol = progress.tol
-    return lambda grad: order.unsort(_backwards(plan, u, roots, blocks, order.sort(grad), tol))
+    march = _March(plan, u, roots != 0, blocks, earlier_runs)
+    return lambda grad: order.unsort(march.backwards(order.sort(grad), tol))
 
 
 def _operator(plan: Plan, u: Tensor, rows: slice) -> Operator:
@@ -91,29 +114,34 @@ def _operator(plan: Plan, u: Tensor, rows: slice) -> Operator:
     )
 
 
-def _history(plan: Plan, u: Tensor, rows: slice) -> Map:
-    """K on a block, as a function of the past."""
+def _history(plan: Plan, u: Tensor, rows: slice, start: int) -> Map:
+    """K on a block, as a function of the past from `start` on."""
     own, present = u[..., rows], plan.geometry.sources.present
     if plan.description.reads_queries:
         part = plan.restricted(rows, slice(rows.stop))
         return lambda past: part(torch.cat([past, own], 2), own)
-    part = plan.restricted(rows, slice(rows.start))
+    part = plan.restricted(rows, slice(start, rows.start))
     if plan.geometry.dimension == 1 and (present is None or present.all()):
         return part.on(part.geometry._replace(keys=Pairs()))  # on a line, all these pairs count
     return part
 
 
-def _backwards(
-    plan: Plan, u: Tensor, roots: Tensor, blocks: list[slice], p: Tensor, tol: float
-) -> Tensor:
-    everyone = np.ones(len(u), bool)
-    for rows in reversed(blocks):
-        own = _operator(plan, u, rows).transposed(u[..., rows])
-        known = p[..., rows].clone()
-        p[..., rows] = solve_transposed(
-            own, known, roots[..., rows] != 0, known, tol / 2, everyone
-        ).value
-        if rows.start > 0:
-            past = transposed(_history(plan, u, rows), u[..., : rows.start])
-            p[..., : rows.start] += past(p[..., rows])
-    return p
+class _March(NamedTuple):
+    plan: Plan
+    u: Tensor
+    present: Tensor
+    blocks: list[tuple[slice, slice]]  # each after its run
+    earlier_runs: Callable[..., Tensor]
+
+    def backwards(self, p: Tensor, tol: float) -> Tensor:
+        plan, u, everyone = self.plan, self.u, np.ones(len(self.u), bool)
+        for run, rows in reversed(self.blocks):
+            own, known = _operator(plan, u, rows).transposed(u[..., rows]), p[..., rows].clone()
+            found = solve_transposed(own, known, self.present[..., rows], known, tol / 2, everyone)
+            p[..., rows], past = found.value, slice(run.start, rows.start)
+            if rows.start > run.start:
+                history = transposed(_history(plan, u, rows, run.start), u[..., past])
+                p[..., past] += history(found.value)
+            elif run.start > 0:
+                p += transposed(functools.partial(self.earlier_runs, run=run), u)(p[..., run])
+        return p

@@ -15,6 +15,7 @@ from .newton import newton
 from .operator import KernelOperator, Map
 from .options import Options
 from .picard import picard
+from .preconditioner import preconditioner
 from .progress import Flags, Progress, select
 from .strategy import solve_linear, solve_nonlinear
 
@@ -100,7 +101,10 @@ def _run(
         inverse = direct(progress, operator)
     elif method in ("picard", "anderson"):
         (picard if method == "picard" else anderson)(progress, damping)
+    elif method == "gmres":
+        progress.preconditioner = preconditioner(operator.plan, progress.f)
+        gmres(progress)
     else:
-        (gmres if method == "gmres" else newton)(progress)
+        newton(progress)
     progress.reject_unbounded()
     return inverse

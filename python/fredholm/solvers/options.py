@@ -25,6 +25,7 @@ class Options:
     skip_self: bool
     neighbors: Neighbors | None
     periodic: bool | tuple[bool, ...]
+    singular: bool
 
     @classmethod
     def checked(
@@ -39,9 +40,10 @@ class Options:
         skip_self: Any,
         neighbors: Any,
         periodic: Any,
+        singular: Any,
     ) -> "Options":
         check_kernel(kernel)
-        reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic)
+        reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic, "sum", singular)
         if method not in METHODS:
             raise ValueError(f"method is {method!r}, but it must be one of {', '.join(METHODS)}.")
         if method in ("direct", "gmres") and not kernel._is_linear:
@@ -63,11 +65,13 @@ class Options:
             skip_self,
             neighbors,
             reach.periodic,
+            singular,
         )
 
     @property
     def reach(self) -> Reach:
-        return Reach(self.causal, self.radius, self.neighbors, self.skip_self, None, self.periodic)
+        pairs = (self.causal, self.radius, self.neighbors, self.skip_self, None, self.periodic)
+        return Reach(*pairs, singular=self.singular)
 
 
 def checked_tolerance(tol: Any) -> float | None:

@@ -1,5 +1,7 @@
 """One equation on its way to a solution: each sample's best iterate, its steps and its status."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -95,6 +97,7 @@ class Progress:
         self.inverse_norm: Numbers = np.ones(len(f))  # of I - K', if a method has measured it
         self.places: dict[int, list[float]] = {}  # where marching ended
         self.advice: str | None = None  # in place of that for `solve`
+        self.preconditioner: Any = None  # a map near the inverse of I - K, for a linear K
         self._zero_solves: Flags | None = None
         self._set_limits(1, 1)
         self._first_error = norms(self._first * self.roots)

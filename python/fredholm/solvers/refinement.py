@@ -88,6 +88,8 @@ def _inverse_norm(progress: Progress) -> Numbers:
 def _lost_to_rounding(progress: Progress) -> Flags:
     """The failures of a linear equation that a higher precision may not have."""
     is_far = ~(progress.residual <= default_tolerance(progress.f.dtype))
-    is_stuck = (progress.status == Status.STALLED) & progress.at_rounding & is_far
+    # A preconditioned K is large, and so is the rounding of its sums.
+    is_rounding = progress.at_rounding | (progress.preconditioner is not None)
+    is_stuck = (progress.status == Status.STALLED) & is_rounding & is_far
     is_singular = np.isin(progress.status, [Status.SINGULAR, Status.ILL_CONDITIONED])
     return progress.has_steps & (is_stuck | (is_singular & progress.operator.is_linear))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import ParamSpec, TypeVar
 
 import numpy as np
@@ -34,29 +34,34 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             )
         return function(*args, **kwargs)
 
+    return uncompiled(checked)
+
+
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Runs outside `torch.compile`'s graphs."""
     disabled: list[Callable[Arguments, Result]] = []  # made once, when it is first needed
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if not has_imported_compiler():
-            return checked(*args, **kwargs)
+            return function(*args, **kwargs)
         if not disabled:
-            disabled.append(torch.compiler.disable(checked))
+            disabled.append(torch.compiler.disable(function))
         return disabled[0](*args, **kwargs)
 
     return call
 
 
 @contextmanager
-def iterating(like: Tensor) -> Iterator[None]:
+def iterating(like: Tensor, *, has_hooks: bool = True) -> Iterator[None]:
     """No graph but for derivatives, which a surrounding checkpoint must not take for its own. NaN
-    is how a sample fails, so numpy does not warn of it.
+    is how a sample fails, so numpy does not warn of it. torch.func takes no hooks.
     """
     with (
         torch.inference_mode(False),
         torch.no_grad(),
         full_precision(like.device),
-        saved_tensors_hooks(_packed, _unpacked),
+        saved_tensors_hooks(_packed, _unpacked) if has_hooks else nullcontext(),
         np.errstate(all="ignore"),
     ):
         yield

@@ -11,6 +11,7 @@ from .gmres import gmres
 from .newton import newton
 from .operator import KernelOperator, Map
 from .picard import picard
+from .preconditioner import preconditioner
 from .progress import Progress
 
 _MOST_FACTORED = 1 << 27
@@ -27,6 +28,7 @@ def solve_linear(progress: Progress, operator: KernelOperator) -> Map | None:
     is_cheap = entries * size <= 1 << 26 or (size <= 3 * columns and entries <= 1 << 24)
     may_factor = entries <= _MOST_FACTORED
     if not is_cheap:
+        progress.preconditioner = preconditioner(operator.plan, progress.f)
         gmres(progress, most=_steps_like_factors(size, columns) if may_factor else None)
         progress.reject_unbounded()
         if not may_factor or not _has_failures(progress):

@@ -152,3 +152,10 @@ def test_a_seam_in_a_large_mesh_is_joined(dimension, dtype):
         sums = [fh.kernel_integral(Laplace(), u, mesh, query=q) for q in (None, cloud(noisy))]
         found.append(torch.cat(sums, 2))
     assert_close(*found, 1e-4)
+
+
+@pytest.mark.parametrize("count", [50, 3000])
+def test_a_term_without_its_feature_axis_is_named(count):
+    kernel = fh.kernels.Urysohn(lambda x, y, v: v - (x - y).square().sum(-1))
+    with pytest.raises(ValueError, match="lost its last axis"):
+        fh.kernel_integral(kernel, torch.ones(1, 1, count), fh.Grid(count, rule="left"))

@@ -122,3 +122,13 @@ def test_refusals(options, error, message):
 def test_points_need_bounds():
     with pytest.raises(ValueError, match="has no bounds"):
         fh.find_neighbors(fh.Points(torch.rand(5, 2), torch.ones(5)), 0.1, periodic=True)
+
+
+def test_what_would_silently_lose_the_periods_is_refused():
+    x, ones, side = torch.rand(9, 1), torch.ones(9), torch.tensor(1.0, requires_grad=True)
+    plain, learnt = fh.Points(x, ones, (0, 1)), fh.Points(x * side, ones, (0, side))
+    near, u = fh.find_neighbors(plain, 0.2), ones[None, None]
+    with pytest.raises(ValueError, match="lacks the pairs across the faces"):
+        fh.kernel_integral(K.Gaussian(0.1), u, plain, neighbors=near, periodic=True)
+    with pytest.raises(ValueError, match="bounds is a tensor that needs a gradient"):
+        fh.kernel_integral(K.Gaussian(0.1), u, learnt.to(F64), periodic=True)

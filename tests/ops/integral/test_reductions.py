@@ -280,7 +280,7 @@ def test_a_compiled_layer(name):
         (lambda f: f(K.Softmax(K.Gaussian(1)), reduce="max"), ValueError, "weights its sources"),
         (lambda f: f(K.Attention(1), reduce="mean"), ValueError, "weights its sources"),
         (lambda f: f(K.Linear(lambda x, y: 1j * x), reduce="max"), TypeError, "complex"),
-        (lambda f: f(K.Softmax(K.Laplace())), TypeError, "score is this Laplace"),
+        (lambda f: f(K.Softmax(K.Laplace("double"))), TypeError, "score is this Laplace"),
         (lambda f: f(K.Softmax(K.Gaussian(1)) + K.Gaussian(1)), ValueError, "Softmax"),
     ],
 )
@@ -288,3 +288,13 @@ def test_refusals(call, error, message):
     u, line = torch.ones(1, 1, 5), fh.Grid(5, rule="left")
     with pytest.raises(error, match=message):
         call(lambda kernel, **options: fh.kernel_integral(kernel, u, line, **options))
+
+
+def test_a_softmax_of_combined_kernels_stays_finite_far_from_the_data():
+    kernel = 2 * K.Gaussian(0.1) * K.Matern(0.3, 0.5) + K.Gaussian(0.05) / 4
+    line, u = fh.Grid(9, rule="left"), torch.randn(1, 2, 9, dtype=torch.float64)
+    query = fh.Points(torch.tensor([[0.3], [40.0]], dtype=u.dtype), torch.ones(2))
+    r = (query.points - line.points.T).abs()
+    scores = torch.logaddexp(math.log(2) - 50 * r**2 - r / 0.3, -200 * r**2 - math.log(4))
+    found = fh.kernel_integral(K.Softmax(kernel), u, line, query=query)
+    torch.testing.assert_close(found, u @ scores.softmax(1).T)

@@ -81,7 +81,7 @@ def _exponents(shape: str, dimension: int, order: int, count: int) -> np.ndarray
     return np.array(powers)
 
 
-def _gauss_rule(shape: str, dimension: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+def gauss_rule(shape: str, dimension: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The product rule of the unit cube, collapsed onto the shape."""
     nodes, own = np.polynomial.legendre.leggauss(count)
     places = np.indices([count] * dimension).reshape(dimension, -1).T
@@ -140,7 +140,7 @@ def _element(shape: str, order: int, count: int) -> Element:
         return np.stack(lowered, 1) @ coefficients
 
     # The rule is exact for every volume, and fine enough for lengths and areas, which have roots.
-    x, weights = _gauss_rule(shape, dimension, {1: 4, 2: 3, 3: 2}[dimension] * order)
+    x, weights = gauss_rule(shape, dimension, {1: 4, 2: 3, 3: 2}[dimension] * order)
     values, middle = _monomials(x, exponents) @ coefficients, corners.mean(0, keepdims=True)
     claims = weights[:, None] * values if order == 1 else _claims(values, weights, nodes)
     own_places = middle.repeat(count, 0) if order == 1 else nodes

@@ -23,6 +23,17 @@ def mesh_normals(vertices: Tensor, blocks: list[Block]) -> Tensor | None:
     return _normals(vertices, blocks) if sizes in ((1, 2), (2, 3)) else None
 
 
+def oriented(vertices: Tensor, blocks: list[Block]) -> tuple[list[Tensor], bool]:
+    """For one mesh: the signs that `across` needs in each block, and whether there is no rim."""
+    places, signs = orientation(vertices, outlines := torch.cat([_outline(b) for b in blocks]))
+    borders = places[outlines]
+    if outlines.shape[1] > 2:
+        low, high = torch.stack([borders, borders.roll(1, 1)]).aminmax(dim=0)
+        borders = (low * len(vertices) + high)[low != high]
+    is_closed = not (borders.unique(return_counts=True)[1] % 2).any()
+    return list(signs.split([len(block.indices) for block in blocks])), is_closed
+
+
 def _normals(vertices: Tensor, blocks: list[Block]) -> Tensor:
     places, signs = orientation(vertices.detach(), torch.cat([_outline(b) for b in blocks]))
     counts = [len(block.indices) for block in blocks]
@@ -55,12 +66,12 @@ def _terms(vertices: Tensor, block: Block, signs: Tensor, ranks: Tensor) -> Tens
     element, offsets = ELEMENTS[block.kind], offsets_in_cells(vertices, block.indices)
     shares = element.claims.sum(0) * (element.weights.sum() / element.claims.sum())
     factor = signs[..., None, None] * shares.to(offsets)[:, None]
-    own = factor * _across(tangents(element.node_slopes, offsets))
-    uneven = factor * ranks[:, None, None] * _across(tangents(element.middle_slopes, offsets))
+    own = factor * across(tangents(element.node_slopes, offsets))
+    uneven = factor * ranks[:, None, None] * across(tangents(element.middle_slopes, offsets))
     return torch.cat([own, uneven, _length(own.detach())], -1)
 
 
-def _across(frames: Tensor) -> Tensor:
+def across(frames: Tensor) -> Tensor:
     """To the right of a line, or towards whoever sees a face's corners run anticlockwise."""
     if frames.shape[-1] == 2:
         return torch.stack([frames[..., 0, 1], -frames[..., 0, 0]], -1)

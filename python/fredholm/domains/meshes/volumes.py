@@ -47,7 +47,7 @@ def _shares(vertices: Tensor, block: Block) -> Tensor:
     """Of each cell's size: (..., count, nodes per cell)."""
     count, nodes = block.indices.shape
     if nodes == block.dimension + 1:
-        sizes = _spanned(offsets_in_cells(vertices, block.indices)) / math.factorial(nodes)
+        sizes = spanned(offsets_in_cells(vertices, block.indices)) / math.factorial(nodes)
         return sizes[..., None].expand(*sizes.shape, nodes)
     element, shares = ELEMENTS[block.kind], []
     for piece in tiles(count, math.prod(vertices.shape[:-2]) * 9 * len(element.weights)):
@@ -63,18 +63,18 @@ def _shares(vertices: Tensor, block: Block) -> Tensor:
 def _densities(frames: Tensor) -> Tensor:
     """The Jacobian determinants. Their signs count, because a concave cell's map folds over."""
     if frames.shape[-2] == 1:
-        return _spanned(frames)
+        return spanned(frames)
     if frames.shape[-2:] == (3, 3):
         first, second, third = frames.unbind(-2)
         return (torch.linalg.cross(first, second) * third).sum(-1)
     if frames.shape[-2] == 3:
-        return _spanned(frames)
+        return spanned(frames)
     products = (frames @ frames.mean(-3, keepdim=True).mT).detach()
     turn = products[..., 0, 0] * products[..., 1, 1] - products[..., 0, 1] * products[..., 1, 0]
-    return _spanned(frames) * turn.sign()
+    return spanned(frames) * turn.sign()
 
 
-def _spanned(edges: Tensor) -> Tensor:
+def spanned(edges: Tensor) -> Tensor:
     """The volume of the parallelotope of (..., k, d) edges.
 
     Gram-Schmidt keeps the digits of thin cells that a Gram determinant would lose.

@@ -57,7 +57,9 @@ def operator_bound(module: Any, domain: Domain, like: Tensor) -> float:
 
 def is_plain_sum(module: Any) -> TypeGuard[KernelIntegral]:
     """Whether it sums its kernel over some of the pairs of points, as the bounds assume."""
-    return is_exactly(module, KernelIntegral) and module.reduce == "sum" and not module.periodic
+    if not is_exactly(module, KernelIntegral):
+        return False
+    return module.reduce == "sum" and not (module.periodic or module.singular)
 
 
 def may_spread(integral: KernelIntegral) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 DISABLED = frozenset(os.environ.get("FREDHOLM_DISABLE", "").replace(",", " ").split())
 # The ops that have kernels, as `record_paths` names them. Each `Choice` adds its own.
-names = {"anderson", "cholesky", "fit", "index", "nearest", "search", "summation"}
+names = {"anderson", "cholesky", "covariances", "fit", "index", "nearest", "search", "summation"}
 names |= {"block", "block_backward", "slice_block", "slice_block_backward"}
 
 always_waits = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"

@@ -9,19 +9,21 @@ import torch
 from torch import Tensor
 
 from ..._common import constants
-from ..._common.checks import is_readable
+from ..._common.checks import is_readable, working_dtype
 from ..._torch_private import current_stream, version
 from ...domains import Domain
 from ...domains.kept import are_equal
 from ...kernels.abel import without_singularity
+from ...kernels.description import Description
 from ...kernels.kernel import Kernel
 from ...kernels.radial import Cauchy
 from ..dispatch import paths
 from ..dispatch.torch_state import is_eager
 from .constancy import state_of
 from .geometry import Demands, Geometry, Reach, Tolerance, geometry_of
+from .near.entry import corrected
 from .neighbors import Neighbors
-from .options import check_posed
+from .options import check_posed, is_singular
 from .plans.base import Plan
 from .plans.dense import DensePlan
 from .select import has_few_pairs, select
@@ -49,7 +51,10 @@ class Binding(NamedTuple):
 
     def plan(self, kernel: Kernel, like: Tensor, tolerance: Tolerance | None = None) -> Plan:
         """For functions like these."""
-        return self._plan(kernel, like, tolerance, "float32", self._kept(like), rescales=False)
+        own = self._settled(description := kernel._describe(), like)
+        return own._plan(
+            kernel, description, like, tolerance, "float32", own._kept(like), rescales=False
+        )
 
     def ready(
         self,
@@ -62,13 +67,18 @@ class Binding(NamedTuple):
         """A plan that is only called. So it may divide extreme weights by their volume, or be the
         matrix of an earlier kernel with the same values.
         """
+        if (own := self._settled(description := kernel._describe(), like)).reach.singular:
+            kept = own._kept(like)
+            return own._plan(kernel, description, like, tolerance, precision, kept, rescales=True)
         kept, state = self._kept(like), None
         if kept is not None and kept.is_small and kept.is_fixed and paths.forced is None:
             state, call = state_of(kernel), (like.shape, like.dtype, tolerance)
             for known, stored in kept.stored:
                 if known == (call, state):
                     return stored
-        plan = self._plan(kernel, like, tolerance, precision, kept, edge_values, rescales=True)
+        plan = self._plan(
+            kernel, description, like, tolerance, precision, kept, edge_values, rescales=True
+        )
         if kept is None or state is None or not isinstance(plan, DensePlan):
             return plan
         if (found := plan.stored(like)) is not None:
@@ -78,6 +88,7 @@ class Binding(NamedTuple):
     def _plan(
         self,
         kernel: Kernel,
+        description: Description,
         like: Tensor,
         tolerance: Tolerance | None,
         precision: str,
@@ -86,7 +97,6 @@ class Binding(NamedTuple):
         *,
         rescales: bool,
     ) -> Plan:
-        description = kernel._describe()
         check_posed(kernel, description, self.reach, has_edge_values=edge_values is not None)
         demands = Demands.of(description)
         key = (demands, like.dtype, rescales, self.reach.nearest and like.shape[0])
@@ -101,10 +111,49 @@ class Binding(NamedTuple):
         if description.holds_singularity:
             points = (geometry.queries.points, geometry.sources.points)
             description = without_singularity(description, *points)
+        if self.reach.singular and like.numel() > 0:
+            geometry = self._corrected(description, geometry, like, tolerance, kept, key)
         if edge_values is not None:
             geometry = geometry._replace(edge_values=edge_values)
         geometry = geometry.with_parameters(description, like)
         return select(description, geometry, like, precision, tolerance)
+
+    def _settled(self, description: Description, like: Tensor) -> "Binding":
+        """With `singular` where that is the default."""
+        if not is_singular(description, self.domain, self.reach, like):
+            return self
+        return self._replace(reach=self.reach._replace(singular=True))
+
+    def _corrected(
+        self,
+        description: Description,
+        geometry: Geometry,
+        like: Tensor,
+        tolerance: Tolerance | None,
+        kept: "_Kept | None",
+        key: Hashable,
+    ) -> Geometry:
+        """The latest one is kept, while the kernel provably stays the same."""
+
+        def layer_of_one(geometry: Geometry) -> Tensor:
+            ones = like.new_ones(
+                geometry.shape[0], 1, geometry.shape[2], dtype=working_dtype(like.dtype)
+            )
+            with paths.unrecorded():
+                return select(
+                    description._replace(g=None, gain=None), geometry, ones, "float32", tolerance
+                )(ones)[:, 0]
+
+        given = (description, geometry, self.domain, like, self.reach.radius, layer_of_one)
+        state = state_of(description.kernel) if kept is not None and kept.is_fixed else None
+        if kept is None or state is None:
+            return corrected(*given)
+        fineness = tolerance.tol if tolerance and description.layer == "double" else 0
+        known = (key, like.shape[1], description.is_on_parts, paths.forced, state)
+        if kept.corrected is None or kept.corrected[0] != known or kept.corrected[1] > fineness:
+            with torch.inference_mode(False), torch.no_grad():
+                kept.corrected = (known, fineness, corrected(*given))
+        return kept.corrected[2]
 
     def _geometry(
         self, demands: Demands, like: Tensor, kept: "_Kept | None", *, rescales: bool
@@ -124,6 +173,8 @@ class Binding(NamedTuple):
         owner = self.owner
         if owner is None and has_few_pairs(self.domain, self.query, self.reach, like):
             owner = _anyone(self.domain.shape, self.query.shape)
+        if owner is None and self.reach.singular:
+            owner = _anyone_large(self.domain.shape, self.query.shape)
         if owner is None:
             return None
         leaves = self.domain._leaves() + ([] if self.query is self.domain else self.query._leaves())
@@ -132,6 +183,8 @@ class Binding(NamedTuple):
         stream = current_stream(like.get_device()) if like.is_cuda else None
         sides = (_kind(self.domain), self.query is self.domain or _kind(self.query))
         kind = (self.reach, sides, like.device, stream, [t.requires_grad for t in leaves])
+        if self.reach.singular and not self.domain._is_fixed:
+            leaves = [*leaves, vars(self.domain)["_cells"]]
         kept = _owners.get(owner)
         if kept is None or not kept.suits(kind, leaves, trusts_versions=self.trusts_versions):
             _owners.pop(owner, None)
@@ -166,6 +219,9 @@ def _anyone(shape: tuple[int, ...], query_shape: tuple[int, ...]) -> Owner:
     return Owner()
 
 
+_anyone_large = functools.lru_cache(2)(_anyone.__wrapped__)
+
+
 def _kind(domain: Domain) -> Hashable:
     """All that tells it from another, apart from its tensors."""
     return domain if domain._is_fixed else (domain.bounds, domain._is_plane_curve)
@@ -181,9 +237,11 @@ class _Kept:
         self.copy, self.is_small = Binding(domain, query, binding.reach), is_small
         self._has_gradients = any(t.requires_grad for t in leaves)
         self._kind, self._copies = kind, domain._leaves() + query._leaves() * (query is not domain)
+        self._copies += leaves[len(self._copies) :]  # any cells, which no user can change
         self._seen = [(weakref.ref(t), version(t)) for t in leaves if t.is_cuda]
         self.neighbors: Neighbors | None = None
         self.geometries: dict[Hashable, Geometry] = {}
+        self.corrected: tuple[Any, float, Geometry] | None = None  # after its kernel and tolerance
         self.stored: list[tuple[Any, Plan]] = []  # by the kind of call and the kernel's state
 
     @property

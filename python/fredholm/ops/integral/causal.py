@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..._common.constants import cached_constants
 from ...domains import Domain
+from ..dispatch.torch_state import is_eager
 from ..pairs import Pairs
 from .sides import Side, count_samples
 
@@ -13,6 +15,8 @@ def causal_keys(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The keys of the queries x and of the sources, and the matching weights over `volume`."""
     y, weights = sources.points, sources.weights
+    if causal is True and domain._rules and x is y and volume is None and is_eager():
+        return _on_own_cells(domain, weights.dtype, y.device)
     if causal is True and domain._rules:
         own, other, widths = _on_cells(domain, x, y)
         widths = widths if volume is None else widths / volume
@@ -39,6 +43,15 @@ def _in_same_order(x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Te
         return (torch.exp2((rank >> 23).to(dtype)) * (1 + (rank % 2**23).to(dtype) / 2**23)).mT
 
     return ranks(x), ranks(y)
+
+
+@cached_constants
+def _on_own_cells(
+    grid: Domain, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    nodes = grid._own_points(device)
+    own, other, widths = (t.to(dtype) for t in _on_cells(grid, nodes, nodes))
+    return own, other, widths
 
 
 def _on_cells(grid: Domain, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:

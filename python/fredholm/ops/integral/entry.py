@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._common.checks import real_part, widened, widened_dtype
 from ...domains import Domain, Sharded
-from ...domains.domain import check_function, check_query
+from ...domains.domain import check_domain, check_function, check_query
 from ...kernels.kernel import Kernel, check_kernel
 from ..dispatch import paths
 from ..dispatch.precision import requested_precision, without_autocast
@@ -34,6 +34,7 @@ def kernel_integral(
     reduce: str = "sum",
     periodic: Periodic = False,
     edge_values: Tensor | None = None,
+    singular: bool = False,
 ) -> Tensor:
     """out(x) = sum_j w_j G(x, y_j, u(x), u(y_j)), without storing anything per pair.
 
@@ -59,13 +60,15 @@ def kernel_integral(
             of the domain's bounds as periods.
         edge_values: (1 or batch, features, edges), in the order of `neighbors.edges`, for an `MLP`
             with the input "edge".
+        singular: integrate a weakly singular linear kernel over the cells near each query, on a
+            `Grid` or a mesh. `Laplace` does so by default, unless `skip_self` is set.
 
     >>> one, grid = fh.kernels.Linear(lambda x, y: 1), fh.Grid(5, rule="trapezoid")
     >>> fh.kernel_integral(one, 2 * grid.points.T[None].float(), grid, causal=True)
     tensor([[[0.0000, 0.0625, 0.2500, 0.5625, 1.0000]]])
     """
     check_kernel(kernel)
-    reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic, reduce)
+    reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic, reduce, singular)
     binding = Binding(domain, domain if query is None else query, reach)
     return integral(kernel, u, u_query, binding, checked_tolerance(tol), edge_values)
 
@@ -101,8 +104,10 @@ def integral(
                 paths.record("summation", "exact", plan.why_exact)
             return plan(values, at_queries)
 
-    if leaves_graph(kernel, reach, has_tolerance=tolerance is not None):
+    if leaves_graph(kernel, domain, reach, has_tolerance=tolerance is not None):
         summed = torch.compiler.disable(summed)
+    if reach.singular:
+        check_domain("domain", domain)
     if not isinstance(domain, Sharded):
         out = summed(values, binding._replace(query=query._own()) if query._is_sharded else binding)
     elif reach.neighbors is None:

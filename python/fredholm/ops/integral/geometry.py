@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._common.checks import holds, working_dtype
 from ...domains import Domain
+from ...domains.axes.rules import POLYNOMIAL_RULES
 from ...domains.points import filled
 from ...domains.rounding import nan_if_merged
 from ...kernels.description import Description
@@ -16,6 +17,7 @@ from ..search.periodic import Box
 from .abel import abel_keys, check_abel
 from .causal import causal_keys
 from .coincidence import joined
+from .near.correction import Entries, Stencil
 from .neighbors import Neighbors, restricted, sides_for
 from .searching import box_of, neighbors_of
 from .sides import Side, centred, count_samples, side_of
@@ -33,6 +35,7 @@ class Reach(NamedTuple):
     nearest: int | None = None  # how many
     periodic: bool | tuple[bool, ...] = False
     reduce: str = "sum"
+    singular: bool = False
 
 
 class Tolerance(NamedTuple):
@@ -44,6 +47,7 @@ class Demands(NamedTuple):
     """All that a geometry must know of its kernel."""
 
     has_layer: bool
+    is_layer: bool  # and nothing else, so that it is 0 at x = y
     reads_normals: bool
     is_singular: bool
     is_softmax: bool
@@ -54,6 +58,7 @@ class Demands(NamedTuple):
     def of(description: Description) -> "Demands":
         return Demands(
             description.layer is not None or description.holds_layer,
+            description.layer is not None,
             description.reads_normals,
             description.is_singular,
             description.is_normalised,
@@ -76,7 +81,11 @@ class Geometry(NamedTuple):
     reduce: str
     totals: Tensor | None = None  # for a mean, like the queries' weights: those of each one's pairs
     edge_values: Tensor | None = None  # as `Pairs` has them
+    has_cell_shares: bool = False  # whether causal keys or weights depend on the nodes' cells
+    grid: Domain | None = None  # if both sides are all its nodes, and those have equal steps
     alpha: Tensor | None = None  # the exponent of a singular factor, whose weights are cells
+    correction: Entries | Stencil | None = None  # without the kernel's gain
+    stand_ins: Tensor | None = None  # the queries' `places`, if some take that of a close source
     tolerance: Tolerance | None = None
     inspect: Callable[[], None] | None = None  # the kernel on the whole of which this is a part
 
@@ -107,10 +116,20 @@ class Geometry(NamedTuple):
 
     def places(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """From the kernel's coordinates to numbers that are equal where two points coincide."""
-        if self.box is None:
+        if self.box is None and self.stand_ins is None:
             return x.detach(), y.detach()[..., : self.dimension]
-        own, other = (self.box.wrapped(s.points.detach()) for s in (self.queries, self.sources))
-        return own, other
+        own = self.queries.points.detach() if self.stand_ins is None else self.stand_ins
+        other = self.sources.points.detach()
+        other = other if self.stand_ins is None else other.to(own.dtype)
+        return (
+            (own, other) if self.box is None else (self.box.wrapped(own), self.box.wrapped(other))
+        )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The meshes, the queries and the sources."""
+        meshes = count_samples(*self.queries, *self.sources)
+        return meshes, self.queries.points.shape[1], self.sources.points.shape[1]
 
     def placed(self, dtype: torch.dtype) -> torch.dtype:
         """The precision of the coordinates, for values in `dtype`."""
@@ -145,7 +164,10 @@ class Geometry(NamedTuple):
         )
         is_shared = self.queries.points is self.sources.points
         points = sources.points if is_shared else self.queries.points.detach().clone()
-        return self._replace(queries=Side(points, *self.queries[1:]), sources=sources)
+        queries, correction = Side(points, *self.queries[1:]), self.correction
+        return self._replace(
+            queries=queries, sources=sources, correction=correction and correction.detached()
+        )
 
     def part(
         self, rows: slice | Tensor, columns: slice | Tensor, meshes: slice | None = None
@@ -161,6 +183,12 @@ class Geometry(NamedTuple):
             neighbors=found,
             normals=_taken(self.normals, columns),
             totals=_taken(self.totals, rows),
+            correction=self.correction
+            and self.correction.entries(rows).part(rows, columns, slice(None), self.shape),
+            stand_ins=_taken(self.stand_ins, rows),
+            grid=self.grid
+            if all(type(t) is slice and t == slice(None) for t in (rows, columns))
+            else None,
         )
 
     def of_samples(self, rows: slice) -> "Geometry":
@@ -172,6 +200,9 @@ class Geometry(NamedTuple):
             sources=Side._make(map(own, self.sources)),
             keys=Pairs(*map(own, self.keys[:2])),
             normals=own(self.normals),
+            correction=self.correction
+            and self.correction.entries().part(slice(None), slice(None), rows, self.shape),
+            stand_ins=own(self.stand_ins),
         )
         return chosen.part(slice(None), slice(None), rows)
 
@@ -192,13 +223,14 @@ def geometry_of(
 ) -> Geometry:
     causal, radius, neighbors = reach.causal, reach.radius, reach.neighbors
     sources = side_of(domain, like, volume)
-    queries = sources if query is domain else side_of(query, like)
+    is_shared = query is domain or (query._is_fixed and query == domain)
+    queries = sources if is_shared else side_of(query, like)
     if demands.has_layer:
         queries, sources = _for_layer(domain, queries, sources)
     box = box_of(domain, reach.periodic)
     if box is not None:
         box = Box(*[own[: sources.points.shape[2]] for own in box])
-    if reach.skip_self or demands.has_layer:
+    if reach.skip_self or reach.singular or demands.has_layer:
         queries, sources = joined(domain, queries, sources)
     if neighbors is None and (radius is not None or reach.nearest is not None):
         neighbors = neighbors_of(queries, sources, radius, reach.nearest, box)
@@ -239,14 +271,20 @@ def geometry_of(
         sources,
         keys,
         neighbors,
-        reach.skip_self,
+        reach.skip_self or (reach.singular and not demands.is_layer),
         may_centre,
         in_float64,
         volume,
         _normals_of(domain, sources) if demands.reads_normals else None,
         box,
         reach.reduce,
+        has_cell_shares=demands.is_singular or (causal is True and len(domain._rules) > 0),
+        grid=domain if has_equal_steps(domain) and is_shared else None,
     )
+
+
+def has_equal_steps(domain: Domain) -> bool:
+    return len(domain._rules) > 0 and not any([rule in POLYNOMIAL_RULES for rule in domain._rules])
 
 
 def _for_layer(domain: Domain, queries: Side, sources: Side) -> tuple[Side, Side]:
@@ -269,7 +307,7 @@ def _for_layer(domain: Domain, queries: Side, sources: Side) -> tuple[Side, Side
 def _normals_of(domain: Domain, sources: Side) -> Tensor:
     if (normals := domain._normals(sources.points.device)) is None:
         raise ValueError(
-            f"the domain {domain} has no normals, but the double layer needs them. Build it with "
+            f"the domain {domain} has no normals, but the kernel reads them. Build it with "
             "Points.from_mesh from a curve or a surface, or pass normals= to Points."
         )
     return filled(normals[..., : sources.points.shape[2]], sources.anywhere)

@@ -76,11 +76,20 @@ def inspect(
     # Its graphs must not count as those of a checkpoint around the integral.
     hooks = saved_tensors_hooks(Tensor.detach, lambda t: t)
     with torch.random.fork_rng(cards), hooks, _Watcher() as watcher:
-        layouts, faults = _layouts(geometry, x, y), set()
+        layouts, faults = _layouts(geometry, x, y), set[str | None]()
         with suppress(Exception):  # it needs all points, or the real call will raise too
-            sides = (x, geometry.with_normals(y), u, u if g is None else g(u))
-            for layout in layouts:
-                faults.add(_fault(function, [t[:1] for t in sides], *layout, watcher))
+            sides = [t[:1] for t in (x, geometry.with_normals(y), u, u if g is None else g(u))]
+            try:
+                faults.update(_fault(function, sides, *layout, watcher) for layout in layouts)
+            except RuntimeError:
+                watcher.shape = torch.Size([1, 1])
+                if all(_takes_points_as_features(function, sides, n) for n in (5, 7)):
+                    faults.add("axis")
+    if "axis" in faults:
+        raise ValueError(
+            f"kernel is this {type(kernel).__name__}, which gives a feature for each point. One of "
+            "its terms has lost its last axis: write sum(-1, keepdim=True), or x[..., :1]."
+        )
     if watcher.has_reduced or ("mixing" in faults and "random" not in faults):
         raise ValueError(
             f"kernel is this {type(kernel).__name__}, whose value at one pair of points depends on "
@@ -159,6 +168,13 @@ def _fault(
             repeats = torch.allclose(first, at(rows, columns), rtol=0, atol=0, equal_nan=True)
             return "mixing" if repeats else "random"
     return None
+
+
+def _takes_points_as_features(function: Callable[..., Tensor], sides: list[Tensor], n: int) -> bool:
+    """With as many queries as sources, such a slip broadcasts."""
+    shapes = [(-1, n, 1, -1), (-1, 1, n, -1)] * 2
+    k = function(*[t[:, :1, None].expand(shape) for t, shape in zip(sides, shapes, strict=True)])
+    return k.shape[3:] == (n,)
 
 
 class _Watcher(TorchFunctionMode):

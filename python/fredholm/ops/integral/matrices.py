@@ -46,7 +46,10 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
         values = values[:, : values.shape[1] // 2]
     plan.description.kernel._check_suits(values, geometry.dimension)
     (queries, sources), u_y = geometry.coordinates(values.dtype), values.mT[:, None, :1].detach()
-    sources = geometry.with_normals(sources)
+    sources, near = (
+        geometry.with_normals(sources),
+        geometry.correction and geometry.correction.entries(),
+    )
 
     def rows(piece: slice) -> Tensor:
         weights, kept = _weights(geometry, piece, values.dtype)
@@ -57,6 +60,8 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
             if plan.description.is_score
             else _weighted(k, weights, kept)
         )
+        if near is not None:
+            k = k + plan.with_gain(near.dense(piece, geometry.shape))
         return matrix_on_parts(k, values.shape[1]) if is_on_parts else k
 
     return _in_rows(rows, plan, values, count_samples(*geometry.queries, *geometry.sources))

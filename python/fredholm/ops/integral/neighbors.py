@@ -22,7 +22,7 @@ class Facts(NamedTuple):
     sources: int  # in all meshes
     meshes: int = 1
     is_symmetric: bool = False  # whether the graph is its own reverse
-    periodic: tuple[bool, ...] = ()  # the axes along which its search wrapped around
+    periodic: tuple[bool, ...] = ()  # for each axis, whether its search wrapped around
     # If edge values come in a row for each mesh, or in another order: the length of a row.
     width: int | None = None
 

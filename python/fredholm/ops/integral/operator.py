@@ -35,7 +35,7 @@ class IntegralOperator(Module):
     kernel afresh, with whatever that closes over, and notices if the points have moved.
 
     Args:
-        query, radius, causal, neighbors, tol, skip_self, reduce, periodic: as in
+        query, radius, causal, neighbors, tol, skip_self, reduce, periodic, singular: as in
             `fh.kernel_integral`.
 
     A call takes `u_query` and `edge_values` as that does.
@@ -66,16 +66,20 @@ class IntegralOperator(Module):
         skip_self: bool = False,
         reduce: str = "sum",
         periodic: Periodic = False,
+        singular: bool = False,
     ) -> None:
         super().__init__()
         check_kernel(kernel)
         check_domain("domain", domain, sharded=True)
         query = domain if query is None else query
         check_same_space(domain, query, sharded=True)
-        self._reach = checked_reach(causal, radius, neighbors, skip_self, None, periodic, reduce)
+        self._reach = checked_reach(
+            causal, radius, neighbors, skip_self, None, periodic, reduce, singular
+        )
         self._tolerance = checked_tolerance(tol)
         self.kernel = kernel
         vars(self).update(domain=domain, query=query, radius=self._reach.radius, causal=causal)
+        vars(self).update(singular=singular)
         vars(self).update(
             tol=tol, skip_self=skip_self, reduce=reduce, periodic=self._reach.periodic
         )
@@ -146,8 +150,9 @@ class IntegralOperator(Module):
 
     @property
     def path(self) -> str:
-        """How a call like the latest one is summed: dense, native, formula, attention, multipole or
-        tiled. Its `.reason` says why a function is not fused, or why `tol` does not apply.
+        """How a call like the latest one is summed: dense, native, formula, attention, fft,
+        multipole or tiled. Its `.reason` says why a function is not fused, or why `tol` does not
+        apply.
         """
         binding = self._binding()._replace(domain=self.domain._own(), query=self.query._own())
         if self._latest is None:
@@ -175,7 +180,7 @@ class IntegralOperator(Module):
     def _meaning(self) -> dict[str, Any]:
         return {
             name: getattr(self._reach, name)
-            for name in ("radius", "causal", "skip_self", "periodic", "reduce")
+            for name in ("radius", "causal", "skip_self", "periodic", "reduce", "singular")
         }
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

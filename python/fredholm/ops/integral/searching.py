@@ -54,7 +54,9 @@ def find_neighbors(
     count = None if count is None else check_count("count", count)
     sources = side_of(domain, like)
     queries = sources if query is None or query is domain else side_of(query, like)
-    return neighbors_of(queries, sources, radius, count, box_of(domain, checked_periodic(periodic)))
+    with torch.no_grad():
+        box = box_of(domain, checked_periodic(periodic))
+    return neighbors_of(queries, sources, radius, count, box)
 
 
 def checked_periodic(periodic: Any) -> bool | tuple[bool, ...]:
@@ -78,6 +80,11 @@ def box_of(domain: Domain, periodic: bool | tuple[bool, ...]) -> Box | None:
         raise ValueError(
             f"periodic is {periodic}, but the domain {domain} has no bounds, whose sides are the "
             "periods. Build it with bounds=."
+        )
+    if domain._bounds_need_gradient and torch.is_grad_enabled():
+        raise ValueError(
+            f"bounds is a tensor that needs a gradient, but the periods {domain.bounds} are plain "
+            "numbers. Put the points in the unit box, and scale x - y inside the kernel."
         )
     flags = (True,) * len(domain.bounds) if periodic is True else periodic
     if len(flags) != len(domain.bounds):
@@ -103,7 +110,8 @@ def neighbors_of(
         )
     # A point need not be among the nearest of its own nearest.
     is_symmetric, (meshes, n) = count is None and queries is sources, clouds[1].shape[:2]
-    flags = () if box is None else tuple([period > 0 for period in box.periods])
+    periods = (0.0,) * sources.points.shape[2] if box is None else box.periods
+    flags = tuple([period > 0 for period in periods])
     return built(offsets, indices, Facts(meshes * n, meshes, is_symmetric, flags))
 
 

@@ -19,11 +19,16 @@ from ..formula.op import why_no_back_end
 from ..summation.gap_kernel import DIPOLE, LAPLACE, kernel_of
 from ..summation.op import FEW_POINTS, why_exact
 from .fused_mlp import fusable_sequence
-from .geometry import Geometry, Reach, Tolerance
+from .gap_forms import gap_form
+from .geometry import Geometry, Reach, Tolerance, has_equal_steps
 from .inspection import findings, is_due
+from .lattices import lattice_of
+from .options import may_be_singular
 from .plans.attention import AttentionPlan
 from .plans.base import Plan
+from .plans.close import ClosePlan
 from .plans.dense import DensePlan
+from .plans.fft import FFTPlan
 from .plans.formula import FormulaPlan
 from .plans.laplace import LaplacePlan
 from .plans.low_rank import ENTRY_ERROR, LowRankPlan, low_rank_factor
@@ -40,6 +45,8 @@ _WIDEST_DENSE = 16  # times as many, in the widest tensor of a user's function
 _MOST_STORED_AT_ONCE = 1 << 22
 _MOST_STORED = 1 << 26
 _SUMS_OF_AN_ITERATION = 12  # as a guess
+# In the time of one channel of one pair, where a pair's kernel takes six.
+_LEAST_FOR_FFT, _PER_NODE_OF_FFT = 1 << 25, 300
 _FEWEST_FAST_PAIRS = 1 << 25  # below which even the question costs too much
 # Wendland's kernel has a kink at the rim of its support, which limits the accuracy of a far field.
 _LEAST_FOR_COMPACT = 1e-4
@@ -54,15 +61,75 @@ def select(
     tolerance: Tolerance | None,
 ) -> Plan:
     """For functions like these."""
+    if geometry.stand_ins is not None:
+        return _with_close_queries(description, geometry, like, precision, tolerance)
     kind, reason = _exact_kind(description, geometry, like)
     if description.is_users and kind in (DensePlan, FormulaPlan, TiledPlan):
         geometry, kind = _inspected(description, geometry, like, kind)
     why = tolerance and _why_exact(kind, description, geometry, like, tolerance)
-    if tolerance is not None and why is None:
+    exact = (
+        TiledPlan(description, geometry, precision, why, reason)
+        if kind is TiledPlan
+        else kind(description, geometry, precision, why)
+    )
+    if (plan := on_lattice(exact, like)) is exact and tolerance is not None and why is None:
         return _fast(description, geometry, precision, tolerance)
-    if kind is TiledPlan:
-        return TiledPlan(description, geometry, precision, why, reason)
-    return kind(description, geometry, precision, why)
+    return plan
+
+
+def _with_close_queries(
+    description: Description,
+    geometry: Geometry,
+    like: Tensor,
+    precision: str,
+    tolerance: Tolerance | None,
+) -> Plan:
+    assert geometry.stand_ins is not None
+    is_close = (geometry.queries.points != geometry.stand_ins).any(2).any(0)
+    rows, other_rows = (own.nonzero()[:, 0] for own in (is_close, ~is_close))
+    is_fused = description.network is None and paths.forced != "reference"
+    kind = FormulaPlan if is_fused and why_no_back_end(like) is None else TiledPlan
+    exact = kind(description, geometry._replace(skip_self=True), precision)
+    if len(other_rows) == 0:
+        return exact
+    rest = geometry.part(other_rows[None], slice(None))._replace(stand_ins=None)
+    return ClosePlan(exact, select(description, rest, like, precision, tolerance), rows, other_rows)
+
+
+def on_lattice(plan: Plan, like: Tensor) -> Plan:
+    """The FFT in its place, where that applies and pays."""
+    geometry, profile, forced = plan.geometry, plan.description.profile, paths.forced
+    if forced not in (None, "fft") or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return plan
+    pairs, channels = _count_pairs(geometry), like.shape[:2].numel()
+    if pairs * (6 + channels) <= _LEAST_FOR_FFT * (forced is None) or not _may_convolve(plan, like):
+        return plan
+    if (lattice := lattice_of(geometry)) is None:
+        return plan
+    if profile is not None and profile.name == "wendland":  # whose sum skips the other pairs
+        x, y = geometry.queries.points, geometry.sources.points
+        pairs = x.shape[1] * min(y.shape[1], 4 * int(_in_support(x, y, profile)))
+    both = zip(lattice.queries.shape, lattice.sources.shape, strict=True)
+    nodes = math.prod(m + n for m, n in both)
+    if forced is None and pairs * (6 + channels) <= _PER_NODE_OF_FFT * nodes * (2 + channels):
+        return plan
+    form = gap_form(plan, plan.pointwise(like.flatten(2)).detach())
+    if form is None or (geometry.alpha is not None and (form.left, form.right) != (None, None)):
+        return plan
+    return FFTPlan.of(plan, lattice, form, like)
+
+
+def _may_convolve(plan: Plan, like: Tensor) -> bool:
+    geometry = plan.geometry
+    if like.is_mps or like.numel() == 0 or not plan.description.is_linear_after_g:
+        return False
+    if like.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    if geometry.keys.query_keys is None:
+        return geometry.neighbors is None and _count_pairs(geometry) > 0
+    is_shared = geometry.queries.points is geometry.sources.points
+    has_plain_shares = geometry.grid is not None or not geometry.has_cell_shares
+    return geometry.neighbors is None and is_shared and has_plain_shares
 
 
 def has_few_pairs(domain: Domain, query: Domain, reach: Reach, like: Tensor) -> bool:
@@ -121,6 +188,8 @@ def _is_dense(description: Description, geometry: Geometry, like: Tensor) -> boo
     if not (like.is_cpu and is_eager()) or torch.jit.is_tracing():
         return False
     if not geometry.has_all_pairs or geometry.skip_self or description.reads_normals:
+        return False
+    if geometry.correction is not None:
         return False
     width = geometry.dimension + (
         0
@@ -223,24 +292,30 @@ def _in_support(x: Tensor, y: Tensor, profile: Profile) -> float:
     return float(is_inside.float().mean()) * y.shape[1] if is_readable(is_inside) else 0
 
 
-def leaves_graph(kernel: Kernel, reach: Reach, *, has_tolerance: bool) -> bool:
+def leaves_graph(kernel: Kernel, domain: Domain, reach: Reach, *, has_tolerance: bool) -> bool:
     """Whether a call that is being compiled should run in Python, where it can be traced."""
     if not torch.compiler.is_dynamo_compiling():
         return False
     description = kernel._describe()
+    if may_be_singular(description, domain, reach):
+        return may_break_graph()
     profile = description.profile
     is_native = profile is not None and profile.name is not None and not reach.skip_self
     is_native |= description.layer is not None and reach == Reach(skip_self=reach.skip_self)
     is_native &= not reach.periodic and reach.reduce in ("sum", "mean")
     is_traced = description.network is None and description.attention is None
     is_function = is_traced and not description.is_singular and not is_native
-    return (is_function or has_tolerance) and may_break_graph()
+    is_large_grid = has_equal_steps(domain) and 7 * math.prod(domain.shape) ** 2 > _LEAST_FOR_FFT
+    may_convolve = is_large_grid and description.is_linear_after_g and reach.radius is None
+    return (is_function or has_tolerance or may_convolve) and may_break_graph()
 
 
 def select_repeated(plan: Plan, like: Tensor, error: float) -> Plan:
     """The same integral for an iteration, whose sums may have that relative error. Its queries must
     be its sources.
     """
+    if isinstance(plan := on_lattice(plan.on(plan.geometry), like), FFTPlan):
+        return plan.unchecked() if error > 0 and plan.geometry.has_all_pairs else plan
     description, geometry, profile = plan.description, plan.geometry, plan.description.profile
     points = geometry.sources.points
     keeps_layout = (

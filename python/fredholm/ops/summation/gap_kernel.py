@@ -195,12 +195,15 @@ def _derivative(node: Node, variable: Node) -> Node:
 
 
 @functools.lru_cache(1024)
-def reflected(root: Node) -> Node:
-    """At the opposite gap. Signs move outward, so that an even formula comes back as itself."""
+def reflected(root: Node, axis: int | None = None) -> Node:
+    """At the opposite gap, on one axis or on all. Signs move outward, so that an even formula
+    comes back as itself.
+    """
     found: dict[Node, tuple[Node, int]] = {}
     for node in in_order([root]):
         if not node.args:
-            found[node] = (node, -1 if node.scope == Scope.QUERY else 1)
+            is_turned = node.scope == Scope.QUERY and axis in (None, node.value)
+            found[node] = (node, -1 if is_turned else 1)
             continue
         args, signs = zip(*[found[arg] for arg in node.args], strict=True)
         if node.op in ("mul", "div", "quotient", "neg", "ratio", "over_root"):
@@ -218,6 +221,11 @@ def reflected(root: Node) -> Node:
     if sign > 0:
         return node
     return node.args[0] if node.op == "neg" else exactly("neg", [node])  # no rule may move it
+
+
+def even_axes(kernel: GapKernel) -> tuple[int, ...]:
+    nodes = (kernel.mask, *kernel.components)
+    return tuple(a for a in range(kernel.dimension) if all(reflected(n, a) is n for n in nodes))
 
 
 @functools.lru_cache(256)

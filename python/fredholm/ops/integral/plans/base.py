@@ -18,6 +18,7 @@ from ...modules import called_once, pinned, pinned_function
 from ...pairs import Pairs
 from ..geometry import Geometry
 from ..inspection import findings
+from ..near.correction import Entries
 from ..reductions import reduced_tile, scoring
 from ..sides import Side
 from ..tiled import TileSum, integrand_of, summed_tile
@@ -143,10 +144,23 @@ class Plan:
             out = (out * volume if self.reduction is None else out + volume.log()).to(out.dtype)
         if geometry.totals is not None:
             out = out / geometry.totals
+        if geometry.correction is not None:
+            out = out + self.with_gain(self.near.applied(values, out.shape[1]))
         if queries.present is not None:
             # The weights are NaN where a compiled function has built the query from bad points.
             out = torch.where(queries.present, out, 0) + 0 * queries.weights.detach()
         return out.expand(values.shape[0], -1, -1).mT
+
+    @functools.cached_property
+    def near(self) -> Entries:
+        """What `_sum` leaves of the geometry's correction."""
+        assert self.geometry.correction is not None
+        return self.geometry.correction.entries()
+
+    def with_gain(self, t: Tensor) -> Tensor:
+        if isinstance(gain := self.description.gain, Tensor):
+            return t * gain.to(t.device, t.real.dtype).view(-1, *[1] * (t.dim() - 1))
+        return t if gain is None else t * gain
 
     def on_pairs(
         self, dtype: torch.dtype, once: WithDerivatives | None = None

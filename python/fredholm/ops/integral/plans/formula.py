@@ -41,16 +41,26 @@ class FormulaPlan(TiledPlan):
         values = joined_parts(values) if self.description.is_on_parts else values
         return self._staged(*self._posed(values, u if u_query is None else u_query))[0]
 
+    def traced(self, values: Tensor) -> tuple[Trace, Any, tuple[Tensor, Tensor]]:
+        """A linear kernel's trace and nodes, and the coordinates that it got."""
+        queries, sources, _ = self._posed(values, values)
+        d = self.geometry.dimension
+        return *self._inspected(queries, sources), (queries.points, sources.points[..., :d])
+
+    def _inspected(self, queries: Side, sources: Side) -> tuple[Trace, Any]:
+        if any(map(has_hooks, self.description.kernel.modules())):
+            raise Untraceable("it has a hook, which must see real tensors")
+        trace, k = self._traced(queries, sources)
+        if trace.may_mix and self.geometry.inspect is not None:
+            self.geometry.inspect()
+        return trace, k
+
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         return self._staged(queries, sources, pairs)[1]()
 
     def _staged(self, queries: Side, sources: Side, pairs: Pairs) -> Staged:
         try:
-            if any(map(has_hooks, self.description.kernel.modules())):
-                raise Untraceable("it has a hook, which must see real tensors")
-            trace, k = self._traced(queries, sources)
-            if trace.may_mix and self.geometry.inspect is not None:
-                self.geometry.inspect()
+            trace, k = self._inspected(queries, sources)
             if trace.computes_gradients and not (pairs.offsets is pairs.query_keys is None):
                 trace, k = self._traced(*self._without_unused(queries, sources, pairs))
             return self._of_trace(trace, k, queries, sources, pairs)
