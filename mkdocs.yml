@@ -41,11 +41,13 @@ nav:
       - integrals.md
       - graphs.md
       - formulas.md
+      - singular.md
       - summation.md
       - partition.md
       - slices.md
   - Equations and inverses:
       - equations.md
+      - processes.md
       - inversion.md
   - Running:
       - checkpoints.md

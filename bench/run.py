@@ -26,6 +26,7 @@ from . import (
     host,
     integral,
     inversion,
+    linear,
     meshes,
     partition,
     report,
@@ -56,6 +57,7 @@ _MODULES = (
     partition,
     slices,
     equations,
+    linear,
     inversion,
 )
 GROUPS: dict[str, Callable[[Options], Cases]] = {

@@ -15,6 +15,7 @@ from ..ops.dispatch.precision import full_precision
 from ..ops.dispatch.torch_state import is_transformed
 from ..ops.frozen import Copies, frozen, frozen_domain
 from ..ops.integral.binding import Binding, Owner
+from ..ops.integral.constancy import state_of
 from ..ops.integral.geometry import Tolerance
 from ..ops.integral.neighbors import Neighbors
 from ..ops.integral.plans.base import Plan
@@ -312,7 +313,7 @@ def _may_have_graph(kernel: Kernel, domain: Domain, detached: Plan, u: Tensor) -
     description, profile = detached.description, detached.description.profile
     is_native = description.layer is not None or (profile is not None and profile.name is not None)
     if not is_native or description.is_singular:
-        return True
+        return state_of(kernel) is None or any(t.requires_grad for t in domain._leaves())
     own: list[Any] = [*kernel.parameters(), *kernel.buffers(), profile and profile.lengthscale]
     own += domain._leaves()
     if any(getattr(t, "requires_grad", False) for t in own):

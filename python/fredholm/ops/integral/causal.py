@@ -17,16 +17,27 @@ def causal_keys(
     y, weights = sources.points, sources.weights
     if causal is True and domain._rules and x is y and volume is None and is_eager():
         return _on_own_cells(domain, weights.dtype, y.device)
+    if causal == "strict" and domain._rules and x is y and is_eager():
+        return *_by_own_order(domain, weights.dtype, y.device), weights
     if causal is True and domain._rules:
         own, other, widths = _on_cells(domain, x, y)
         widths = widths if volume is None else widths / volume
         own, other, weights = (t.to(weights.dtype) for t in (own, other, widths))
     else:
-        x, y = _in_same_order(x.detach(), y.detach(), weights.dtype)
-        own = torch.cat([x, torch.full_like(x, 0.5 if causal is True else 0.0)], -1)
-        other = torch.cat([y, torch.ones_like(y)], -1)
+        own, other = _by_order(x, y, weights.dtype, 0.5 if causal is True else 0.0)
     meshes = count_samples(own, other)
     return own.expand(meshes, -1, -1), other.expand(meshes, -1, -1), weights
+
+
+def _by_order(x: Tensor, y: Tensor, dtype: torch.dtype, tie: float) -> tuple[Tensor, Tensor]:
+    x, y = _in_same_order(x.detach(), y.detach(), dtype)
+    return torch.cat([x, torch.full_like(x, tie)], -1), torch.cat([y, torch.ones_like(y)], -1)
+
+
+@cached_constants
+def _by_own_order(grid: Domain, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    nodes = grid._own_points(device)
+    return _by_order(nodes, nodes, dtype, 0.0)
 
 
 def _in_same_order(x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...._common import constants
-from ...._common.checks import holds_without_waiting
+from ...._common.checks import holds_without_waiting, is_fixed
 from ...convolution.op import convolution
 from ...dispatch import paths
 from ...dispatch.torch_state import is_eager
@@ -42,8 +42,8 @@ class FFTPlan(Shortcut):
         if geometry.alpha is not None:
             table = Table.of(_with_product_weights(exact, like.flatten(2)), like.dtype)
         else:
-            key = (form.name, axes, like.dtype, like.device)
-            is_kept = form.name is not None and stencil is None and is_eager()
+            key = (form.name, axes, like.dtype, like.device, stencil is None or _content(stencil))
+            is_kept = form.name is not None and key[-1] and is_eager()
             if not is_kept or (table := constants.recall(key)) is None:
                 is_tracking = torch.is_grad_enabled()
                 with torch.inference_mode(False), torch.set_grad_enabled(is_tracking):
@@ -134,6 +134,14 @@ class FFTPlan(Shortcut):
             out = out.unflatten(2, (-1, form.left.shape[1])) * form.left[:, None, None, :, None]
             out = out.sum(3)
         return out.flatten(1, 3)
+
+
+def _content(stencil: Tensor) -> bytes | None:
+    return (
+        stencil.numpy().tobytes()
+        if stencil.is_cpu and is_fixed(stencil) and not stencil.requires_grad
+        else None
+    )
 
 
 def _tie(keys: Pairs) -> float | None:
