@@ -117,12 +117,6 @@ def builders(problem: Problem) -> dict[str, Callable[[], nn.Module]]:
     }
 
 
-def relative_error(
-    prediction: Tensor, truth: Tensor, domain: fh.Domain, norm: float | fh.Sobolev = 2
-) -> Tensor:
-    return (fh.norm(prediction - truth, domain, norm) / fh.norm(truth, domain, norm)).mean()
-
-
 def trained(model: nn.Module, train: Split, steps: int, norm: float | fh.Sobolev) -> nn.Module:
     model.to(train.inputs.device)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=1e-4, fused=True)
@@ -131,7 +125,7 @@ def trained(model: nn.Module, train: Split, steps: int, norm: float | fh.Sobolev
         rows = torch.randperm(len(train.inputs), device=train.inputs.device)[:32]
         prediction = model(train.inputs[rows], train.domain)
         optimizer.zero_grad()
-        relative_error(prediction, train.targets[rows], train.domain, norm).backward()
+        fh.relative_error(prediction, train.targets[rows], train.domain, norm).mean().backward()
         optimizer.step()
         schedule.step()
     return model.eval()
@@ -149,14 +143,15 @@ def report(name: str, build: Callable[[], Operator], problem: Problem) -> Operat
     built = clock(device) - start
     with torch.no_grad():
         errors = [
-            relative_error(model(t.inputs, t.domain), t.targets, t.domain) for t in problem.tests
+            fh.relative_error(model(t.inputs, t.domain), t.targets, t.domain).mean()
+            for t in problem.tests
         ]
         times = []
         for _ in range(5):
             start = clock(device)
             prediction = model(first.inputs, first.domain)
             times.append(clock(device) - start)
-    errors.append(relative_error(prediction, first.targets, first.domain, fh.Sobolev(1)))
+    errors.append(fh.relative_error(prediction, first.targets, first.domain, fh.Sobolev(1)).mean())
     cells = "".join(f"{error:10.4f}" for error in errors)
     print(f"{name:<30}{cells}{built:10.1f}{1e3 * min(times):10.1f}", flush=True)
     return model

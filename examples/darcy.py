@@ -59,11 +59,6 @@ def generate(samples: int) -> list[Pairs]:
     ]
 
 
-def relative_error(prediction: Tensor, truth: Tensor) -> Tensor:
-    grid = fh.Grid(truth.shape[2:], rule="left")
-    return (fh.norm(prediction - truth, grid) / fh.norm(truth, grid)).mean()
-
-
 def draw(path: Path, results: list[tuple[Tensor, Tensor, Tensor]]) -> None:
     from matplotlib.figure import Figure
 
@@ -117,6 +112,10 @@ def main() -> None:
         train(sets, args)
 
 
+def mean_error(prediction: Tensor, truth: Tensor) -> Tensor:
+    return fh.relative_error(prediction, truth, fh.Grid(truth.shape[2:], rule="left")).mean()
+
+
 def train(sets: list[Pairs], args: argparse.Namespace) -> None:
     (inputs, targets), *tests = [(a.to(args.device), u.to(args.device)) for a, u in sets]
     model = fh.nn.NeuralOperator(1, 1, 32, fh.bases.Fourier((12, 12))).to(args.device)
@@ -132,7 +131,7 @@ def train(sets: list[Pairs], args: argparse.Namespace) -> None:
     for epoch in range(1, args.epochs + 1):
         losses = []
         for batch in torch.randperm(len(inputs), device=args.device).split(32):
-            losses.append(relative_error(predict(inputs[batch]), targets[batch]))
+            losses.append(mean_error(predict(inputs[batch]), targets[batch]))
             losses[-1].backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -144,7 +143,7 @@ def train(sets: list[Pairs], args: argparse.Namespace) -> None:
         )
 
     with fh.record_paths() as taken:
-        relative_error(predict(inputs[:32]), targets[:32]).backward()
+        mean_error(predict(inputs[:32]), targets[:32]).backward()
     print(
         f"paths on {args.device}:", ", ".join(f"{op} {path}" for op, path in dict.fromkeys(taken))
     )
@@ -152,7 +151,7 @@ def train(sets: list[Pairs], args: argparse.Namespace) -> None:
         results = [(a, u, predict(a)) for a, u in tests]
     for _, truth, prediction in results:
         n = truth.shape[-1]
-        print(f"relative L2 test error at {n}x{n}: {relative_error(prediction, truth):.4f}")
+        print(f"relative L2 test error at {n}x{n}: {mean_error(prediction, truth):.4f}")
     if find_spec("matplotlib"):
         draw(args.picture, results)
         print(f"saved {args.picture}")

@@ -88,7 +88,7 @@ def main() -> None:
         found = solution(f, finer)
     draw(args.picture, finer, triangles, {"f": f, "exact u": exact, "error": found - exact})
     print(f"saved {args.picture}")
-    print(f"test error {(fh.norm(found - exact, finer) / fh.norm(exact, finer)).mean():.4f}")
+    print(f"test error {fh.relative_error(found, exact, finer).mean():.4f}")
 
 
 def draw(path: Path, mesh: fh.Points, triangles: np.ndarray, fields: dict[str, Tensor]) -> None:

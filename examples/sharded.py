@@ -32,7 +32,7 @@ def train(points: int, steps: int, device: torch.device) -> None:
         a = torch.randn(8, 1, 6, 6).to(device) * smoothing.sqrt()
         f, u = (fh.synthesize(b, BASIS, mesh) for b in (a, a * smoothing))
         # Every rank has this same loss, so DDP's mean over the ranks is its gradient.
-        error = (fh.norm(model(f, mesh) - u, mesh) / fh.norm(u, mesh)).mean()
+        error = fh.relative_error(model(f, mesh), u, mesh).mean()
         optimizer.zero_grad()
         error.backward()
         optimizer.step()

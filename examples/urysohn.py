@@ -30,10 +30,6 @@ def meshes(points: Tensor, device: str) -> fh.Points:
     return fh.Points.from_samples(points.to(device), bounds=(0, 1))
 
 
-def relative_error(prediction: Tensor, truth: Tensor, domain: fh.Points) -> Tensor:
-    return fh.norm(prediction - truth, domain).mean() / fh.norm(truth, domain).mean()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1500)
@@ -53,7 +49,7 @@ def main() -> None:
     for step in range(1, args.steps + 1):
         domain = meshes(torch.rand(32, 32, 1), args.device)
         u, image = examples(domain)
-        loss = relative_error(model(u, domain), image, domain)
+        loss = fh.relative_error(model(u, domain), image, domain).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -71,7 +67,7 @@ def main() -> None:
     ):
         u, image = examples(domain)
         with torch.no_grad():
-            error = relative_error(model(u, given), image, domain)
+            error = fh.relative_error(model(u, given), image, domain).mean()
         print(f"relative L2 test error on {name}: {error:.4f}")
 
 

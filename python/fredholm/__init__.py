@@ -26,6 +26,7 @@ from .ops import (
     norm,
     partition_of_unity,
     record_paths,
+    relative_error,
     resample,
     synthesize,
 )
@@ -77,6 +78,7 @@ __all__ = [
     "partition_of_unity",
     "quadrature_nodes",
     "record_paths",
+    "relative_error",
     "resample",
     "solve",
     "synthesize",

@@ -195,3 +195,23 @@ def test_refusals(options, value, message):
         Process(K.Gaussian(1), **options).log_prob(
             torch.full((1, 1, 5), value * 1.0), fh.Grid(5, rule="left")
         )
+
+
+def test_rounded_readings_that_repeat_are_no_copies():
+    x, u = torch.arange(40.0).repeat(12)[:, None], (torch.rand(1, 1, 480) < 0.1).float()
+    process = Process.from_data(u, at(x))
+    assert abs(process.noise - u.std()) < 0.02 and abs(process.mean - u.mean()) < 0.03
+    process.noise = 0.5
+    assert process.noise == 0.5
+
+
+def test_exact_smooth_data_leave_honest_intervals_in_a_gap():
+    x, gap = (
+        torch.linspace(0, 100, 1500, dtype=F64),
+        at(torch.linspace(42, 58, 50, dtype=F64)[:, None]),
+    )
+    mesh, u = fh.Points(x[:, None], ((x - 50).abs() > 9).double()), x.sin()[None, None]
+    posterior = Process.from_data(u, mesh, K.Gaussian(1.0)).posterior(u, mesh)
+    assert (
+        (posterior.mean(gap) - gap.points.T.sin()).abs() < 3 * posterior.variance(gap).sqrt()
+    ).all()

@@ -181,35 +181,22 @@ def test_inversion_example_recovers_the_states_within_its_bound(tmp_path):
 
 
 @pytest.mark.release
-def test_flow_example_beats_the_gaussian_on_steep_waves(tmp_path):
-    for name in ("train", "test"):
-        height, shift = torch.rand(2, 400, 1, 1, dtype=torch.float64)
-        phase = 2 * torch.pi * (torch.arange(16) / 16 - shift)
-        waves = height * (phase + height * phase.sin()).sin() + 1e-3 * torch.randn_like(phase)
-        torch.save({"y": waves}, tmp_path / f"burgers_{name}_16.pt")
-    result = run(EXAMPLES / "flow.py", "--data", ".", "--steps", 100, cwd=tmp_path)
+def test_posterior_example_covers_the_truth(tmp_path):
+    result = run(EXAMPLES / "posterior.py", "--samples", 2000, "--steps", 30, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert float(re.search(r"gain: ([\d.]+)", result.stdout)[1]) > 2
-    assert max(map(float, re.findall(r"nodes: (.*)", result.stdout))) < 1e-6
-    assert (tmp_path / "flow.png").read_bytes().startswith(b"\x89PNG")
+    assert 0.85 < float(re.search(r"cover (\S+)", result.stdout)[1]) < 0.95
+    assert (tmp_path / "posterior.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_car_example_trains_on_surfaces(tmp_path):
-    def sphere(count):
-        normals = torch.nn.functional.normalize(torch.randn(3 * count, 3))
-        return {
-            "vertices": normals[:count],
-            "press": 50 * normals[None, :count, 2] ** 2,
-            "centroids": normals[count:],
-            "triangle_normals": normals[count:],
-            "triangle_areas": torch.full((2 * count,), 6.3 / count),
-        }
-
-    torch.save([sphere(count) for count in (200, 210, 220)], tmp_path / "mini_car.pt")
-    result = run(EXAMPLES / "cars.py", "--data", ".", "--steps", 40, cwd=tmp_path)
+@pytest.mark.parametrize(
+    ("name", "options", "bound"),
+    [("cars", ["--cars", 12, "--steps", 120], 0.4), ("rollout", ["--steps", 400], 0.2)],
+)
+def test_example_generalises(name, options, bound, tmp_path):
+    result = run(EXAMPLES / f"{name}.py", *options, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert errors_in(result.stdout)[0] < 0.3
-    assert (tmp_path / "cars.png").read_bytes().startswith(b"\x89PNG")
+    assert max(map(float, re.findall(r"test error (\S+)", result.stdout))) < bound
+    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.release

@@ -128,3 +128,16 @@ def test_kriging_is_preconditioned_in_both_directions(dtype):
     assert_close(
         *[torch.autograd.grad(u.sin().sum(), f)[0] for u in (solution.value, expected)], 2e-3
     )
+
+
+def test_kriging_with_little_noise_ends_at_the_rounding_of_its_sums():
+    x = torch.rand(900, 2, dtype=F64)
+    mesh, kernel, f = (
+        fh.Points(x, x[:, 0] ** 0),
+        -1e6 * K.Matern(0.3, 1.5),
+        torch.randn(1, 1, 900, dtype=F64),
+    )
+    matrix = torch.eye(900) - fh.IntegralOperator(kernel, mesh).matrix()
+    assert_close(
+        1e3 * fh.solve(kernel, f, mesh).value, 1e3 * torch.linalg.solve(matrix, f.mT).mT, 1e-6
+    )

@@ -187,7 +187,9 @@ def trained(name):
 def call(model, u, domain=FINER):
     if isinstance(model, fh.interop.SpectralConv):
         return model(u)
-    return model(u, domain, project=True) if isinstance(model, fh.nn.Flow) else model(u, domain)
+    if isinstance(model, fh.nn.Flow):  # the stored outputs are relative where they can be
+        return model(u, domain, project=True, relative=model.decoder is None)
+    return model(u, domain)
 
 
 def results(model, u, domain=FINER):

@@ -85,6 +85,10 @@ class Domain:
         """The same with other tensors in their place."""
         return self
 
+    def _in_box(self, bounds: Bounds) -> "Domain":
+        """With larger bounds. Points stay where they are, and a grid's nodes spread."""
+        raise TypeError(f"domain is {self}, which has no box to pad. Leave padding out.")
+
     def _interpolated(self, u: Tensor, query: "Domain", method: str) -> Tensor | None:
         """u at the query's points, which may be flattened. None leaves it to a fit."""
         return None

@@ -14,7 +14,7 @@ from .axes.derivatives import grid_derivative
 from .axes.interpolation import between_grids, grid_at_points
 from .axes.rules import check_nodes, check_rule, nodes_and_weights
 from .axes.stencils import Axis
-from .domain import ORDINARY_VOLUME, Domain, Sums, box_from_key
+from .domain import ORDINARY_VOLUME, Domain, Sums, box_from_key, box_key
 from .fixed import FixedDomain
 from .rounding import Rounding, grid_rounding
 
@@ -105,6 +105,9 @@ class Grid(FixedDomain):
         weights = unit_grid(self.shape, self.rule)._measure(like)
         return weights, like.new_full((1, 1), root, dtype=torch.float64)
 
+    def _in_box(self, bounds: Bounds) -> "Grid":
+        return unit_grid(self.shape, self.rule, bounds)
+
     def _interpolated(self, u: Tensor, query: Domain, method: str) -> Tensor:
         if query._rules:
             return between_grids(u, _axes_of(self), _axes_of(query), method)
@@ -117,15 +120,17 @@ class Grid(FixedDomain):
         return torch.stack([sum(terms[1:], terms[0]) for terms in each], 2)
 
 
-def unit_grid(shape: Sequence[int], rule: str | Sequence[str]) -> Grid:
-    """A grid on the unit box, without checks: layers build one on every call."""
+def unit_grid(
+    shape: Sequence[int], rule: str | Sequence[str], bounds: Bounds | None = None
+) -> Grid:
+    """A grid, by default on the unit box, without checks: layers build one on every call."""
     grid = Grid.__new__(Grid)
     # A `jit.trace` holds the tables as constants, so it must refuse inputs of another shape.
     grid.shape = tuple(map(int, shape) if torch.jit.is_tracing() else shape)
     grid.rule = rule if isinstance(rule, str) else _shortened(rule)
-    grid.bounds = ((0.0, 1.0),) * len(shape)
+    grid.bounds = bounds or ((0.0, 1.0),) * len(shape)
     grid._dimension = len(shape)
-    grid._box = " ".join(["0.0,1.0"] * len(shape))
+    grid._box = box_key(bounds) if bounds else " ".join(["0.0,1.0"] * len(shape))
     return grid
 
 

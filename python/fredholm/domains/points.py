@@ -404,6 +404,9 @@ class Points(Domain):
             object.__setattr__(moved, "_decided", self._decided)
         return moved
 
+    def _in_box(self, bounds: Bounds) -> "Points":
+        return unchecked_points(self._leaves(), None, box_key(bounds))
+
     def _with_tensors(
         self, leaves: list[Tensor], cells: Tensor | None, shelves: Sequence[tuple[Shelf, int]] = ()
     ) -> "Points":

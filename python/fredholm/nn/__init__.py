@@ -16,6 +16,7 @@ from .invertible import (
     Volterra,
 )
 from .kernel_integral import KernelIntegral
+from .latent_operator import LatentOperator
 from .mesh_transformer import MeshTransformer
 from .neural_operator import NeuralOperator
 from .operator_layer import OperatorLayer
@@ -43,6 +44,7 @@ __all__ = [
     "IntegralEquation",
     "InverseAtlas",
     "KernelIntegral",
+    "LatentOperator",
     "LeraySchauderOperator",
     "Lifting",
     "MeshTransformer",

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._common.checks import check_count, widened
+from .._common.checks import check_count, check_positive, widened
 from .._common.module import Module
 from ..bases import Basis
 from ..domains import Domain
-from ..domains.domain import check_query
+from ..domains.domain import check_domain, check_query
 from ..ops.dispatch.precision import requested_precision
 from ..ops.spectral import analysis
 from ..ops.spectral.groups import groups_of, has_convolution
@@ -39,6 +39,10 @@ class FiniteRank(Module):
     It maps (batch, in_channels, *domain.shape) to (batch, out_channels, *query.shape). The query
     defaults to the domain, and uses the domain's box.
 
+    `padding` is for data that is not periodic. It lengthens the period of each `Fourier` axis by
+    that share of the box, so that little wraps around from one wall to the other. Unlike a diagonal
+    coupling of cosines, a convolution can shift a function.
+
     >>> layer = fh.nn.FiniteRank(3, 5, fh.bases.Fourier((8, 8)))
     >>> layer(torch.randn(2, 3, 20, 20), query=fh.Grid((31, 31), rule="left")).shape
     torch.Size([2, 5, 31, 31])
@@ -52,12 +56,13 @@ class FiniteRank(Module):
         coupling: str | None = None,
         *,
         rank: int | None = None,
+        padding: float = 0.0,
     ) -> None:
         super().__init__()
         self.in_channels = check_count("in_channels", in_channels)
         self.out_channels = check_count("out_channels", out_channels)
         coupling = self.coupling = checked_coupling(basis, coupling, rank)
-        self.basis = basis
+        self.basis, self.padding = basis, _checked_padding(padding, basis)
         size = math.prod(basis.shape)
         shapes: dict[str, tuple[int, ...]]
         if coupling == "dense":
@@ -110,22 +115,40 @@ class FiniteRank(Module):
             out = finite_rank(x, matrices, query.shape, Specs(*specs, requested_precision(u)))[0]
             return out if x is u else out.to(u.dtype)
         mixed = self._mixed(widened(u), domain)
-        return groups_of(self.basis, self.coupling).synthesized(mixed, domain, query).to(u.dtype)
+        return (
+            groups_of(self.basis, self.coupling)
+            .synthesized(mixed, self._frame(domain), query)
+            .to(u.dtype)
+        )
 
     def extra_repr(self) -> str:
-        return f"{self.in_channels}, {self.out_channels}, coupling={self.coupling!r}"
+        padding = f", padding={self.padding}" if self.padding else ""
+        return f"{self.in_channels}, {self.out_channels}, coupling={self.coupling!r}{padding}"
 
     def _meaning(self) -> dict[str, Any]:
-        return {"coupling": self.coupling}
+        return {"coupling": self.coupling, "padding": self.padding}
 
     def _checked_domain(self, u: Tensor, domain: Domain | None) -> Domain:
         check_input(u, self.in_channels, self.left if self.coupling == "low_rank" else self.weight)
         return analysis.checked_domain(u, self.basis, domain)
 
+    def _frame(self, domain: Domain) -> Domain:
+        """One whose box is that of the basis."""
+        if not self.padding:
+            return domain
+        check_domain("domain", domain)
+        assert domain.bounds is not None
+        periodic = self.basis._periodic_axes
+        bounds = [
+            (low, high + self.padding * (high - low) * (axis in periodic))
+            for axis, (low, high) in enumerate(domain.bounds)
+        ]
+        return domain._in_box(tuple(bounds))
+
     def _mixed(self, u: Tensor, domain: Domain) -> Tensor:
         """The output's spectrum."""
         groups = groups_of(self.basis, self.coupling)
-        spectrum = groups.analysed(u, domain)
+        spectrum = groups.analysed(u, domain, self._frame(domain))
         if self.coupling in ("diagonal", "convolution"):
             return groups.mixed(spectrum, widened(self.weight), requested_precision(u))
         flat = spectrum.flatten(1)
@@ -141,13 +164,13 @@ class FiniteRank(Module):
             return None
         if not (synthesis := self._expansion(domain, query)):
             return None
-        return grid_spec(self._key, domain, domain._box, "measure"), synthesis
+        return grid_spec(self._key, domain, self._frame(domain)._box, "measure"), synthesis
 
     def _expansion(self, domain: Domain, query: Domain) -> str:
         """The spec with which the fused layer can expand `_mixed`, or "" if it cannot."""
         if not self._key or not self.basis._key or not query._rules:
             return ""
-        return grid_spec(self._key, query, domain._box, "evaluate")
+        return grid_spec(self._key, query, self._frame(domain)._box, "evaluate")
 
 
 def checked_coupling(basis: Basis, coupling: str | None, rank: int | None) -> str:
@@ -168,6 +191,14 @@ def checked_coupling(basis: Basis, coupling: str | None, rank: int | None) -> st
             f"not {basis}. Use 'diagonal'."
         )
     return coupling
+
+
+def _checked_padding(padding: float, basis: Basis) -> float:
+    if padding == 0:
+        return 0.0
+    if not (basis._periodic_axes and basis._key):
+        raise ValueError(f"padding is {padding!r}, but it needs fh.bases.Fourier on some axis.")
+    return check_positive("padding", padding)
 
 
 def checked_rank(rank: int | None, size: int) -> int:

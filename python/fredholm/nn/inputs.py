@@ -11,7 +11,7 @@ from .._torch_private import uncompiled
 from ..domains import Domain
 
 
-def check_input(u: Tensor, channels: int, parameter: Tensor, name: str = "u") -> None:
+def check_input(u: Any, channels: int, parameter: Any, name: str = "u") -> None:
     check_real(name, u)
     if u.dim() < 3 or u.shape[1] != channels:
         raise ValueError(
@@ -33,6 +33,14 @@ def required_domain(domain: Domain | None) -> Domain:
             "fh.Grid(u.shape[2:], rule='midpoint')."
         )
     return domain
+
+
+def no_channels(domain: Domain | None, condition: Tensor | None, like: Tensor) -> Tensor:
+    """The u of a model whose only input is the mesh."""
+    if not isinstance(domain, Domain):
+        raise TypeError(f"u is None and domain is {domain!r}. Pass the mesh as the domain.")
+    rows = len(condition) if isinstance(condition, Tensor) and condition.dim() == 2 else 1
+    return like.new_empty(max(domain._meshes(), rows), 0, *domain.shape)
 
 
 def channels_of(module: nn.Module, name: str, given: int | None) -> int:
@@ -60,3 +68,10 @@ def takes_domain(function: Callable[..., Any]) -> bool:
         or (index == 1 and p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD)
         for index, p in enumerate(parameters.values())
     )
+
+
+def takes_keyword(module: nn.Module, name: str) -> bool:
+    try:
+        return name in inspect.signature(uncompiled(module).forward).parameters
+    except ValueError:
+        return False

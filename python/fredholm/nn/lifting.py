@@ -12,7 +12,8 @@ from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..ops.dispatch.precision import requested_precision
 from ..ops.pointwise.mlp import mlp
-from .inputs import first_parameter
+from .conditioning import checked_condition, embedded, embedding
+from .inputs import check_input, first_parameter, no_channels
 
 _SCALING = "coordinate_scaling"  # its key in a checkpoint
 _SWAMPING = 1000  # times the input, or 1
@@ -58,11 +59,42 @@ class LiftedModel(Module):
     lifting: PointwiseNetwork
     _reads_directions = False  # which have no unit or origin to take out
 
-    def __init__(self, in_channels: int, dimension: int, scale_coordinates: bool | None) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        dimension: int,
+        scale_coordinates: bool | None,
+        *,
+        coordinates: bool,
+        condition_features: int,
+    ) -> None:
         super().__init__()
-        self.in_channels = check_count("in_channels", in_channels)
-        self.dimension = check_count("dimension", dimension)
+        check_flag("coordinates", coordinates)
+        self.in_channels = check_count("in_channels", in_channels, least=0)
+        self.dimension, self.coordinates = check_count("dimension", dimension), coordinates
+        self.condition_features = check_count("condition_features", condition_features, least=0)
         self.scale_coordinates = scale_coordinates
+        if in_channels == 0 and not coordinates:
+            raise ValueError(
+                "in_channels is 0 and coordinates is False, so there is no input. Keep one."
+            )
+
+    def _build_ends(self, width: int) -> None:
+        inputs = self.in_channels + self.dimension * self.coordinates
+        self.lifting = PointwiseNetwork(inputs, 2 * width, width)
+        if self.condition_features:
+            self.embedding = embedding(self.condition_features, width)
+
+    def _given(self, u: Tensor | None, domain: Domain | None, condition: Tensor | None) -> Tensor:
+        if u is None and self.in_channels == 0:
+            return no_channels(domain, condition, first_parameter(self, torch.empty(0)))
+        check_input(u, self.in_channels, u)
+        return u
+
+    def _embedded(self, condition: Tensor | None, u: Tensor) -> dict[str, Tensor]:
+        """The layers' keywords."""
+        condition = checked_condition(condition, self.condition_features, u)
+        return {} if condition is None else {"condition": embedded(self.embedding, condition)}
 
     @property
     def scale_coordinates(self) -> bool | None:
@@ -81,6 +113,8 @@ class LiftedModel(Module):
                 f"domain has {domain._dimension} dimensions but the model was built for "
                 f"{self.dimension}. Build it with dimension={domain._dimension}."
             )
+        if not self.coordinates:
+            return self.lifting(domain._masked(widened(u)))
         scales = self._scales
         if scales is None:
             scales = domain.bounds is not None and not self._reads_directions
@@ -96,7 +130,11 @@ class LiftedModel(Module):
         return self.lifting(domain._masked(v))
 
     def _meaning(self) -> dict[str, Any]:
-        return {"in_channels": self.in_channels, "dimension": self.dimension}
+        return {
+            "in_channels": self.in_channels,
+            "dimension": self.dimension,
+            "coordinates": self.coordinates,
+        }
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """The choice is a sign, since a running mean of checkpoints begins while it is open."""

@@ -1,5 +1,7 @@
 """A transformer whose attention runs among slices of the domain."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -15,7 +17,8 @@ from ..ops.pointwise.channels import normalised
 from ..ops.recomputation import recomputing, transient
 from ..ops.resampling import resample
 from ..ops.spectral.layer import layer
-from .inputs import check_input, required_domain
+from .conditioning import modulation_of
+from .inputs import required_domain
 from .lifting import LiftedModel, PointwiseNetwork
 from .slice_attention import SliceAttention
 
@@ -26,24 +29,42 @@ class SliceBlock(nn.Module):
     The normalisations have no scale or shift, since a linear map follows each.
     """
 
-    def __init__(self, channels: int, *, slices: int, heads: int) -> None:
+    def __init__(
+        self, channels: int, *, slices: int, heads: int, is_conditioned: bool = False
+    ) -> None:
         super().__init__()
         self.attention = SliceAttention(channels, slices=slices, heads=heads)
         self.network = PointwiseNetwork(channels, channels, channels)
+        if is_conditioned:
+            self.modulation = nn.Linear(channels, 2 * channels)
 
-    def forward(self, v: Tensor, domain: Domain, query: Domain | None = None) -> Tensor:
+    def forward(
+        self,
+        v: Tensor,
+        domain: Domain,
+        query: Domain | None = None,
+        condition: Tensor | None = None,
+    ) -> Tensor:
+        """A condition scales and shifts the tokens, which every point then blends."""
+        modulation = None if condition is None else modulation_of(self.modulation, condition)
         if query is None and (network := self._fused_network(v, domain)) is not None:
-            return self._fused(v, domain, network)
+            return self._fused(v, domain, network, modulation)
         target = domain if query is None else query
         skip = v if query is None else query._masked(resample(v, domain, query))
         if not is_exactly(self.attention, SliceAttention):
             given = normalised(v.flatten(2)).view(v.shape)
-            v = skip + self.attention(given, domain, query)
+            v = skip + self._as_written(given, domain, query, modulation)
             return v + self.network(normalised(v.flatten(2)).view(v.shape))
         with recomputing():
-            middle = self._attended(v, skip, domain, query)
+            middle = self._attended(v, skip, domain, query, modulation)
             change = self.network(transient(normalised, middle).unflatten(2, target.shape))
         return middle.unflatten(2, target.shape) + change
+
+    def _as_written(
+        self, v: Tensor, domain: Domain, query: Domain | None, modulation: Tensor | None
+    ) -> Tensor:
+        named = {} if modulation is None else {"modulation": modulation}
+        return self.attention(v, domain, query, **named)
 
     def _fused_network(self, v: Tensor, domain: Domain) -> tuple[Tensor, ...] | None:
         """The network's parameters, if one kernel can run the whole block."""
@@ -58,7 +79,9 @@ class SliceBlock(nn.Module):
         is_square = tensors is not None and all(t.shape == (v.shape[1],) * 2 for t in tensors[::2])
         return tensors if is_square else None
 
-    def _fused(self, v: Tensor, domain: Domain, network: tuple[Tensor, ...]) -> Tensor:
+    def _fused(
+        self, v: Tensor, domain: Domain, network: tuple[Tensor, ...], modulation: Tensor | None
+    ) -> Tensor:
         own, (first, first_bias, second, second_bias) = self.attention, network
         maps = (own.key_weight, own.value_weight, own.out_weight, first, second)
         biases = (own.value_bias, own.out_bias, first_bias, second_bias)
@@ -72,16 +95,24 @@ class SliceBlock(nn.Module):
                 widened(torch.stack(maps)),
                 widened(torch.stack(biases)),
                 widened(own.token_weight),
+                modulation,
             )
         return out.view(v.shape)
 
-    def _attended(self, v: Tensor, skip: Tensor, domain: Domain, query: Domain | None) -> Tensor:
+    def _attended(
+        self,
+        v: Tensor,
+        skip: Tensor,
+        domain: Domain,
+        query: Domain | None,
+        modulation: Tensor | None,
+    ) -> Tensor:
         attention = self.attention
         check_parameter(v, attention.key_weight, "the layer")
         given, at_query = transient(normalised, v.flatten(2)), None
         if query is not None:
             at_query = query._masked(resample(given.view(v.shape), domain, query)).flatten(2)
-        heads = attention._heads(given, domain, at_query)
+        heads = attention._heads(given, domain, at_query, modulation)
         joining = (widened(attention.out_weight), widened(attention.out_bias), skip.flatten(2))
         no_expansion, slope = "", 0.0
         return transient(
@@ -100,7 +131,7 @@ class MeshTransformer(LiftedModel):
     Args:
         dimension: the number of coordinates.
         slices, heads: as in `SliceAttention`.
-        scale_coordinates: as in `NeuralOperator`.
+        in_channels, scale_coordinates, condition_features, coordinates: as in `NeuralOperator`.
 
     >>> model = fh.nn.MeshTransformer(1, 2, 32, dimension=3, n_layers=2, heads=4)
     >>> model(torch.randn(4, 1, 200), fh.Points(torch.rand(200, 3), torch.ones(200))).shape
@@ -118,8 +149,11 @@ class MeshTransformer(LiftedModel):
         slices: int = 32,
         heads: int = 8,
         scale_coordinates: bool | None = None,
+        condition_features: int = 0,
+        coordinates: bool = True,
     ) -> None:
-        super().__init__(in_channels, dimension, scale_coordinates)
+        ends: Any = {"coordinates": coordinates, "condition_features": condition_features}
+        super().__init__(in_channels, dimension, scale_coordinates, **ends)
         self.out_channels = check_count("out_channels", out_channels)
         width = check_count("hidden_channels", hidden_channels)
         if width % check_count("heads", heads) != 0:
@@ -127,30 +161,35 @@ class MeshTransformer(LiftedModel):
                 f"hidden_channels is {width}, which heads={heads} does not divide. Change either."
             )
         blocks = [
-            SliceBlock(width, slices=slices, heads=heads)
+            SliceBlock(width, slices=slices, heads=heads, is_conditioned=condition_features > 0)
             for _ in range(check_count("n_layers", n_layers))
         ]
-        self.lifting = PointwiseNetwork(in_channels + self.dimension, 2 * width, width)
+        self._build_ends(width)
         self.layers = nn.ModuleList(blocks)
         self.projection = PointwiseNetwork(width, width, out_channels)
 
     def forward(
-        self, u: Tensor, domain: Domain | None = None, query: Domain | None = None
+        self,
+        u: Tensor | None,
+        domain: Domain | None = None,
+        query: Domain | None = None,
+        *,
+        condition: Tensor | None = None,
     ) -> Tensor:
         domain = required_domain(domain)
-        check_input(u, self.in_channels, u)
+        u = self._given(u, domain, condition)
         check_function(u, domain, sharded=True)
         if query is domain:
             query = None
         if query is not None:
             check_query(u, domain, query)
-        v = self._lifted(u, domain)
+        v, named = self._lifted(u, domain), self._embedded(condition, u)
         for index, block in enumerate(self.layers, 1):
             own = query if index == len(self.layers) else None
             if torch.compiler.is_dynamo_compiling() and _may_run_twice(block, v, domain, own):
-                v = checkpoint(block, v, domain, use_reentrant=False)
+                v = checkpoint(block, v, domain, use_reentrant=False, **named)
             else:
-                v = block(v, domain, own)
+                v = block(v, domain, own, **named)
         with recomputing():
             out = self.projection(transient(normalised, v.flatten(2)).view(v.shape))
         return (domain if query is None else query)._masked(out).to(u.dtype)

@@ -1,16 +1,17 @@
 """Lifting, finite-rank layers and projection."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._common.checks import check_count
+from .._common.checks import check_count, check_flag
 from ..bases import Basis, Harmonics
 from ..domains import Domain
 from ..ops.spectral.analysis import check_basis, checked_domain
 from .finite_rank import FiniteRank
-from .inputs import check_input
 from .lifting import LiftedModel, PointwiseNetwork
+from .operator_block import OperatorBlock
 from .operator_layer import OperatorLayer
 
 
@@ -22,7 +23,15 @@ class NeuralOperator(LiftedModel):
     last `OperatorLayer` has none, and is the one that moves to the `query`.
 
     Args:
-        coupling, rank: as in `FiniteRank`.
+        in_channels: may be 0, where the mesh is the only input. u may then be None.
+        coupling, rank, padding: as in `FiniteRank`.
+        condition_features: how many numbers a call passes as `condition`, (batch, features), such
+            as parameters or a time step. Give them a size of about 1. A small network turns them
+            into a scale and a shift in each layer.
+        coordinates: False leaves them out. With `Fourier`, the model then commutes with shifts.
+        normalize: each layer reads channels that are normalised at each point.
+        residual: each layer adds its result to its input.
+        channel_mlp: each layer ends with a pointwise network.
         dimension: the number of coordinates, needed only for a `Custom` basis without samples.
         scale_coordinates: whether the lifting sees the coordinates mapped from the domain's bounds
             to the unit box, so that their unit and origin do not matter. By default it does
@@ -46,20 +55,32 @@ class NeuralOperator(LiftedModel):
         rank: int | None = None,
         dimension: int | None = None,
         scale_coordinates: bool | None = None,
+        padding: float = 0.0,
+        condition_features: int = 0,
+        coordinates: bool = True,
+        normalize: bool = False,
+        residual: bool = False,
+        channel_mlp: bool = False,
     ) -> None:
-        super().__init__(in_channels, _dimension(basis, dimension), scale_coordinates)
+        ends: Any = {"coordinates": coordinates, "condition_features": condition_features}
+        super().__init__(in_channels, _dimension(basis, dimension), scale_coordinates, **ends)
+        extras = {"normalize": normalize, "residual": residual, "channel_mlp": channel_mlp}
+        for name, flag in extras.items():
+            check_flag(name, flag)
+        kind = functools.partial(OperatorBlock, **extras) if any(extras.values()) else OperatorLayer
         self.out_channels = check_count("out_channels", out_channels)
         width = check_count("hidden_channels", hidden_channels)
         depth = check_count("n_layers", n_layers)
         self._reads_directions = isinstance(basis, Harmonics)
         self._first_basis = (basis,)  # in a tuple, since the layers own it
-        self.lifting = PointwiseNetwork(in_channels + self.dimension, 2 * width, width)
+        self._build_ends(width)
         for linear in (self.lifting.first, self.lifting.second):
             nn.init.kaiming_uniform_(linear.weight)
         self.layers = nn.ModuleList(
-            OperatorLayer(
-                FiniteRank(width, width, basis, coupling, rank=rank),
-                activation="gelu" if index < depth - 1 else "identity",
+            kind(
+                FiniteRank(width, width, basis, coupling, rank=rank, padding=padding),
+                activation="gelu" if index < depth - 1 or channel_mlp else "identity",
+                condition_features=width if condition_features else 0,
             )
             for index in range(depth)
         )
@@ -78,15 +99,20 @@ class NeuralOperator(LiftedModel):
         return super()._meaning() | {"n_layers": len(self.layers)}
 
     def forward(
-        self, u: Tensor, domain: Domain | None = None, query: Domain | None = None
+        self,
+        u: Tensor | None,
+        domain: Domain | None = None,
+        query: Domain | None = None,
+        *,
+        condition: Tensor | None = None,
     ) -> Tensor:
-        check_input(u, self.in_channels, u)
+        u = self._given(u, domain, condition)
         domain = checked_domain(u, self.basis, domain)
-        v = self._lifted(u, domain)
+        v, named = self._lifted(u, domain), self._embedded(condition, u)
         *earlier, last = self.layers
         for layer in earlier:
-            v = layer(v, domain, None)
-        out = self.projection(last(v, domain, query))
+            v = layer(v, domain, None, **named)
+        out = self.projection(last(v, domain, query, **named))
         return (domain if query is None else query)._masked(out).to(u.dtype)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._common.checks import check_parameter, check_real, widened
+from .._common.checks import check_count, check_parameter, check_real, widened
 from .._common.module import Module, activation_name
 from .._common.user_code import is_exactly
 from ..domains import Domain
@@ -16,8 +16,10 @@ from ..ops.integral import Neighbors
 from ..ops.pointwise.activation import activate, activation_code
 from ..ops.resampling import resample
 from ..ops.spectral.analysis import checked_domain
+from ..ops.spectral.groups import groups_of
 from ..ops.spectral.layer import layer
 from ..ops.spectral.whole import Specs, operator_layer
+from .conditioning import checked_condition, modulated, modulation_of
 from .fields import field
 from .finite_rank import FiniteRank
 from .inputs import channels_of, check_input
@@ -37,6 +39,8 @@ class OperatorLayer(Module):
         weight: None for a trained matrix, or a module from coordinates (..., d) to W(x), as
             (..., out, in) or (..., out * in).
         bias: True for a trained vector, False for none, or a module from (..., d) to (..., out).
+        condition_features: how many numbers a call passes as `condition`, (batch, features). A
+            linear map of them gives each channel of K u a scale and a shift.
 
     With a `query`, W acts on u resampled onto it. A call may pass `neighbors` and `edge_values`,
     which go to the integral.
@@ -61,6 +65,7 @@ class OperatorLayer(Module):
         negative_slope: float = 0.01,
         weight: nn.Module | None = None,
         bias: bool | nn.Module = True,
+        condition_features: int = 0,
     ) -> None:
         super().__init__()
         if not isinstance(integral, nn.Module):
@@ -91,6 +96,9 @@ class OperatorLayer(Module):
             self.bias = bias
         else:
             self.bias = nn.Parameter(torch.empty(self.out_channels)) if bias else None
+        self.condition_features = check_count("condition_features", condition_features, least=0)
+        if condition_features:
+            self.modulation = nn.Linear(condition_features, 2 * self.out_channels)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -108,53 +116,88 @@ class OperatorLayer(Module):
         *,
         neighbors: Neighbors | None = None,
         edge_values: Tensor | None = None,
+        condition: Tensor | None = None,
     ) -> Tensor:
         graph = {"neighbors": neighbors, "edge_values": edge_values}
-        graph = {name: given for name, given in graph.items() if given is not None}
-        if graph and isinstance(self.integral, FiniteRank):
-            raise TypeError(
-                f"{' and '.join(graph)} given, but the layer's integral is a FiniteRank, which has "
-                "no edges. Build the layer on fh.nn.KernelIntegral."
-            )
-        integral, weight, bias = self.integral, self.weight, self.bias
-        has_fields = isinstance(weight, nn.Module) or isinstance(bias, nn.Module)
-        fused = integral if is_exactly(integral, FiniteRank) else None
-        if fused is None:
-            domain = self._checked_domain(u, domain, needed=query is not None or has_fields)
-        else:
-            domain = fused._checked_domain(u, domain)
-        if isinstance(weight, Tensor):
-            check_parameter(u, weight, "the layer")
-
-        x = skip = widened(u if domain is None else domain._masked(u))
-        target = domain if query is None else query
-        if domain is not None and query is not None:
-            check_query(u, domain, query)
-            skip = resample(x, domain, query)
-        spec = ""
-        if fused is not None and not has_fields:
-            assert domain is not None and target is not None and isinstance(weight, Tensor)
-            if query is None and (specs := fused._specs(domain, domain)):
-                tensors = (x, widened(fused.weight), widened(weight), self._constant(bias, x))
+        x, domain, modulation = self._checked(u, domain, query, graph, condition)
+        target, weight, fused = domain if query is None else query, self.weight, self._fused
+        if fused is not None and query is None and modulation is None:
+            assert domain is not None and isinstance(weight, Tensor)
+            if specs := fused._specs(domain, domain):
+                tensors = (x, widened(fused.weight), widened(weight), self._constant(self.bias, x))
                 pointwise = (self._fused_activation, self.negative_slope)
                 out = operator_layer(*tensors, *pointwise, Specs(*specs, requested_precision(x)))[0]
                 return self._finished(out, u, domain)
-            spec = fused._expansion(domain, target)
-            if spec:
-                term = fused._mixed(x, domain)
-        if not spec:
-            # Any module but ours may work in place, on what is the caller's u and W's input.
-            is_ours = fused is not None or is_exactly(integral, KernelIntegral)
-            given = x.to(x.dtype if isinstance(integral, FiniteRank) else u.dtype, copy=not is_ours)
-            term = integral(given, domain, query, **graph)
-            check_real("the integral's result", term)
-            term = term.to(x.dtype)
-            if term.shape != (x.shape[0], self.out_channels, *skip.shape[2:]):
-                raise ValueError(
-                    f"the integral returned shape {tuple(term.shape)}, but the layer has "
-                    f"out_channels={self.out_channels} on points of shape {tuple(skip.shape[2:])}."
-                )
+        skip = x if domain is None or query is None else resample(x, domain, query)
+        term, spec = self._term(x, u.dtype, domain, query, graph, modulation)
         return self._finished(self._combine(skip, term, spec, target), u, target)
+
+    @property
+    def _fused(self) -> FiniteRank | None:
+        """The integral, if the layer's own pass can expand it."""
+        has_fields = isinstance(self.weight, nn.Module) or isinstance(self.bias, nn.Module)
+        return self.integral if is_exactly(self.integral, FiniteRank) and not has_fields else None
+
+    def _checked(
+        self,
+        u: Tensor,
+        domain: Domain | None,
+        query: Domain | None,
+        graph: dict[str, Any],
+        condition: Tensor | None,
+    ) -> tuple[Tensor, Domain | None, Tensor | None]:
+        """u as the ops take it, its domain, and the scales and shifts."""
+        integral, weight = self.integral, self.weight
+        names = [name for name, given in graph.items() if given is not None]
+        if names and isinstance(integral, FiniteRank):
+            raise TypeError(
+                f"{' and '.join(names)} given, but the layer's integral is a FiniteRank, which has "
+                "no edges. Build the layer on fh.nn.KernelIntegral."
+            )
+        if is_exactly(integral, FiniteRank):
+            domain = integral._checked_domain(u, domain)
+        else:
+            has_fields = isinstance(weight, nn.Module) or isinstance(self.bias, nn.Module)
+            domain = self._checked_domain(u, domain, needed=query is not None or has_fields)
+        if isinstance(weight, Tensor):
+            check_parameter(u, weight, "the layer")
+        if domain is not None and query is not None:
+            check_query(u, domain, query)
+        condition = checked_condition(condition, self.condition_features, u)
+        modulation = None if condition is None else modulation_of(self.modulation, condition)
+        return widened(u if domain is None else domain._masked(u)), domain, modulation
+
+    def _term(
+        self,
+        x: Tensor,
+        dtype: torch.dtype,
+        domain: Domain | None,
+        query: Domain | None,
+        graph: dict[str, Any],
+        modulation: Tensor | None,
+    ) -> tuple[Tensor, str]:
+        """K u, or its spectrum with the spec that expands it. That takes a modulation for free."""
+        integral, fused, target = self.integral, self._fused, domain if query is None else query
+        if fused is not None and domain is not None and target is not None:
+            if (spec := fused._expansion(domain, target)) and modulation is None:
+                return fused._mixed(x, domain), spec
+            groups = groups_of(fused.basis, fused.coupling)
+            one = groups.of_one(fused._frame(domain), x) if spec else None
+            if one is not None and modulation is not None:
+                return modulated(fused._mixed(x, domain), modulation, one), spec
+        # Any module but ours may work in place, on what is the caller's u and W's input.
+        is_ours = is_exactly(integral, FiniteRank) or is_exactly(integral, KernelIntegral)
+        given = x.to(x.dtype if isinstance(integral, FiniteRank) else dtype, copy=not is_ours)
+        term = integral(given, domain, query, **{k: v for k, v in graph.items() if v is not None})
+        check_real("the integral's result", term)
+        shape = tuple(x.shape[2:] if query is None else query.shape)
+        if term.shape != (x.shape[0], self.out_channels, *shape):
+            raise ValueError(
+                f"the integral returned shape {tuple(term.shape)}, but the layer has "
+                f"out_channels={self.out_channels} on points of shape {shape}."
+            )
+        term = term.to(x.dtype)
+        return term if modulation is None else modulated(term, modulation), ""
 
     def extra_repr(self) -> str:
         return "" if isinstance(self.activation, nn.Module) else f"activation={self.activation!r}"

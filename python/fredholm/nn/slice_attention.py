@@ -75,8 +75,14 @@ class SliceAttention(Module):
         nn.init.xavier_uniform_(self.token_weight)
 
     def forward(
-        self, u: Tensor, domain: Domain | None = None, query: Domain | None = None
+        self,
+        u: Tensor,
+        domain: Domain | None = None,
+        query: Domain | None = None,
+        *,
+        modulation: Tensor | None = None,
     ) -> Tensor:
+        """`modulation` is (batch, 2, channels): the tokens' scale less 1, and their shift."""
         domain = required_domain(domain)
         check_input(u, self.in_channels, self.key_weight)
         check_function(u, domain, sharded=True)
@@ -85,7 +91,7 @@ class SliceAttention(Module):
             check_query(u, domain, query)
             target, at_query = query, query._masked(resample(v, domain, query)).flatten(2)
         with recomputing():
-            heads = self._heads(v.flatten(2), domain, at_query)
+            heads = self._heads(v.flatten(2), domain, at_query, modulation)
             out = mapped(heads, widened(self.out_weight), requested_precision(v))
         out = (out + widened(self.out_bias)[:, None]).unflatten(2, target.shape)
         return target._masked(out).to(u.dtype)
@@ -96,7 +102,9 @@ class SliceAttention(Module):
     def _meaning(self) -> dict[str, Any]:
         return {"slices": self.slices, "heads": self.heads}
 
-    def _heads(self, u: Tensor, domain: Domain, at_query: Tensor | None) -> Tensor:
+    def _heads(
+        self, u: Tensor, domain: Domain, at_query: Tensor | None, modulation: Tensor | None = None
+    ) -> Tensor:
         """All but the last linear map, on finite (batch, channels, points)."""
         precision = requested_precision(u)
 
@@ -108,7 +116,7 @@ class SliceAttention(Module):
             keys, weights = by_head(u, self.key_weight), domain._scaled_measure(u)[0].flatten(1)
             sums = pool(keys, matrix, by_head(u, self.value_weight), weights, precision)
             among = (widened(self.value_bias), widened(self.token_weight))
-            tokens = TokenAttention(domain._summed(sums), *among).tokens
+            tokens = TokenAttention(domain._summed(sums), *among, modulation).tokens
             keys = keys if at_query is None else by_head(at_query, self.key_weight)
             return transient(spread, keys, matrix, tokens, precision).flatten(1, 2)
 

@@ -4,7 +4,7 @@ from .calculus import curl, divergence, gradient, laplacian
 from .dispatch.paths import force_path, record_paths
 from .gavurin import gavurin_integral
 from .integral import IntegralOperator, Neighbors, find_neighbors, kernel_integral
-from .norms import Holder, Sobolev, norm
+from .norms import Holder, Sobolev, norm, relative_error
 from .partition import Patches, blend, distances, epsilon_net, leray_schauder, partition_of_unity
 from .resampling import resample
 from .spectral import analyze, synthesize
@@ -31,6 +31,7 @@ __all__ = [
     "norm",
     "partition_of_unity",
     "record_paths",
+    "relative_error",
     "resample",
     "synthesize",
 ]

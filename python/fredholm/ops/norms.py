@@ -7,25 +7,32 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._common.checks import check_count, widened
+from .._common.checks import check_count, check_positive, check_real, widened
 from .._common.tiles import exact_distances, tiles
 from ..domains import Domain, Sharded
 from ..domains.collectives import joined_norms
 from ..domains.domain import check_function, rescaled
 from .calculus import derivatives
+from .fitting.polynomials import multi_indices
 from .integral.sides import extreme_volume
 
 
 @dataclass(frozen=True)
 class Sobolev:
-    """The Lp norm of a function and all its partial derivatives up to order k, taken together."""
+    """The Lp norm of a function and all its partial derivatives up to order k, taken together.
+
+    A derivative of order j counts `length`^j times. So the box's own size as the length gives the
+    same balance in any unit.
+    """
 
     k: int
     p: float = 2
+    length: float = 1.0
 
     def __post_init__(self) -> None:
         check_count("k", self.k, least=0)
         _check_exponent("p", self.p)
+        check_positive("length", self.length)
 
 
 @dataclass(frozen=True)
@@ -59,10 +66,44 @@ def norm(u: Tensor, domain: Domain, norm: Norm = 2) -> Tensor:
     tensor([4.0000], dtype=torch.float64)
     """
     check_function(u, domain, sharded=True)
+    return _of_any(u, domain, norm)
+
+
+def _of_any(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
     if isinstance(domain, Sharded):
         p = sharded_exponent(norm)
         return joined_norms(_norm(widened(u), domain.local, p), p, domain.group).to(u.dtype)
     return _norm(u, domain, norm)
+
+
+def relative_error(found: Tensor, expected: Tensor, domain: Domain, norm: Norm = 2) -> Tensor:
+    """The norm of found - expected over that of expected, as (batch,). It is 0 where both are 0.
+
+    >>> ones = torch.ones(1, 1, 4)
+    >>> fh.relative_error(3 * ones, 2 * ones, fh.Grid(4, rule="left"))
+    tensor([0.5000])
+    """
+    check_function(found, domain, "found", sharded=True)
+    check_real("expected", expected)
+    if found.shape != expected.shape or found.device != expected.device:
+        raise ValueError(
+            f"expected is {tuple(expected.shape)} on {expected.device}, but found is "
+            f"{tuple(found.shape)} on {found.device}. Make them alike."
+        )
+    found, expected = widened(found), widened(expected)
+    miss, size = (_of_any(u, domain, norm) for u in (found - expected, expected))
+    return miss / size.where((size != 0) | (miss != 0), 1)
+
+
+def norm_terms(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
+    """u and the derivatives that the norm counts, as (batch, channels, terms, n)."""
+    terms = derivatives(u, domain, order_and_exponent(norm)[0])
+    if not isinstance(norm, Sobolev) or norm.length == 1:
+        return terms
+    orders = map(sum, multi_indices(domain._dimension, norm.k))
+    return torch.stack(
+        [t * norm.length**j for t, j in zip(terms.unbind(2), orders, strict=True)], 2
+    )
 
 
 def sharded_exponent(norm: Norm) -> float:
@@ -86,7 +127,7 @@ def _norm(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
         is_precise = k > 0 and (
             extreme_volume(domain, widened(u)) is not None or (u.is_cuda and not domain._is_fitted)
         )
-        terms = derivatives(u.double() if is_precise else widened(u), domain, k)
+        terms = norm_terms(u.double() if is_precise else widened(u), domain, norm)
         sums = lebesgue(terms.flatten(1, 2), weights.flatten(2), p)
         result = rescaled(sums[:, None], root)[:, 0]
         if isinstance(norm, Holder):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch_private import keeps_graph
+from .._torch_private import is_legacy_batch, keeps_graph
 from .failure import ConvergenceError, Status
 from .gmres import gmres
 from .operator import Map, Operator
@@ -101,6 +101,7 @@ def solve_derivative(
     throw: bool,
 ) -> Tensor:
     """p = right + operator(p), and 0 for the samples whose own equation was not solved."""
+    check_not_vectorized(right)
     right = right.where(present, 0)
     unsolved = ~solved & right.ne(0).flatten(1).any(1).cpu().numpy()
     if unsolved.any():
@@ -126,6 +127,14 @@ def solve_derivative(
     out = select(adjoint.solved, adjoint.value, zeros)
     # As elsewhere in torch, which a gradient scaler relies on.
     return out.masked_fill(per_sample(overflowed, out), torch.nan)
+
+
+def check_not_vectorized(grad: Tensor) -> None:
+    if is_legacy_batch is not None and is_legacy_batch(grad):
+        raise RuntimeError(
+            "vectorize or is_grads_batched is True, whose older batching an iteration cannot run "
+            "under. Use torch.func.jacrev or torch.func.hessian, or leave that option out."
+        )
 
 
 def _explained(adjoint: Progress, failed: Flags) -> str:

@@ -29,11 +29,14 @@ from .methods import iterate, settled, summation_error
 from .nystrom import Problem
 from .operator import ComplexKernel, Map
 from .options import Options
+from .preconditioner import least_residual
 from .progress import Counts, Flags, Numbers, Progress, checked_samples, per_sample, select
 from .refinement import conclude, is_spoiled, refinement
 from .setting import default_tolerance, iterating, uncompiled
 from .small import solve_small
 from .solution import Solution
+
+_FEW = 400  # points, whose sums round little
 
 
 @uncompiled
@@ -277,6 +280,8 @@ def _refined(
 
     plan, _, roots = prepared(kernel, f)
     options = settled(options, plan, f)
+    if options.tol is None and f.dtype == torch.float64 and f.shape[2] > _FEW:
+        tol = max(tol, least_residual(plan))
     first, inverse = iterate(plan, f, roots, start, tol, usable, options, initial is not None)
     if options.method == "marching" or (finer := refinement(first)) is None:
         return _Found(plan, first, inverse, tol)

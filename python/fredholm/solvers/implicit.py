@@ -27,7 +27,7 @@ from ..ops.integral.geometry import Reach, Tolerance
 from ..ops.integral.matrices import jacobian
 from ..ops.integral.plans.base import Plan
 from ..ops.modules import doubled
-from .adjoint import solve_derivative
+from .adjoint import check_not_vectorized, solve_derivative
 from .direct import Factors
 from .methods import summation_error
 from .operator import Operator
@@ -93,7 +93,7 @@ class Equation:
                     Factors(jacobian(plan, u)).solve, transposed=is_transposed
                 )
                 inverse = functools.partial(self._by_sample, solve)
-            helper = None if inverse else preconditioner(plan, u)
+            helper = None if inverse else preconditioner(plan)
             present = plan.geometry.sources.weights.mT != 0
             return solve_derivative(
                 Operator(self.products(plan, u), is_linear=True),
@@ -157,6 +157,7 @@ class _Implicit(torch.autograd.Function):
         needs = ctx.needs_input_grad
         if grad is None or (ctx.is_known and not torch.is_grad_enabled()):
             return (None, grad if ctx.is_known else None, *[None] * (len(needs) - 2))
+        check_not_vectorized(grad)
         at = _Place(ctx.equation, *ctx.saved_tensors)
         if needs[2] or (ctx.is_known and at.has_strays()):
             raise _stray()

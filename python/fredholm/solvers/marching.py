@@ -28,7 +28,7 @@ from .progress import Progress, norms, select
 from .strategy import solve_linear, solve_nonlinear
 
 BLOCK = 256
-_RUN = 10  # times the root of the nodes, where its pairs cost about one FFT
+_RUN, _RUN_IN_TILES = 10, 1  # times the root of the nodes, where its pairs cost one FFT
 
 
 def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> Map:
@@ -37,7 +37,11 @@ def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> M
     order = CausalOrder(plan.geometry.keys, plan.geometry.sources)
     whole, plan = plan, plan.restricted(order.indices, order.indices)
     n = start.shape[2]
-    length = _RUN * math.isqrt(n) if isinstance(whole, FFTPlan) else n
+    length = (
+        (_RUN if plan.geometry.alpha is None else _RUN_IN_TILES) * math.isqrt(n)
+        if isinstance(whole, FFTPlan)
+        else n
+    )
 
     def earlier_runs(u: Tensor, run: slice) -> Tensor:
         values = pad(plan.pointwise(u)[..., : run.start], (0, n - run.start))

@@ -102,7 +102,7 @@ def _run(
     elif method in ("picard", "anderson"):
         (picard if method == "picard" else anderson)(progress, damping)
     elif method == "gmres":
-        progress.preconditioner = preconditioner(operator.plan, progress.f)
+        progress.preconditioner = preconditioner(operator.plan)
         gmres(progress)
     else:
         newton(progress)

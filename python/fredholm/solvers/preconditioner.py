@@ -3,6 +3,8 @@
 That is C (w u) = f for the covariance C = k + 1 / w, whose sparse factor gives C⁻¹ roughly.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -33,28 +35,50 @@ class Preconditioner:
         return torch.zeros_like(v).index_copy(2, self._present, own.to(v).view(*v.shape[:2], -1))
 
 
-def preconditioner(plan: Plan, like: Tensor) -> Preconditioner | None:
+class _Form(NamedTuple):
+    covariance: Covariance
+    x: Tensor
+    present: Tensor
+    weights: Tensor  # of all points, with the kernel's gain
+    norm: float
+
+
+def _form(plan: Plan) -> _Form | None:
+    """If -K is strong, and may be a covariance."""
     description, geometry = plan.description, plan.geometry
     points, weights = geometry.sources[:2]
     is_plain = geometry.has_all_pairs and geometry.box is None and not geometry.skip_self
-    if not is_plain or len(points) != 1 or len(weights) != 1 or like.is_mps:
+    if not is_plain or len(points) != 1 or len(weights) != 1 or points.is_mps:
         return None
     if description.is_on_parts or not may_be_covariance(description):
         return None
-    # The weights hold the kernel's gain.
-    present = weights.flatten().nonzero()[:, 0]
-    x, own = points[0, present].detach().double(), weights.flatten()[present].detach().double()
-    if len(x) < 2:
+    weights = weights.flatten().detach().double()
+    if len(present := weights.nonzero()[:, 0]) < 2:
         return None
+    x, own = points[0, present].detach().double(), weights[present]
     covariance = Covariance(doubled(Scaled(description.kernel, -float(own[0].sign()))))
     try:
         with paths.unrecorded():
             rows = covariance.between(x[None, :: -(-len(x) // 4)], x[None])[0]
-            if not (rows.abs() @ own.abs()).max() > _LEAST_NORM:
+            if not (norm := float((rows.abs() @ own.abs()).max())) > _LEAST_NORM:
                 return None
             covariance.check(x)
-        factor = SparseFactor(covariance, x, 1 / own.abs())
     except (ValueError, RuntimeError):  # it is no covariance, or takes no such points
         return None
-    paths.record("solve", "preconditioned")
-    return Preconditioner(factor, present, weights.flatten().abs().where(weights.flatten() != 0, 1))
+    return _Form(covariance, x, present, weights.abs(), norm)
+
+
+def least_residual(plan: Plan) -> float:
+    """What the rounding of so strong a kernel's sums leaves in float64."""
+    return 0 if (form := _form(plan)) is None else min(1e-8, 4e-16 * form.norm)
+
+
+def preconditioner(plan: Plan) -> Preconditioner | None:
+    if (form := _form(plan)) is None:
+        return None
+    covariance, x, present, weights, _ = form
+    try:
+        factor = SparseFactor(covariance, x, 1 / weights[present])
+    except (ValueError, RuntimeError):
+        return None
+    return Preconditioner(factor, present, weights.where(weights != 0, 1))

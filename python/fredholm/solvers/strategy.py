@@ -28,7 +28,7 @@ def solve_linear(progress: Progress, operator: KernelOperator) -> Map | None:
     is_cheap = entries * size <= 1 << 26 or (size <= 3 * columns and entries <= 1 << 24)
     may_factor = entries <= _MOST_FACTORED
     if not is_cheap:
-        progress.preconditioner = preconditioner(operator.plan, progress.f)
+        progress.preconditioner = preconditioner(operator.plan)
         gmres(progress, most=_steps_like_factors(size, columns) if may_factor else None)
         progress.reject_unbounded()
         if not may_factor or not _has_failures(progress):

@@ -127,3 +127,11 @@ def test_a_long_volterra_equation_marches_in_runs(is_linear):
     expected = (rate.sqrt() * t).cos() if is_linear else 2 * (rate.sqrt() * t).cos() - 1
     assert_close(u, expected, 1e-5)
     assert_close(*[torch.autograd.grad((v * t).sum(), rate)[0] for v in (u, expected)], 1e-4)
+
+
+def test_a_tolerance_takes_one_fft(monkeypatch):
+    grid, u = fh.Grid((80, 80), rule="left"), torch.zeros(1, 1, 80, 80)
+    u[..., 9:30, 9:30] = 1e3
+    expected = fh.kernel_integral(K.Gaussian(0.02), u, grid)
+    monkeypatch.delattr("fredholm.ops.convolution.op.Refinement")
+    assert_close(fh.kernel_integral(K.Gaussian(0.02), u, grid, tol=1e-3), expected, 1e-6)

@@ -178,6 +178,8 @@ def _on_modes(layer: nn.Module, linear: Map, nodes: Nodes, out: int) -> list[Par
     if (form := spectral_form(layer)) is None:
         return None
     weight, integral = form
+    if integral.padding:
+        return None
     try:
         span = Span(integral.basis, nodes.domain, nodes.channels, nodes.like)
     except ValueError:  # too coarse for the modes, so only the dense matrix tells

@@ -27,7 +27,9 @@ from .networks import Unbounded, activation_bound, matrix_bound, unwrapped
 def operator_bound(module: Any, domain: Domain, like: Tensor) -> float:
     """For a module of (u, domain). It is infinite if none is known."""
     module = unwrapped(module)
-    if is_exactly(module, FiniteRank):
+    if getattr(module, "condition_features", 0):
+        return math.inf
+    if is_exactly(module, FiniteRank) and not module.padding:
         return _coupling_bound(module) * gram_bound(module.basis, domain, like)
     if is_plain_sum(module):
         try:

@@ -83,7 +83,7 @@ class Posterior:
 
     @eager
     def variance(self, query: Domain | None = None) -> Tensor:
-        """(batch, channels, *query.shape). Add the noise's square to predict new data."""
+        """(batch, channels, *query.shape). Add (scale noise)² to predict new data."""
         return self._on(query, _Given.variance, lambda t: self._prior.scale.square() * t)
 
     @eager

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..._common.arrays import real_tensor
 from ..._common.checks import check_count, check_flag
-from ..._common.module import Module, unless_tensor
+from ..._common.module import Module
 from ...domains import Domain
 from ...domains.domain import check_domain, check_one_mesh
 from ...kernels.kernel import Kernel, check_kernel
@@ -79,6 +79,13 @@ class GaussianProcess(Module):
                 self.register_buffer(name, value)
             else:
                 setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A number may replace a fitted tensor."""
+        is_plain = isinstance(value, int | float | np.ndarray)
+        if is_plain and name in dict(self.named_buffers(recurse=False)):
+            value = _tensor(_checked_numbers(name, value))
+        super().__setattr__(name, value)
 
     @classmethod
     @eager
@@ -150,7 +157,8 @@ class GaussianProcess(Module):
         return ", ".join(f"{k}={t.tolist() if t.numel() < 9 else '...'}" for k, t in own.items())
 
     def _meaning(self) -> dict[str, Any]:
-        return {name: unless_tensor(getattr(self, name)) for name in ("noise", "mean", "scale")}
+        own = {name: getattr(self, name) for name in ("noise", "mean", "scale")}
+        return {name: "a tensor" if isinstance(t, Tensor) else t for name, t in own.items()}
 
     def _prior(self, kernel: Kernel, channels: int, like: Tensor) -> Prior:
         own = []

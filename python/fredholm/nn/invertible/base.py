@@ -15,7 +15,9 @@ from ...domains.domain import check_function
 from ...ops import norm
 from ...ops.dispatch import paths
 from ...ops.dispatch.precision import full_precision
+from ...ops.modules import snapshot
 from ..certificates import Certificate, certify
+from ..conditioning import checked_condition
 
 Pushed = tuple[Tensor, Tensor | None]
 
@@ -33,18 +35,32 @@ class Invertible(Module):
     _takes_shards = False
     _when_to_project = "For noisy data"
 
-    def forward(self, u: Tensor, domain: Domain | None = None) -> Tensor:
+    def forward(
+        self, u: Tensor, domain: Domain | None = None, *, condition: Tensor | None = None
+    ) -> Tensor:
+        """`condition` is (batch, features). It goes to every `Coupling` in the layer."""
+        if condition is not None:
+            return Invertible.forward(self._given(condition, u), u, domain)
         x, domain = self._checked("u", u, domain, self.in_channels)
         with full_precision(u.device):
             return self._push(x, domain, with_log=False)[0].to(u.dtype)
 
-    def inverse(self, v: Tensor, domain: Domain | None = None, *, project: bool = False) -> Tensor:
+    def inverse(
+        self,
+        v: Tensor,
+        domain: Domain | None = None,
+        *,
+        project: bool = False,
+        condition: Tensor | None = None,
+    ) -> Tensor:
         """The u with `forward(u)` = v. It is differentiable.
 
         A v outside an injective layer's range is an error. With `project`, each layer instead takes
         the part of its output that it can explain. It is also an error if v is too coarsely rounded
         to determine u.
         """
+        if condition is not None:
+            return Invertible.inverse(self._given(condition, v), v, domain, project=project)
         y, domain = self._checked("v", v, domain, self.out_channels)
         with full_precision(v.device):
             u = self._pull(y, domain)
@@ -55,12 +71,16 @@ class Invertible(Module):
             u = self._unless_destroyed(u, y, domain, v.dtype)
         return u.to(v.dtype)
 
-    def log_jacobian(self, u: Tensor, domain: Domain | None = None) -> Tensor:
+    def log_jacobian(
+        self, u: Tensor, domain: Domain | None = None, *, condition: Tensor | None = None
+    ) -> Tensor:
         """log |det| of the whole Jacobian on these points, as (batch,), in float32 or above.
 
         Its pointwise terms grow with the number of points. For a likelihood that does not, see
         `fh.nn.Flow`.
         """
+        if condition is not None:
+            return Invertible.log_jacobian(self._given(condition, u), u, domain)
         if not self._is_square:
             raise TypeError(
                 f"this {type(self).__name__} is injective but not bijective, so it has no "
@@ -77,6 +97,20 @@ class Invertible(Module):
     def certify(self, domain: Domain) -> Certificate:
         """What is proved about the layer on this domain, with its present parameters."""
         return certify(self, domain)
+
+    def _given(self, condition: Tensor, like: Tensor, *, may_ignore: bool = False) -> "Invertible":
+        """A copy whose couplings hold the condition, as a buffer that a reversible chain sees."""
+        check_real("u", like)
+        copy, own = snapshot(self), checked_condition(condition, None, like)
+        takers = [part for part in copy.modules() if getattr(part, "_takes_condition", False)]
+        if not takers and not may_ignore:
+            raise ValueError(
+                f"condition is given, but this {type(self).__name__} has no Coupling to read it. "
+                "Leave it out."
+            )
+        for part in takers:
+            part.register_buffer("_bound_condition", own)
+        return copy
 
     def _push(self, u: Tensor, domain: Domain, with_log: bool) -> Pushed:
         """The output, and if asked the log-determinant as (1 or batch,)."""

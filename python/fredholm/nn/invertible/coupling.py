@@ -21,7 +21,7 @@ from ...ops.spectral.modes import Modes
 from ..certificates.certificate import Certificate, proved
 from ..certificates.networks import Unbounded, network_bound
 from ..certificates.operators import operator_bound
-from ..inputs import takes_domain
+from ..inputs import takes_domain, takes_keyword
 from .base import Invertible, Pushed
 from .bounded import Memo
 
@@ -40,12 +40,17 @@ class Coupling(Invertible):
             operator then gives twice the outputs: the shifts, and then what sets the factors. Such
             a layer has no Lipschitz bounds.
 
+    A call, `inverse` and `log_jacobian` take a `condition`, (batch, features). An operator with an
+    argument of that name gets it there. Any other gets it after its input, as further features or
+    as constant channels.
+
     >>> layer = fh.nn.Coupling(fh.nn.NeuralOperator(1, 1, 8, fh.bases.Cosine(4)), [True, False])
     >>> u = torch.randn(3, 2, 20)
     >>> torch.allclose(layer.inverse(layer(u)), u, atol=1e-5)
     True
     """
 
+    _takes_condition = True
     keep: Tensor  # flat, and of floats, since averages of weights corrupt integers
 
     def __init__(
@@ -78,6 +83,7 @@ class Coupling(Invertible):
         )
         self.register_buffer("keep", torch.as_tensor(mask.flatten(), dtype=torch.float32))
         self._takes_domain = takes_domain(operator)
+        self._names_condition = takes_keyword(operator, "condition")
         self._memo = Memo()
         self._tried: set[tuple[bool, bool]] = set()
 
@@ -171,7 +177,14 @@ class Coupling(Invertible):
         return out.to(like.dtype)
 
     def _call(self, operator: nn.Module, given: Tensor, domain: Domain) -> Tensor:
-        return operator(given, domain) if self._takes_domain else operator(given)
+        named = {}
+        if (condition := getattr(self, "_bound_condition", None)) is not None:
+            if self._names_condition:
+                named = {"condition": condition}
+            else:
+                own = condition.view(*condition.shape, *[1] * (given.dim() - 2))
+                given = torch.cat([given, own.expand(-1, -1, *given.shape[2:])], 1)
+        return operator(given, domain, **named) if self._takes_domain else operator(given, **named)
 
     def _try(self, state: tuple[bool, bool], given: Tensor, domain: Domain) -> None:
         """Whether the first sample gets the same output again, beside other samples."""

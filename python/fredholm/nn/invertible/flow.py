@@ -15,6 +15,7 @@ from ...domains.grid import unit_grid
 from ...ops.dispatch.precision import full_precision
 from ...ops.spectral import analysis
 from ...ops.spectral.modes import Modes, degrees
+from ..conditioning import checked_condition
 from .base import Invertible
 from .bounded import log_det
 from .chain import Chain
@@ -35,6 +36,9 @@ class Flow(Module):
         covariance: of the Gaussian, full or diagonal.
         decoder: an injective layer, which then follows on your domain. The measure lives on its
             range, and `channels` are those of its input.
+        condition_features: how many numbers each call passes as `condition`, (batch, features),
+            such as observations or an encoder's summary of them. The Gaussian's mean is linear in
+            them, and the couplings read them too. So the flow is a posterior.
 
     >>> u = torch.randn(200, 1, 32).cumsum(2)
     >>> flow = fh.nn.Flow.from_data(u, None, fh.bases.Cosine(6))
@@ -51,16 +55,22 @@ class Flow(Module):
         hidden_features: int = 64,
         covariance: str = "full",
         decoder: Invertible | None = None,
+        condition_features: int = 0,
     ) -> None:
         super().__init__()
         analysis.check_basis(basis)
         self.basis, self.channels = basis, check_count("channels", channels)
-        self.reference = GaussianReference(channels * math.prod(basis.shape), covariance)
+        features = self.condition_features = check_count(
+            "condition_features", condition_features, 0
+        )
+        self.reference = GaussianReference(channels * math.prod(basis.shape), covariance, features)
         self._latent = basis if basis._square_rules else Cosine(basis.shape)
         self.grid: Grid = unit_grid(basis.shape, self._latent._square_rules)
         if not isinstance(layers, nn.Module):
             width = check_count("hidden_features", hidden_features)
-            layers = _couplings(self._latent, channels, check_count("layers", layers), width)
+            layers = _couplings(
+                self._latent, channels, check_count("layers", layers), width, features
+            )
         _check_layer("layers", layers, channels)
         if not layers._is_square:
             raise ValueError(
@@ -81,19 +91,29 @@ class Flow(Module):
         layers: Invertible | int = 6,
         *,
         floor: float = 1e-4,
+        condition: Tensor | None = None,
         **options: Any,
     ) -> "Flow":
         """Fits the Gaussian, in the precision of the samples and on their device.
 
         `floor` is the deviation that every coefficient gets on top, as a share of the largest one
-        in its channel.
+        in its channel. With each sample's `condition`, it is fitted by regression. For a linear
+        Gaussian problem, that is the posterior already.
         """
         domain = analysis.checked_domain(samples, basis, domain)
         channels = getattr(options.get("decoder"), "in_channels", None) or samples.shape[1]
+        if (condition := checked_condition(condition, None, samples)) is not None:
+            options.setdefault(
+                "condition_features", checked_finite("condition", condition).shape[1]
+            )
         flow = cls(basis, channels, layers, **options).to(samples.device, widened(samples).dtype)
         with torch.no_grad(), full_precision(samples.device):
             a = flow._coefficients("samples", samples, domain, project=True)[0]
-            flow.reference.fit(a.unflatten(1, (channels, -1)), floor)
+            flow.reference.fit(
+                a.unflatten(1, (channels, -1)),
+                floor,
+                checked_condition(condition, flow.condition_features, a),
+            )
         return flow
 
     def log_prob(
@@ -101,26 +121,28 @@ class Flow(Module):
         u: Tensor,
         domain: Domain | None = None,
         *,
-        relative: bool | None = None,
+        relative: bool | None = False,
         project: bool = False,
+        condition: Tensor | None = None,
     ) -> Tensor:
         """The log-density of each function, as (batch,). Calling the flow gives the same.
 
         Args:
             relative: True for the density relative to the Gaussian, so that 0 is no gain over it.
-                False for that of the coefficients, or with a decoder for that on its range, in the
-                L2 volume. By default it is relative unless there is a decoder.
+                Otherwise it is that of the coefficients, or with a decoder that on its range, in
+                the L2 volume.
             project: take a u outside the decoder's range as the decoder's inverse does.
         """
-        return self(u, domain, relative=relative, project=project)
+        return self(u, domain, relative=relative, project=project, condition=condition)
 
     def forward(
         self,
         u: Tensor,
         domain: Domain | None = None,
         *,
-        relative: bool | None = None,
+        relative: bool | None = False,
         project: bool = False,
+        condition: Tensor | None = None,
     ) -> Tensor:
         if relative and self.decoder is not None:
             raise ValueError(
@@ -130,30 +152,46 @@ class Flow(Module):
         domain = analysis.checked_domain(u, self.basis, domain)
         with full_precision(u.device):
             a, latent = self._coefficients("u", u, domain, project)
-            z = self.reference.whiten(a)
-            noise, log = self.layers._pushed(self._on_grid(z), self.grid, with_log=True)
+            standard, layers = self._conditioned(condition, a)
+            z = self.reference.whiten(a, standard)
+            noise, log = layers._pushed(self._on_grid(z), self.grid, with_log=True)
             assert log is not None
             energy = self._off_grid(noise).square().sum(1) / 2
-            if self.decoder is None and relative is not False:
+            if relative:
                 return log - energy + z.square().sum(1) / 2
             log = log - energy - self.reference.log_normaliser()
             return log if self.decoder is None else log - self._log_volume(latent, domain)
 
     def sample(
-        self, count: int, domain: Domain, *, generator: torch.Generator | None = None
+        self,
+        count: int,
+        domain: Domain,
+        *,
+        generator: torch.Generator | None = None,
+        condition: Tensor | None = None,
     ) -> Tensor:
         """(count, channels, *domain.shape), without the modes beyond the basis. Gradients reach
-        the parameters.
+        the parameters. A `condition` has one row, or `count`.
         """
         check_domain("domain", domain)
         mean = widened(self.reference.mean)
         shape = (check_count("count", count, least=0), len(mean))
         noise = torch.randn(shape, generator=generator, dtype=mean.dtype, device=mean.device)
         with full_precision(mean.device):
-            z = self._off_grid(self.layers._pulled(self._on_grid(noise), self.grid))
-            a = self.reference.colour(z).unflatten(1, (self.channels, *self.basis.shape))
+            standard, layers = self._conditioned(condition, noise)
+            z = self._off_grid(layers._pulled(self._on_grid(noise), self.grid))
+            a = self.reference.colour(z, standard).unflatten(1, (self.channels, *self.basis.shape))
             u = domain._masked(analysis.synthesize(a, self.basis, domain))
             return u if self.decoder is None else self.decoder(u, domain)
+
+    def _conditioned(
+        self, condition: Tensor | None, like: Tensor
+    ) -> tuple[Tensor | None, Invertible]:
+        """The standardised condition, and the layers that read it."""
+        if (condition := checked_condition(condition, self.condition_features, like)) is None:
+            return None, self.layers
+        standard = self.reference.standardised(checked_finite("condition", condition))
+        return standard, self.layers._given(standard, like, may_ignore=True)
 
     def _coefficients(
         self, name: str, u: Tensor, domain: Domain, project: bool
@@ -226,7 +264,7 @@ def _check_resolved(layers: Invertible, grid: Grid) -> None:
                 ) from None
 
 
-def _couplings(basis: Basis, channels: int, count: int, width: int) -> Chain:
+def _couplings(basis: Basis, channels: int, count: int, width: int, features: int) -> Chain:
     """Mostly the low modes set the law of the higher ones, as in a field's cascade."""
     size = channels * math.prod(basis.shape)
     if size == 1:
@@ -241,7 +279,7 @@ def _couplings(basis: Basis, channels: int, count: int, width: int) -> Chain:
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
         network = nn.Sequential(
-            nn.Linear(kept, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), last
+            nn.Linear(kept + features, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), last
         )
         layers.append(Coupling(network, keep.view(channels, *basis.shape), basis, max_log_scale=2))
     return Chain(*layers)

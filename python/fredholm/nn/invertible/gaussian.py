@@ -11,12 +11,17 @@ _MOST_COEFFICIENTS = 4096
 
 
 class GaussianReference(nn.Module):
-    """a = mean + root z for standard normal z, where `root` is triangular or a diagonal."""
+    """a = mean + root z for standard normal z, where `root` is triangular or a diagonal.
+
+    With a condition c, the mean also has `slopes` times the standardised c.
+    """
 
     mean: Tensor
     root: Tensor
+    slopes: Tensor
+    usual: Tensor  # the condition's mean, and its deviation
 
-    def __init__(self, size: int, covariance: str) -> None:
+    def __init__(self, size: int, covariance: str, features: int = 0) -> None:
         super().__init__()
         if covariance not in ("full", "diagonal"):
             raise ValueError(f"covariance is {covariance!r}, but it must be full or diagonal.")
@@ -28,15 +33,26 @@ class GaussianReference(nn.Module):
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("root", torch.eye(size) if covariance == "full" else torch.ones(size))
 
-    def fit(self, a: Tensor, floor: float) -> None:
+        if features:
+            self.register_buffer("slopes", torch.zeros(features, size))
+            self.register_buffer(
+                "usual", torch.stack([torch.zeros(features), torch.ones(features)])
+            )
+
+    def standardised(self, condition: Tensor) -> Tensor:
+        return (condition - self.usual[0]) / self.usual[1]
+
+    def fit(self, a: Tensor, floor: float, condition: Tensor | None = None) -> None:
         """`a` is (count, channels, coefficients)."""
         check_positive("floor", floor)
         channels, a = a.shape[1], a.flatten(1)
         is_full = self.root.dim() == 2
-        if len(a) <= (a.shape[1] if is_full else 1):
+        features = 0 if condition is None else condition.shape[1]
+        if len(a) <= (a.shape[1] if is_full else 1) + features:
             raise ValueError(
                 f"samples has {len(a)} functions, too few for the covariance of {a.shape[1]} "
-                "coefficients. Give more, use fewer modes, or pass covariance='diagonal'."
+                f"coefficients and {features} conditions. Give more, use fewer modes, or pass "
+                "covariance='diagonal'."
             )
         a = a.detach().double()
         mean, variances = a.mean(0), a.var(0, correction=0)
@@ -44,22 +60,40 @@ class GaussianReference(nn.Module):
             raise ValueError("samples has one function many times. Give some that differ.")
         peaks = variances.view(channels, -1).amax(1).repeat_interleave(len(mean) // channels)
         least = floor**2 * peaks.where(peaks > 0, peaks.max())
-        root = (variances + least).sqrt()
+        rest = (
+            a - mean
+            if condition is None
+            else self._regressed(a - mean, condition.detach().double())
+        )
+        root = (rest.square().mean(0) + least).sqrt()
         if is_full:  # QR keeps the digits that forming the covariance would lose
-            r = torch.linalg.qr(torch.cat([(a - mean) / len(a) ** 0.5, least.sqrt().diag()]), "r").R
+            r = torch.linalg.qr(torch.cat([rest / len(a) ** 0.5, least.sqrt().diag()]), "r").R
             root = r.T * r.diagonal().sign()
         self.mean.copy_(mean)
         self.root.copy_(root)
 
-    def whiten(self, a: Tensor) -> Tensor:
-        a, root = a - self.mean, widened(self.root)
+    def _regressed(self, a: Tensor, condition: Tensor) -> Tensor:
+        """What the condition leaves open, enlarged to the errors that new samples would have."""
+        mean, spread = condition.mean(0), condition.std(0)
+        is_varying = spread > 1e-6 * mean.abs()
+        self.usual.copy_(torch.stack([mean, spread.where(is_varying, 1 + mean.abs())]))
+        own = self.standardised(condition) * is_varying
+        self.slopes.copy_(slopes := torch.linalg.pinv(own, rtol=1e-6) @ a)
+        count, features = own.shape
+        return (a - own @ slopes) * math.sqrt((count + features) / (count - features))
+
+    def _mean(self, standard: Tensor | None) -> Tensor:
+        return self.mean if standard is None else self.mean + standard @ widened(self.slopes)
+
+    def whiten(self, a: Tensor, standard: Tensor | None = None) -> Tensor:
+        a, root = a - self._mean(standard), widened(self.root)
         if root.dim() == 1:
             return a / root
         return torch.linalg.solve_triangular(root.T, a, upper=True, left=False)
 
-    def colour(self, z: Tensor) -> Tensor:
+    def colour(self, z: Tensor, standard: Tensor | None = None) -> Tensor:
         root = widened(self.root)
-        return self.mean + (z * root if root.dim() == 1 else z @ root.T)
+        return self._mean(standard) + (z * root if root.dim() == 1 else z @ root.T)
 
     def log_normaliser(self) -> Tensor:
         scales = widened(self.root if self.root.dim() == 1 else self.root.diagonal())

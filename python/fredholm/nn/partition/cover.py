@@ -92,10 +92,12 @@ class Cover(Resizable):
         return working_weights(u, centers, domain, self.radii(), self.norm, self.outside)
 
     def _meaning(self) -> dict[str, Any]:
-        """The norm is its order, p, and alpha or else 0."""
+        """The norm is its order, p, and alpha or else 0; and then any other length than 1."""
         order, p = order_and_exponent(self.norm)
         alpha = self.norm.alpha if isinstance(self.norm, Holder) else 0
-        return {"center_kind": self.centers.kind, "norm": [int(order), float(p), float(alpha)]}
+        length = [float(self.norm.length)] if isinstance(self.norm, Sobolev) else []
+        norm = [int(order), float(p), float(alpha), *[one for one in length if one != 1]]
+        return {"center_kind": self.centers.kind, "norm": norm}
 
     def _prepare_for(self, state: State, prefix: str) -> None:
         norm: Any = saved_settings(state, prefix).get("norm")
@@ -103,8 +105,8 @@ class Cover(Resizable):
         if (older := state.pop(f"{prefix}_extra_state", None)) is not None:
             norm = older.tolist() if len(older) == 3 else decoded("norm", older)
         if norm is not None:
-            k, (p, alpha) = round(norm[0]), norm[1:]
-            self.norm = Holder(k, alpha) if alpha else Sobolev(k, p) if k else p
+            k, (p, alpha, *length) = round(norm[0]), norm[1:]
+            self.norm = Holder(k, alpha) if alpha else Sobolev(k, p, *length) if k else p
         super()._prepare_for(state, prefix)
 
     def extra_repr(self) -> str:

@@ -15,7 +15,7 @@ from ..._common.tiles import tiles
 from .spectra import Spectrum, by_fft, contracted, doubt_of, within
 
 # The doubt that an entry may have, over the sum of its terms' sizes. The error is a tenth of it.
-_ALLOWED = {torch.float32: 2.0**-22, torch.float64: 2.0**-41}
+_ALLOWED = {torch.float32: 2.0**-22, torch.float64: 2.0**-37}
 _NEGLIGIBLE = 2.0**-64  # a pair of blocks, beside the largest that reaches the same queries
 _MOST_PAIRS = 1 << 23
 # In the time of gathering one number of a direct sum.

@@ -74,6 +74,8 @@ def select(
     )
     if (plan := on_lattice(exact, like)) is exact and tolerance is not None and why is None:
         return _fast(description, geometry, precision, tolerance)
+    if isinstance(plan, FFTPlan) and tolerance is not None and geometry.has_all_pairs:
+        return plan.unchecked(torch.float64)
     return plan
 
 

@@ -6,6 +6,7 @@ The CPU has a kernel for all of it, in csrc/partition/block_cpu.cpp. Its twin jo
 serve a card, and that give all other derivatives.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -32,9 +33,16 @@ class Block(NamedTuple):
     maps: Tensor  # (5, channels, channels): keys, values, the join and the network's two layers
     biases: Tensor  # (4, channels): of all those but the keys
     token_weight: Tensor  # (3 width, width)
+    modulation: Tensor | None = None  # of the tokens
+
+    def given(self, names: Sequence[str]) -> dict[str, Tensor]:
+        return {name: t for name in names if (t := getattr(self, name)) is not None}
+
+    def contiguous(self) -> "Block":
+        return self._replace(**{k: t.contiguous() for k, t in self.given(self._fields).items()})
 
     def attention(self, sums: Tensor) -> TokenAttention:
-        return TokenAttention(sums, self.biases[0], self.token_weight)
+        return TokenAttention(sums, self.biases[0], self.token_weight, self.modulation)
 
 
 class _Backward(NamedTuple):
@@ -43,7 +51,7 @@ class _Backward(NamedTuple):
     of: Block
 
 
-_DIFFERENTIATED = ("u", "matrix", "maps", "biases", "token_weight")
+_DIFFERENTIATED = ("u", "matrix", "maps", "biases", "token_weight", "modulation")
 
 
 class _Pass(IntEnum):
@@ -83,13 +91,16 @@ def _shapes(a: Block) -> list[Shape]:
     expect("maps", a.maps, (5, heads * width, heads * width))
     expect("biases", a.biases, (4, heads * width))
     expect("token_weight", a.token_weight, (3 * width, width))
+    if a.modulation is not None:
+        expect("modulation", a.modulation, (batch, 2, heads * width))
     return [tuple(a.u.shape), (batch, *a.matrix.shape)]
 
 
 def _backward_shapes(b: _Backward) -> list[Shape]:
     for name, shape in zip(("grad", "sums"), _shapes(b.of), strict=True):
         expect(name, getattr(b, name), shape)
-    return [tuple(getattr(b.of, name).shape) for name in _DIFFERENTIATED]
+    shapes: list[Shape] = [tuple(t.shape) for t in b.of.given(_DIFFERENTIATED).values()]
+    return shapes + [(0,)] * (b.of.modulation is None)
 
 
 def _reference(a: Block) -> tuple[Tensor, Tensor]:
@@ -105,9 +116,9 @@ def _reference(a: Block) -> tuple[Tensor, Tensor]:
 
 
 def _backward_reference(b: _Backward) -> tuple[Tensor, ...]:
-    tensors = {name: getattr(b.of, name) for name in _DIFFERENTIATED}
+    tensors = b.of.given(_DIFFERENTIATED)
     (pulled,) = torch.func.vjp(lambda t: _reference(b.of._replace(**t))[0], tensors)[1](b.grad)
-    return tuple(pulled.values())
+    return (*pulled.values(), *[b.grad.new_empty(0)] * (b.of.modulation is None))
 
 
 def _run(step: _Pass, a: Block, arrays: _Arrays) -> None:
@@ -125,7 +136,7 @@ def _forward(a: Block) -> tuple[Tensor, Tensor]:
     if not takes_cpu_kernels("slice_block", a.u):
         return _reference(a)
     paths.record("slice_block", "native")
-    a = Block(*[t.contiguous() for t in a])
+    a = a.contiguous()
     keys, (out, sums) = _tiles(a.u), map(a.u.new_empty, _shapes(a))
     _run(_Pass.POOL, a, _Arrays(keys, sums=sums))
     _run(_Pass.FINISH, a, _Arrays(keys, tokens=a.attention(sums).tokens.contiguous(), out=out))
@@ -140,7 +151,7 @@ def _backward(b: _Backward) -> tuple[Tensor, ...]:
             "and under this fh.force_path."
         )
     paths.record("slice_block_backward", "native")
-    a = Block(*[t.contiguous() for t in a])
+    a = a.contiguous()
     attention = a.attention(sums)
     of_u, of_matrix, of_maps, of_biases, of_tokens = (
         t.new_empty(t.shape) for t in (a.u, a.matrix, a.maps, a.biases, sums)
@@ -150,20 +161,20 @@ def _backward(b: _Backward) -> tuple[Tensor, ...]:
     )
     network = {"tokens": attention.tokens.contiguous(), "grad": grad.contiguous()}
     _run(_Pass.PULL_NETWORK, a, arrays._replace(sums=of_tokens, of_biases=of_biases[1:], **network))
-    of_sums, of_biases[0], of_token_weight = attention.pulled_back(of_tokens[..., :-1])
+    of_sums, of_biases[0], *of_attention = attention.pulled_back(of_tokens[..., :-1])
     both = torch.cat([of_sums, attention.tokens], 3)
     _run(_Pass.PULL_POOL, a, arrays._replace(tokens=both, of_matrix=of_matrix))
-    return of_u, of_matrix, of_maps, of_biases, of_token_weight
+    return of_u, of_matrix, of_maps, of_biases, *of_attention
 
 
 def _vjp(a: Block, needs: Needs, grad: Any, of_sums: Any, sums: Tensor) -> Gradients:
     is_plain = is_plain_backward() and takes_cpu_kernels("slice_block", sums)
     if is_plain and grad is not None and of_sums is None and not needs.weights:
         return dict(zip(_DIFFERENTIATED, _backward_op(grad, sums, a), strict=True))
-    outputs, pull = torch.func.vjp(_reference, a)[:2]
+    outputs, pull = torch.func.vjp(lambda t: _reference(Block(**t)), a.given(a._fields))[:2]
     pairs = zip((grad, of_sums), outputs, strict=True)
     (pulled,) = pull(tuple(torch.zeros_like(out) if own is None else own for own, out in pairs))
-    return pulled._asdict()
+    return dict(pulled)
 
 
 slice_block = define(

@@ -10,7 +10,7 @@ from ...domains import Domain, Points, Sharded
 from ...domains.collectives import joined_norms
 from ...domains.domain import check_function, rescaled
 from ..calculus import derivatives
-from ..norms import Holder, Norm, highest_terms, order_and_exponent, sharded_exponent
+from ..norms import Holder, Norm, highest_terms, norm_terms, order_and_exponent, sharded_exponent
 from .holder import seminorm_distances
 from .lp import lp_distances
 
@@ -104,7 +104,7 @@ class Metric:
         if self.order == 0:
             return derivatives(wide, self.domain, 0)
         # In float32, the derivatives' rounding would swamp those of a small difference.
-        terms = derivatives(u.double(), self.domain, self.order)
+        terms = norm_terms(u.double(), self.domain, self.norm)
         # They take the root now, since on a tiny box they would overflow without it.
         return rescaled(terms, self._root).to(wide.dtype)
 

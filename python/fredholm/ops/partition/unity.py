@@ -8,9 +8,8 @@ from torch import Tensor
 
 from ..._common.checks import check_positive, check_real, holds, holds_without_waiting, widened
 from ...domains import Domain, Sharded
-from ..calculus import derivatives
 from ..dispatch.torch_state import may_vary
-from ..norms import Holder, Norm, order_and_exponent
+from ..norms import Holder, Norm, norm_terms, order_and_exponent
 from .blending import blend
 from .hats import hats
 from .metric import working_distances
@@ -122,7 +121,7 @@ def _at_centres(
     u: Tensor, centers: Tensor, domain: Domain | None, norm: Norm, distances: Tensor, radii: Tensor
 ) -> Tensor | float:
     """0, with the second derivatives of the squared ratios that the root has lost at a centre."""
-    order, p = order_and_exponent(norm)
+    _, p = order_and_exponent(norm)
     is_smooth = p == 2 and not isinstance(norm, Holder) and not isinstance(domain, Sharded)
     if not (is_smooth and may_vary(distances)) or holds_without_waiting(distances != 0):
         return 0
@@ -133,7 +132,7 @@ def _at_centres(
         terms = gaps.reshape(len(u), -1)
     else:
         terms = (
-            derivatives(gaps, domain, order)
+            norm_terms(gaps, domain, norm)
             * domain._measure(gaps).detach().sqrt().flatten(2)[:, None]
         )
     squares = terms.flatten(1).square().sum(1, keepdim=True)

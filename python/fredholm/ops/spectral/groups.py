@@ -5,6 +5,8 @@ on the sphere for each degree, so that it commutes with shifts or with rotations
 on a *spectrum*: the coefficients themselves, or for frequencies the complex half of them.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -42,10 +44,21 @@ class Groups:
     def ungrouped(self, spectrum: Tensor) -> Tensor:
         return spectrum
 
-    def analysed(self, u: Tensor, domain: Domain) -> Tensor:
+    def analysed(self, u: Tensor, domain: Domain, frame: Domain | None = None) -> Tensor:
+        """The basis lives on the box of `frame`. That has the same points, unless it is a grid."""
+        frame = domain if frame is None else frame
         if self.key and domain._rules:
-            return project(u, grid_spec(self.key, domain, domain._box, "measure"))
-        return self.grouped(to_coefficients(u, self.basis, domain))
+            return project(u, grid_spec(self.key, domain, frame._box, "measure"))
+        return self.grouped(to_coefficients(u, self.basis, frame))
+
+    def of_one(self, frame: Domain, like: Tensor) -> Tensor | None:
+        """The spectrum of the function 1, if the basis is known to hold it."""
+        families = {part.split()[0] for part in self.basis._key.split("*")} if self.key else {""}
+        if not families <= {"fourier", "cosine", "legendre"} or frame.bounds is None:
+            return None
+        grid = unit_grid(self.basis.shape, self.basis._square_rules)
+        root = math.sqrt(math.prod([high - low for low, high in frame.bounds]))
+        return self.analysed(like.new_full((1, 1, *grid.shape), root), grid)
 
     def synthesized(self, spectrum: Tensor, domain: Domain, query: Domain) -> Tensor:
         if self.key and query._rules:

@@ -88,6 +88,7 @@ class _Likelihood:
         self.scale = like.new_ones(channels).requires_grad_(channels > 1 and noise is None)
         self.noise = like.new_tensor(noise or 0.1).requires_grad_(noise is None)
         self._data = [_without_copies(sample) for sample in samples]
+        self._variance = samples[0].values.square().mean()
         self.some = like[:: -(-len(like) // 64)]
         self.parts: list[tuple[Observations, int, Blocks]] = []
 
@@ -110,7 +111,9 @@ class _Likelihood:
         )
 
     def noise_variance(self, covariance: Covariance, noises: Tensor) -> Tensor:
-        return self.noise.square() * noises + _FLOOR * covariance.variances(self.some).mean()
+        """A smaller kernel must not lower the floor, or exact data would reward that."""
+        size = covariance.variances(self.some).mean().maximum(self._variance)
+        return self.noise.square() * noises + _FLOOR * size
 
     def terms(self) -> list[Callable[[], Tensor]]:
         """They sum to -2 log p, and each has a graph of its own."""
@@ -156,12 +159,16 @@ def _count_own(blocks: Blocks, n: int) -> int:
 
 
 def _without_copies(sample: Sample) -> tuple[Observations, int]:
-    """Also counts the other repeats. A row saved twice would prove that there is no noise."""
+    """Also counts the repeats. If none differs from its original, they are rows that were saved
+    twice, which must not prove that there is no noise.
+    """
     x, values, noises = sample.x, sample.values.flatten(0, 1), sample.noises
-    if len(distinct(x)[0]) < len(x):
-        rows, _ = distinct(torch.cat([x, noises[:, None], values.T], 1))
-        x, noises, values = rows[:, : x.shape[1]], rows[:, x.shape[1]], rows[:, x.shape[1] + 1 :].T
     data = merged(x, values, noises)
+    if len(data.x) < len(x):
+        rows, _ = distinct(torch.cat([x, noises[:, None], values.T], 1))
+        if len(rows) == len(data.x):
+            d = x.shape[1]
+            return merged(rows[:, :d], rows[:, d + 1 :].T, rows[:, d]), 0
     return data, len(x) - len(data.x)
 
 

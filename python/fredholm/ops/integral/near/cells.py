@@ -31,6 +31,10 @@ class Cells(NamedTuple):
     # Beyond the last node, the shape functions go on as planes.
     spans: Tensor | None = None
 
+    @property
+    def is_affine(self) -> bool:
+        return self.spans is not None or self.indices.shape[1] == ELEMENTS[self.kind].dimension + 1
+
 
 class Mesh(NamedTuple):
     blocks: list[Cells]

@@ -23,7 +23,6 @@ from .rules import (
     RINGS,
     Rule,
     graded_rules,
-    is_affine,
     least_squares,
     nearest_places,
     plain_rule,
@@ -172,7 +171,9 @@ class _Pairs:
         if len(rows) == 0:
             return
         own, nodes = x[rows], self._cells.places[self._chosen[rows]]
-        nearest = nearest_places(self._kind, (nodes - own[:, None]).detach())
+        nearest = nearest_places(
+            self._kind, (nodes - own[:, None]).detach(), is_affine=self._cells.is_affine
+        )
         apex, heights = nearest.places[:, 0], nearest.gaps[:, 0].norm(dim=1)
         doubt = 4 * self._problem.eps * nodes.detach().abs().amax((1, 2))
         is_on = heights <= doubt.maximum(1e-8 * self._radii[rows]).minimum(self._radii[rows] / 256)
@@ -206,7 +207,7 @@ class _Pairs:
         columns = torch.cat([nodes - x[:, None], cells.radii[chosen, :, None]], 2)
         both = (columns.mT @ shapes.mT).transpose(0, 1).contiguous()
         gaps, radii = both[:-1], both[-1]
-        slopes = shape_slopes(self._kind, places[:1, :1] if is_affine(self._kind) else places)
+        slopes = shape_slopes(self._kind, places[:1, :1] if cells.is_affine else places)
         frames = (slopes.flatten(1, 2) @ nodes).unflatten(1, slopes.shape[1:3])
         normals = None
         if cells.signs is not None:

@@ -39,10 +39,6 @@ def plain_rule(kind: str, pairs: Tensor, count: int) -> Rule:
     return Rule(pairs, places.T[:, None], weights[None])
 
 
-def is_affine(kind: str) -> bool:
-    return ELEMENTS[kind].nodes == ELEMENTS[kind].dimension + 1
-
-
 @functools.cache
 def _facets(kind: str) -> list[list[int]]:
     """For each face of `outline`, those of one dimension less on it. The first is the cell."""
@@ -69,7 +65,7 @@ class Nearest(NamedTuple):
     gaps: Tensor  # (pairs, faces, d), from the query
 
 
-def nearest_places(kind: str, nodes: Tensor) -> Nearest:
+def nearest_places(kind: str, nodes: Tensor, *, is_affine: bool) -> Nearest:
     """For (pairs, nodes, d), seen from the query."""
     m, facets = ELEMENTS[kind].dimension, _facets(kind)
     faces, walls = (t.to(nodes.device) for t in outline(kind)[1:])
@@ -79,7 +75,7 @@ def nearest_places(kind: str, nodes: Tensor) -> Nearest:
         """The place, the gap, and the gap's square."""
         ways = faces[face, 1:, :m]
         ways, place = ways[ways.any(1)], faces[face, :1, :m]
-        for _ in range(0 if len(ways) == 0 else 1 if is_affine(kind) else _NEWTON_STEPS):
+        for _ in range(0 if len(ways) == 0 else 1 if is_affine else _NEWTON_STEPS):
             frames = ways @ shape_slopes(kind, place) @ nodes
             step = least_squares(frames, _mapped(kind, nodes, place)) @ ways
             place = (place - step.nan_to_num(9)).clamp(-2, 2)

@@ -52,9 +52,11 @@ class FFTPlan(Shortcut):
                     constants.remember(key, table, like.device)
         return exact if table is None else FFTPlan(exact, lattice, form, table)
 
-    def unchecked(self) -> "FFTPlan":
-        """Its errors are small only beside the whole result."""
+    def unchecked(self, dtype: torch.dtype | None = None) -> "FFTPlan":
+        """One FFT, in that precision. Its errors are small only beside the whole result."""
         plan = copy.copy(self)
+        if dtype is not None:
+            plan._table = self._table._replace(values=self._table.values.to(dtype))
         plan._is_checked, plan.usual = False, self.usual._replace(is_approximate=True)
         return plan
 
@@ -121,9 +123,8 @@ class FFTPlan(Shortcut):
             v = torch.cat([v.real, v.imag if v.is_complex() else torch.zeros_like(v)], axis)
         v = v.flatten(0, 1) if samples > 1 else v.permute(1, 2, 0, 3, 4).flatten(2, 3)
         _, _, queries, sources = self._lattice
-        out = queries.gathered(
-            convolution(table, sources.spread(v), queries.shape, self._is_checked)
-        )
+        out = convolution(table, sources.spread(v.to(table.dtype)), queries.shape, self._is_checked)
+        out = queries.gathered(out).to(v.dtype)
         out = (
             out.unflatten(0, (batch, -1))
             if samples > 1

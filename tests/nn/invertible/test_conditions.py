@@ -1,0 +1,73 @@
+"""Couplings and flows that take a condition, against a posterior in closed form."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import MultivariateNormal
+
+import fredholm as fh
+from oracles import assert_close
+
+F64, BASIS, LINE = torch.float64, fh.bases.Cosine(5), fh.Grid(16, rule="midpoint")
+
+
+def test_a_linear_gaussian_problem_has_its_exact_posterior():
+    spread, seen = 1 / torch.arange(1, 6, dtype=F64), [1, 6, 13]
+    matrix = fh.synthesize(torch.eye(5, dtype=F64)[:, None], BASIS, LINE)[:, 0, seen]
+    a = spread * torch.randn(20_000, 5, dtype=F64)
+    data, u = a @ matrix + 0.2 * torch.randn(20_000, 3), fh.synthesize(a[:, None], BASIS, LINE)
+    odd = torch.cat(
+        [1e5 * data + 1e7, 0 * data[:, :1], data[:, :1]], 1
+    )  # with a constant and a repeat
+    flow = fh.nn.Flow.from_data(u, LINE, BASIS, condition=odd)
+    covariance = torch.linalg.inv(spread.pow(-2).diag() + matrix @ matrix.T / 0.04)
+    exact = MultivariateNormal(data[:50] @ matrix.T @ covariance / 0.04, covariance)
+    assert (
+        flow.log_prob(u[:50], LINE, condition=odd[:50]) - exact.log_prob(a[:50])
+    ).abs().max() < 0.2
+    samples = fh.analyze(flow.sample(9000, LINE, condition=odd[:1]), BASIS, LINE)[:, 0]
+    assert (samples.mean(0) - exact.mean[0]).abs().max() < 0.02
+    assert_close(samples.T.cov(), covariance, 0.06)
+
+
+def test_training_finds_a_posterior_that_is_not_linear():
+    c = 2 * torch.rand(4000, 1) - 1
+    a = c.square() + 0.05 * torch.randn(4000, 5)
+    u = fh.synthesize(a[:, None], BASIS, LINE)
+    flow = fh.nn.Flow.from_data(u, LINE, BASIS, 4, condition=c)
+    optimizer = torch.optim.Adam(flow.parameters(), 3e-3)
+    for rows in torch.randint(4000, (300, 128)):
+        optimizer.zero_grad()
+        (-flow.log_prob(u[rows], LINE, condition=c[rows]).mean()).backward()
+        optimizer.step()
+    samples = fh.analyze(flow.sample(500, LINE, condition=torch.tensor([[0.8]])), BASIS, LINE)
+    assert abs(samples.mean() - 0.64) < 0.06 and samples.std() < 0.12
+
+
+def test_the_default_density_is_absolute():
+    u = torch.randn(300, 1, 16)
+    flow = fh.nn.Flow.from_data(u, LINE, BASIS)
+    assert flow.log_prob(10 * u, LINE).mean() < flow.log_prob(u, LINE).mean() - 100
+    assert flow.log_prob(10 * u, LINE, relative=True).abs().max() < 1e-2
+
+
+@pytest.mark.parametrize("reversible", [False, True])
+def test_a_chain_passes_it_to_each_coupling(reversible):
+    named = fh.nn.NeuralOperator(1, 2, 4, BASIS, 1, condition_features=3)
+    chain = fh.nn.Chain(
+        fh.nn.Coupling(named, [True, False], max_log_scale=1),
+        fh.nn.BijectiveFiniteRank(2, BASIS),
+        fh.nn.Coupling(nn.Conv1d(4, 1, 1), [False, True]),
+        reversible=reversible,
+    ).double()
+    u, c = torch.randn(2, 2, 16, dtype=F64), torch.randn(2, 3, dtype=F64, requires_grad=True)
+    assert_close(chain.inverse(chain(u, LINE, condition=c), LINE, condition=c), u, 1e-10)
+    assert torch.autograd.gradcheck(lambda c: chain(u, LINE, condition=c), [c], fast_mode=True)
+    chain.reversible = False
+    matrix = torch.autograd.functional.jacobian(lambda v: chain(v, LINE, condition=c[:1]), u[:1])
+    assert_close(
+        chain.log_jacobian(u, LINE, condition=c)[0], matrix.view(32, 32).slogdet()[1], 1e-9
+    )
+    assert not any("condition" in key for key in chain.state_dict())
+    with pytest.raises(ValueError, match="no Coupling"):
+        chain.layers[1](u, LINE, condition=c)
