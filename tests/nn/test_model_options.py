@@ -144,6 +144,6 @@ def test_relative_errors_and_a_length_in_any_unit():
         line, norm = fh.Grid(30, rule="gauss", bounds=(0, size)), fh.Sobolev(1, length=size)
         x = line.points.T[None] / size
         errors.append(fh.relative_error(x**2, x, line, norm))
-        assert_close(fh.distances(x**2, x, line, norm)[0], fh.norm(x**2 - x, line, norm))
+        assert_close(fh.distances(x**2, x, line, norm=norm)[0], fh.norm(x**2 - x, line, norm))
     assert_close(torch.cat(errors), torch.full((2,), (11 / 40) ** 0.5, dtype=F64))
     assert fh.relative_error(0 * x, 0 * x, line) == 0

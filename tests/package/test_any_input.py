@@ -67,9 +67,19 @@ CALLS = {
     "gavurin_integral": lambda u, d: fh.gavurin_integral(lambda at, step: at * step, 0 * u, u),
     "solve": lambda u, d: fh.solve(smooth(), u, d).value,
     "logdet": lambda u, d: fh.logdet(smooth(), d, u),
+    "tikhonov": lambda u, d: fh.tikhonov(fh.kernels.Gaussian(0.2), u, d, ridge=0.1).value,
+    "relative_error": lambda u, d: fh.relative_error(u, torch.ones_like(u), d),
 }
 # They take no function on a domain.
-OTHERS = {"certify", "clear_caches", "collate", "force_path", "quadrature_nodes", "record_paths"}
+OTHERS = {
+    "eigen",
+    "certify",
+    "clear_caches",
+    "collate",
+    "force_path",
+    "quadrature_nodes",
+    "record_paths",
+}
 
 LAYOUTS = {
     "plain": lambda u: u,

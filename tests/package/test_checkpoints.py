@@ -59,7 +59,8 @@ def test_every_model_has_a_checkpoint_with_its_present_keys():
 
 def test_the_list_of_models_has_every_public_class():
     kinds = {type(part) for name in MODELS for part in constructed(name).modules()}
-    assert {kind for _, kind in inspect.getmembers(fh.nn, inspect.isclass)} <= kinds
+    public = {kind for _, kind in inspect.getmembers(fh.nn, inspect.isclass)}
+    assert public - kinds == {fh.nn.Posterior}  # a result, which has no state_dict
 
 
 if __name__ == "__main__":

@@ -51,11 +51,12 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     searches = {row["case"] for row in rows if row["group"] == "search"}
     assert searches - lacking == {"nearest, 100 points"}
     # The rows for meshes compare two of our own calls.
-    ours = ("growth", "rims", "sobolev", "batches")
+    ours = ("growth", "rims", "sobolev", "batches", "conditioning")
     lacking -= searches | {row["case"] for row in rows if row["group"] in ours}
     lacking -= {"300 points"}  # the mesh transformer's largest size, where plain torch has no room
     # Fast sums and non-uniform transforms have peers, and our own exact sums.
-    with_peers = ("accelerated", "nonuniform", "multipole", "summation")
+    with_peers = ("accelerated", "nonuniform", "multipole", "summation", "latent")
+    with_peers += ("processes", "convolutions")
     lacking -= {row["case"] for row in rows if row["group"] in with_peers}
     assert lacking == {"64 points, after accelerate", "6 points"}
     for picture in (plot, darcy_files / "chart.png"):

@@ -100,7 +100,7 @@ def test_a_large_determinant_is_estimated_on_the_fused_ops():
     u, expected = torch.zeros(1, 1, 5000), fh.logdet(Gaussian(0.1), fh.Grid(80, rule="gauss"))
     with fh.record_paths() as taken:
         found = fh.logdet(Gaussian(0.1), fh.Grid(5000, rule="midpoint"), u, method="stochastic")
-    assert set(taken) == {("radial", "native")}
+    assert {path for _, path in taken} == {"fft"}
     assert found.item() == pytest.approx(expected.item(), abs=1e-4)
 
 

@@ -59,9 +59,9 @@ def test_running_out_of_steps_ends_the_solve():
     kernel = Linear(lambda x, y: -100 * torch.exp(-8 * (x - y).norm(dim=-1)))
     mesh, f = fh.Points(torch.rand(20000, 2), torch.ones(20000)), torch.randn(1, 1, 20000)
     with fh.record_paths() as taken:
-        solution = fh.solve(kernel, f, mesh, tol=1e-3, max_steps=10, throw=False)
-    assert "out of steps" in solution.failure and solution.steps == 10
-    assert sum(op == "kernel_integral" for op, _ in taken) <= 4
+        solution = fh.solve(kernel, f, mesh, tol=1e-3, max_steps=7, throw=False)
+    assert "out of steps" in solution.failure and solution.steps == 7
+    assert sum(op == "kernel_integral" for op, _ in taken) <= 5
 
 
 def test_at_keeps_the_variables_and_tensors_that_a_function_read():

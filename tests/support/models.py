@@ -57,6 +57,27 @@ def expert():
     return operator(2, 1)
 
 
+class Likelihood(nn.Module):
+    def __init__(self):
+        super().__init__()
+        kernel = fh.kernels.Matern(nn.Parameter(torch.tensor(0.3)), 1.5)
+        self.process = fh.nn.GaussianProcess(kernel, torch.tensor(0.5), torch.rand(2))
+
+    def forward(self, u, domain):
+        return self.process.log_prob(u, domain)
+
+
+class Conditioned(nn.Module):
+    """On the means of u's channels."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, u, domain):
+        return self.model(u, domain, condition=fh.integrate(u, domain))
+
+
 def on_shared_basis(basis):
     return fh.nn.NeuralOperator(2, 1, 3, basis, 2, dimension=1)
 
@@ -128,6 +149,31 @@ MODELS = {
         COSINE, 2, 1, hidden_features=3, decoder=LAYERS["diagonal"]()
     ),
     "spectral_conv": lambda: fh.interop.SpectralConv(2, 2, (4,)),
+    "every_option": lambda: Conditioned(
+        fh.nn.NeuralOperator(
+            2,
+            1,
+            3,
+            fh.bases.Fourier(4),
+            2,
+            condition_features=2,
+            padding=0.25,
+            normalize=True,
+            residual=True,
+            channel_mlp=True,
+        )
+    ),
+    "conditioned_transformer": lambda: Conditioned(
+        fh.nn.MeshTransformer(
+            2, 1, 6, dimension=1, n_layers=1, slices=3, heads=2, condition_features=2
+        )
+    ),
+    "conditioned_flow": lambda: Conditioned(
+        fh.nn.Flow(fh.bases.Cosine(3), 2, 2, hidden_features=3, condition_features=2)
+    ),
+    "latent_grid": lambda: fh.nn.LatentOperator(2, 1, 4, fh.Grid(6, rule="midpoint"), n_layers=1),
+    "latent_points": lambda: fh.nn.LatentOperator(2, 1, 4, MESH, n_layers=1),
+    "process": Likelihood,
 }
 
 

@@ -104,6 +104,7 @@ def small() -> Iterator[Case]:
     quads = torch.stack([nodes[:-1, :-1], nodes[1:, :-1], nodes[1:, 1:], nodes[:-1, 1:]], 2)
     mesh = Points.from_mesh(Grid((8, 8), rule="gauss").points.float(), {"quad": quads.view(-1, 4)})
     yield Case("resample", _Resampled(), mesh)
+    yield Case("a Gaussian process", _Posterior(), few)
     yield Case("solve", _Equation(), few)
     line = Points(torch.rand(301, 1), torch.ones(301) / 301)
     yield Case("solve at low rank", _Equation(), line)
@@ -142,6 +143,12 @@ class _Equation(torch.nn.Module):
         kernel = kernels.Hammerstein(kernels.Gaussian(0.2), lambda v: -10 * v.tanh())
         # This is no contraction, so it converges only if the acceleration is right.
         return solve(kernel, u, domain, method="anderson", throw=False).value
+
+
+class _Posterior(torch.nn.Module):
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        process = nn.GaussianProcess(kernels.Matern(0.2, 1.5), noise=0.5)
+        return process.posterior(u, domain).mean()
 
 
 class _Formula(torch.nn.Module):

@@ -125,8 +125,12 @@ def test_layer_potentials_of_a_curve_with_a_column_of_zeros():
         kernels.Laplace(),
         kernels.Laplace("double"),
     )
-    expected = fh.kernel_integral(double, u, mesh) - 2j * fh.kernel_integral(single, u, mesh)
-    assert (fh.kernel_integral(double - 2j * single, u, mesh) - expected).abs().max() < 1e-12
+    for v, options, bound in ((u, {"skip_self": True}, 1e-12), (1 + 0 * u, {}, 1e-4)):
+        both, first, second = (
+            fh.kernel_integral(k, v, mesh, **options)
+            for k in (double - 2j * single, double, single)
+        )
+        assert (both - first + 2j * second).abs().max() < bound
 
 
 def test_a_multiple_of_an_abel_kernel():

@@ -247,3 +247,23 @@ def test_skip_self_keeps_the_plain_sum_and_vmap_the_correction():
 def test_refusals(kernel, domain, options, message):
     with pytest.raises(ValueError, match=message):
         fh.kernel_integral(kernel, torch.ones(1, 1, 9), domain, singular=True, **options)
+
+
+def helmholtz_combined(x, y, n):
+    r = (x - y).norm(dim=-1)
+    slope = (1 - 2j * r) * (n * (x - y)).sum(-1) / r**2
+    return (2j * r).exp() / (4 * math.pi * r) * (slope - 3j)
+
+
+@pytest.mark.parametrize("r", [1.0, 0.98])
+def test_any_kernel_with_a_jump_is_of_second_order(r):
+    """Flat cells would leave 1e-2, and half of that on four times as many."""
+    vertices, cells = sphere(1600)
+    mesh, u = fh.Points.from_mesh(vertices, cells), torch.ones(1, 1, 1600, dtype=F64)
+    options = {"query": at(r * vertices[::20]), "singular": True}
+    single = np.exp(2j) * np.sin(2 * r) / (2 * r)
+    expected = single * (2j - 1) + (r == 1) / 2 - 3j * single
+    found = fh.kernel_integral(K.Linear(helmholtz_combined, normals=True), u, mesh, **options)
+    assert (found - expected).abs().max() < 5e-3
+    found = fh.kernel_integral(K.Laplace("double") + 0 * K.Laplace(), u, mesh, **options)
+    assert (found + 1 - (r == 1) / 2).abs().max() < 1e-6

@@ -21,6 +21,7 @@ from ..dispatch import paths
 from ..dispatch.torch_state import is_eager
 from .constancy import state_of
 from .geometry import Demands, Geometry, Reach, Tolerance, geometry_of
+from .near.closed import DOUBLE
 from .near.entry import corrected
 from .neighbors import Neighbors
 from .options import check_posed, is_singular
@@ -140,15 +141,13 @@ class Binding(NamedTuple):
                 geometry.shape[0], 1, geometry.shape[2], dtype=working_dtype(like.dtype)
             )
             with paths.unrecorded():
-                return select(
-                    description._replace(g=None, gain=None), geometry, ones, "float32", tolerance
-                )(ones)[:, 0]
+                return select(DOUBLE._describe(), geometry, ones, "float32", tolerance)(ones)[:, 0]
 
         given = (description, geometry, self.domain, like, self.reach.radius, layer_of_one)
         state = state_of(description.kernel) if kept is not None and kept.is_fixed else None
         if kept is None or state is None:
             return corrected(*given)
-        fineness = tolerance.tol if tolerance and description.layer == "double" else 0
+        fineness = tolerance.tol if tolerance and description.reads_normals else 0
         known = (key, like.shape[1], description.is_on_parts, paths.forced, state)
         if kept.corrected is None or kept.corrected[0] != known or kept.corrected[1] > fineness:
             with torch.inference_mode(False), torch.no_grad():

@@ -1,7 +1,6 @@
 """From a kernel on its geometry to that geometry with its correction."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,16 +19,14 @@ from ..geometry import Geometry
 from ..plans.base import Plan
 from ..sides import count_samples
 from .cells import RADII, Mesh, mesh_of
+from .closed import Closure, LayerOfOne, completed, jumps_of, shares_of, with_laplace
 from .correction import CLASSES, Entries, Stencil, summed_at
-from .integrals import Function, Problem, corrections, window
+from .integrals import Function, Problem, corrections
 
 _EVEN_RULES = ("left", "midpoint", "trapezoid")
 # Of a source's spacing. Nearer than that, its term in the plain sum would cancel badly.
 _CLOSE, _CLOSE_WITH_NORMALS = 0.02, 0.15
 _CREASED = 0.97  # the length of a vertex's mean normal
-
-# The double layer of the density 1 on a geometry, as (1 or batch, queries).
-LayerOfOne = Callable[[Geometry], Tensor]
 
 
 def corrected(
@@ -48,14 +45,12 @@ def corrected(
     values = values[:, : values.shape[1] // (1 + description.is_on_parts)]
     description.kernel._check_suits(values, geometry.dimension)
     count = count_samples(*geometry.queries, *geometry.sources)
-    is_double = description.layer == "double" and radius is None and geometry.box is None
+    layer = (description.layer or "other") if radius is None and geometry.box is None else None
     meshes = []
     for k in range(count):
         function = _function(description, geometry, values, radius, k if count > 1 else None)
-        meshes.append(
-            _on_mesh(geometry.of_samples(slice(k, k + 1)), domain, k, function, is_double)
-        )
-    entries, stand_ins, normals, shares = zip(*meshes, strict=True)
+        meshes.append(_on_mesh(geometry.of_samples(slice(k, k + 1)), domain, k, function, layer))
+    entries, stand_ins, normals, closures = zip(*meshes, strict=True)
     rows, columns, parts, _ = zip(*entries, strict=True)
     numbers = torch.cat([torch.full_like(own, k) for k, own in enumerate(rows)])
     found = Entries(
@@ -70,23 +65,15 @@ def corrected(
         stand_ins=None if (places == x).all() else places,
         normals=None if geometry.normals is None else torch.stack(normals).to(geometry.normals),
     )
-    if not any(own.any() for own in shares):
-        return geometry
-    # On a closed surface, that layer is known. What the sum misses of it goes to the near sources,
-    # which removes an error of first order that flat cells leave on a curved surface.
-    sums = layer_of_one(geometry)[numbers, found.rows]
-    signed = torch.cat(shares)
-    missed = torch.where(signed < 0, -0.5, sums.detach().round()) - sums
-    values = found.values + (missed * signed.abs()).to(found.values.dtype)[:, None]
-    return geometry._replace(correction=found._replace(values=values))
+    known = [own for own in closures if own is not None]
+    return completed(geometry, known, layer_of_one) if known else geometry
 
 
 def _on_mesh(
-    geometry: Geometry, domain: Domain, number: int, function: Function, is_double: bool
-) -> tuple[Entries, Tensor, Tensor | None, Tensor]:
-    """Also gives the queries' places, the sources' normals, and the entries' shares of their rows.
-
-    Those are negative for a query on the surface, and 0 unless it is a closed one's double layer.
+    geometry: Geometry, domain: Domain, number: int, function: Function, layer: str | None
+) -> tuple[Entries, Tensor, Tensor | None, Closure | None]:
+    """Also gives the queries' places and the sources' normals. `layer` is None for a sum over less
+    than the whole surface.
     """
     (queries, sources), volume = geometry[:2], geometry.volume
     x, y, weights = (t[0].double() for t in (queries.points, sources.points, sources.weights))
@@ -97,21 +84,23 @@ def _on_mesh(
     mesh = mesh_of(domain, number, y, geometry.box, has_normals=geometry.normals is not None)
     normals = None if geometry.normals is None else _at_creases(mesh, geometry.normals[0].double())
     eps = max(torch.finfo(side.points.dtype).eps for side in (queries, sources))
-    is_known = is_double and mesh.is_closed
+    is_known = layer == "double" and mesh.is_closed
     close = (_CLOSE if normals is None else _CLOSE_WITH_NORMALS) * weights ** (1 / mesh.dimension)
     places = x.detach()
     if len(x) > 0 and not torch.equal(x, y):
         places = _places(x.detach(), y.detach(), close.detach(), geometry.box)
     problem = Problem(function, mesh, y, weights, normals, geometry.box, eps, not is_known)
+    jumps = jumps_of(problem) if layer == "other" else None
+    if jumps is not None:
+        problem = problem._replace(function=with_laplace(function))
     found, is_on = corrections(problem, x, places, present)
-    shares = torch.zeros_like(found.rows, dtype=x.dtype)
-    if is_known:
-        rows, columns = found[:2]
-        squares = ((x[rows] - y[columns]) / mesh.radii[columns, None]).square().sum(1)
-        shares = window(squares) ** 4 * weights[columns]
-        totals = x.new_zeros(len(x)).index_add(0, rows, shares)[rows]
-        shares = shares / totals.where(totals > 0, 1) * (1 - 2 * is_on[rows])
-    return found, places, normals, shares
+    if jumps is None and layer != "double":
+        return found, places, normals, None
+    laplace, shares = found.values[:1, :, -1:].real, shares_of(problem, x, found, is_on)
+    if jumps is None:
+        return found, places, normals, Closure(laplace, torch.ones_like(shares), shares)
+    closure = Closure(laplace, jumps[:, found.columns], shares)
+    return found._replace(values=found.values[..., :-1]), places, normals, closure
 
 
 def _places(x: Tensor, y: Tensor, close: Tensor, box: Box | None) -> Tensor:
