@@ -13,6 +13,7 @@ import plate_data
 import plate_models
 import torch
 from matplotlib.figure import Figure
+from options import count, parse
 from torch import Tensor, nn
 
 import fredholm as fh
@@ -25,24 +26,30 @@ class Plates(NamedTuple):
     weights: Tensor  # (plates, n), like the stress
     stress: Tensor
 
-    def take(self, index: slice | Tensor) -> "Plates":
-        return Plates(*(t[index] for t in self))
+
+class Samples(NamedTuple):
+    """Plates as the model sees them."""
+
+    u: Tensor
+    points: Tensor
+    weights: Tensor
+    stress: Tensor
+
+    def take(self, index: slice | Tensor) -> "Samples":
+        return Samples(*(t[index] for t in self))
 
 
 class Surrogate(nn.Module):
     """A model with the stress's unit."""
 
-    def __init__(self, name: str, training: Plates) -> None:
+    def __init__(self, name: str, training: Samples) -> None:
         super().__init__()
-        self.model = plate_models.built(name, plate_models.features(training.points[:1]).shape[1])
+        self.model = plate_models.built(name, training.u.shape[1])
         self.deviation, self.mean = map(float, torch.std_mean(training.stress))
 
-    def forward(self, plates: Plates) -> Tensor:
+    def forward(self, plates: Samples) -> Tensor:
         mesh = fh.Points(plates.points, plates.weights, bounds=(0, 1))
-        return (
-            self.model(plate_models.features(plates.points), mesh)[:, 0] * self.deviation
-            + self.mean
-        )
+        return self.model(plates.u, mesh)[:, 0] * self.deviation + self.mean
 
 
 def loaded(path: Path) -> Plates:
@@ -65,11 +72,10 @@ def loaded(path: Path) -> Plates:
     return plates
 
 
-def relative_errors(prediction: Tensor, plates: Plates) -> Tensor:
+def mean_error(prediction: Tensor, plates: Samples) -> Tensor:
     """All present nodes count alike, as is usual for this problem."""
-    is_present = plates.weights > 0
-    error = (prediction - plates.stress) * is_present
-    return error.norm(dim=1) / (plates.stress * is_present).norm(dim=1)
+    nodes = fh.Points(plates.points, (plates.weights > 0).float())
+    return fh.relative_error(prediction[:, None], plates.stress[:, None], nodes).mean()
 
 
 def optimizers_of(model: nn.Module) -> list[torch.optim.Optimizer]:
@@ -82,14 +88,14 @@ def optimizers_of(model: nn.Module) -> list[torch.optim.Optimizer]:
         )
         (hidden if is_hidden else others).append(parameter)
     return [
-        torch.optim.Muon(hidden, lr=4e-3, weight_decay=0.03),
-        torch.optim.AdamW(others, lr=1e-2, betas=(0.9, 0.99), weight_decay=0.03),
+        torch.optim.Muon(hidden, lr=8e-3, weight_decay=0.03),
+        torch.optim.AdamW(others, lr=7e-3, betas=(0.9, 0.99), weight_decay=0.03, fused=True),
     ]
 
 
-def train(model: Surrogate, plates: Plates, epochs: int) -> None:
-    count, optimizers, start = len(plates.stress), optimizers_of(model), time.perf_counter()
-    steps = epochs * -(-count // BATCH)
+def train(model: Surrogate, plates: Samples, epochs: int) -> None:
+    size, optimizers, start = len(plates.stress), optimizers_of(model), time.perf_counter()
+    steps = epochs * -(-size // BATCH)
 
     def share(step: int) -> float:  # of the largest rate: a short rise, and a linear fall
         return min(20 * (step + 1) / steps, 1 - step / steps)
@@ -97,9 +103,9 @@ def train(model: Surrogate, plates: Plates, epochs: int) -> None:
     schedules = [torch.optim.lr_scheduler.LambdaLR(own, share) for own in optimizers]
     for epoch in range(1, epochs + 1):
         losses = []
-        for index in torch.randperm(count, device=plates.stress.device).split(BATCH):
+        for index in torch.randperm(size, device=plates.stress.device).split(BATCH):
             batch = plates.take(index)
-            loss = relative_errors(model(batch), batch).mean()
+            loss = mean_error(model(batch), batch)
             loss.backward()
             losses.append(loss.detach())
             for optimizer, schedule in zip(optimizers, schedules, strict=True):
@@ -112,9 +118,9 @@ def train(model: Surrogate, plates: Plates, epochs: int) -> None:
         )
 
 
-def draw(path: Path, plates: Plates, predictions: Tensor) -> None:
+def draw(path: Path, meshes: Tensor, stress: Tensor, predictions: Tensor) -> None:
     figure = Figure(figsize=(10.5, 6), layout="constrained")
-    rows = zip(figure.subplots(2, 3), plates.points, plates.stress, predictions, strict=False)
+    rows = zip(figure.subplots(2, 3), meshes, stress, predictions, strict=False)
     for row, points, truth, prediction in rows:
         error = prediction - truth
         top, reach = float(truth.max()), float(error.abs().max())
@@ -136,27 +142,16 @@ def parsed() -> tuple[argparse.Namespace, Plates]:
     parser.add_argument("--data", type=Path, help="a saved dict of points, weights and stress")
     parser.add_argument("--samples", type=int, default=360, help="how many to generate without it")
     parser.add_argument("--model", choices=plate_models.NAMES, default=plate_models.NAMES[0])
-    parser.add_argument("--epochs", type=int, help="default: 40 with --data, and 20 without")
+    parser.add_argument("--epochs", type=count, help="default: 45 with --data, and 20 without")
     parser.add_argument(
         "--validate", action="store_true", help="test on a tenth of the training set instead"
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--picture", type=Path, default=Path("plates.png"))
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    args = parser.parse_args()
+    args = parse(parser, "plates.png")
     if args.epochs is None:
-        args.epochs = 40 if args.data else 20
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
-    if args.samples < 12 or args.epochs < 1:
-        parser.error(
-            f"--samples is {args.samples} and --epochs {args.epochs}; use at least 12 and 1."
-        )
-    if not args.picture.parent.is_dir() or args.picture.suffix not in (".png", ".svg", ".pdf"):
-        parser.error(
-            f"--picture is {args.picture}. Name a png, svg or pdf in a folder that exists."
-        )
+        args.epochs = 45 if args.data else 20
+    if args.samples < 12:
+        parser.error(f"--samples is {args.samples}; use at least 12.")
     if args.data is None:
         print(f"solving {args.samples} plates", flush=True)
         return args, Plates(**plate_data.generated(args.samples))
@@ -175,14 +170,15 @@ def main() -> None:
     split = end - end // 6
     if args.validate:
         split, end = split - split // 10, split
-    training, test = plates.take(slice(split)), plates.take(slice(split, end))
+    samples = Samples(*plate_models.prepared(args.model, *plates[:2]), plates.stress)
+    training, test = samples.take(slice(split)), samples.take(slice(split, end))
     model = Surrogate(args.model, training).to(args.device)
     train(model, training, args.epochs)
     with torch.no_grad():
         predictions = model(test)
-    draw(args.picture, test, predictions)
+    draw(args.picture, plates.points[split:], test.stress, predictions)
     print(f"saved {args.picture}")
-    print(f"test error {relative_errors(predictions, test).mean():.4f}")
+    print(f"test error {mean_error(predictions, test):.4f}")
 
 
 if __name__ == "__main__":

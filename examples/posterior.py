@@ -7,11 +7,12 @@ the law of a given the readings from simulated pairs. Its intervals are then che
 import argparse
 from pathlib import Path
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 from options import count, parse
+from scipy.linalg import solveh_banded
 from torch import Tensor
-from torch.nn.functional import pad
 from tqdm import tqdm
 from training import train
 
@@ -22,29 +23,18 @@ GRID, BASIS = fh.Grid((NODES, NODES), rule="midpoint"), fh.bases.Cosine((6, 6))
 WELLS = slice(2, None, 5)  # on each axis
 
 
-def pressure(a: Tensor) -> Tensor:
-    """For (count, nodes, nodes), by finite volumes and conjugate gradients."""
-    walled = pad((-a).exp(), (1, 1, 1, 1))
+def pressure(a: np.ndarray) -> np.ndarray:
+    """For (nodes, nodes), by finite volumes. Each face conducts as its two half cells in series."""
+    walled = np.pad(np.exp(-a), 1)
     down, across = (
-        2 / (walled[:, 1:] + walled[:, :-1])[..., 1:-1],
-        2 / (walled[..., 1:] + walled[..., :-1])[:, 1:-1],
+        2 / (walled[1:] + walled[:-1])[:, 1:-1],
+        2 / (walled[:, 1:] + walled[:, :-1])[1:-1],
     )
-
-    def dot(v: Tensor, w: Tensor) -> Tensor:
-        return (v * w).sum((1, 2), keepdim=True).clamp(min=1e-30)
-
-    p, residual = torch.zeros_like(a), torch.full_like(a, NODES**-2)
-    direction = residual
-    while (squares := dot(residual, residual)).max() > 1e-10 * NODES**-2:
-        flows = (
-            down * pad(direction, (0, 0, 1, 1)).diff(dim=1),
-            across * pad(direction, (1, 1)).diff(),
-        )
-        image = -flows[0].diff(dim=1) - flows[1].diff()
-        length = squares / dot(direction, image)
-        p, residual = p + length * direction, residual - length * image
-        direction = residual + dot(residual, residual) / squares * direction
-    return p
+    bands = np.zeros((NODES + 1, NODES, NODES))
+    bands[0] = down[1:] + down[:-1] + across[:, 1:] + across[:, :-1]
+    bands[1, :, :-1], bands[NODES, :-1] = -across[:, 1:-1], -down[1:-1]
+    source = np.full(NODES**2, NODES**-2)
+    return solveh_banded(bands.reshape(NODES + 1, -1), source, lower=True).reshape(a.shape)
 
 
 def simulated(size: int, device: str) -> tuple[Tensor, Tensor]:
@@ -55,8 +45,8 @@ def simulated(size: int, device: str) -> tuple[Tensor, Tensor]:
         BASIS,
         GRID,
     )
-    pieces = tqdm(a[:, 0].split(250), "simulating", leave=False)
-    readings = torch.cat([pressure(own)[:, WELLS, WELLS].flatten(1).log() for own in pieces])
+    fields = tqdm(a[:, 0].cpu().numpy(), "simulating", leave=False)
+    readings = a.new_tensor(np.log([pressure(own)[WELLS, WELLS].ravel() for own in fields]))
     return a, readings + NOISE * torch.randn_like(readings)
 
 
