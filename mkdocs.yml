@@ -45,6 +45,7 @@ nav:
       - summation.md
       - partition.md
       - slices.md
+      - latent.md
   - Equations and inverses:
       - equations.md
       - processes.md

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ def _conditioned(build: Callable[..., nn.Module], shape: tuple[int, ...], option
 def conditioning(options: Options) -> Cases:
     """An AdamW step with a condition of 3 numbers"""
     for batch, nodes in options.sized(
-        quick=[(2, 8)], cpu=[(16, 32), (16, 128)], gpu=[(32, 64), (32, 128)]
+        quick=[(2, 8)], cpu=[(16, 32), (16, 64), (16, 128)], gpu=[(32, 64), (32, 128)]
     ):
         basis = fh.bases.Fourier((nodes // 4,) * 2)
         build = partial(fh.nn.NeuralOperator, 1, 1, 32, basis)
@@ -39,6 +40,14 @@ def conditioning(options: Options) -> Cases:
     transformer = partial(fh.nn.MeshTransformer, 1, 1, 64, dimension=1, n_layers=4)
     shape = (2, 1, count)
     yield f"MeshTransformer, 2 x {count}", partial(_conditioned, transformer, shape, options)
+
+
+def _segment_sums(terms: Tensor, splits: Tensor, reduction: str, use_scatter: bool) -> Tensor:
+    """Stands in for torch_scatter, without which neuraloperator loops over the points in Python."""
+    counts = splits.flatten().diff()
+    sums = terms.new_zeros(*terms.shape[:-2], len(counts), terms.shape[-1])
+    sums = sums.index_add(-2, torch.repeat_interleave(counts), terms)
+    return sums if reduction == "sum" else sums / counts.clamp(min=1)[:, None]
 
 
 def _latent(count: int, nodes: int, options: Options) -> Case:
@@ -65,7 +74,8 @@ def _latent(count: int, nodes: int, options: Options) -> Case:
         latent = grid.points.to(options.device, torch.float32).view(1, *grid.shape, 3)
 
         def gino() -> Tensor:
-            with warnings.catch_warnings():
+            patch = mock.patch("neuralop.layers.integral_transform.segment_csr", _segment_sums)
+            with warnings.catch_warnings(), patch:
                 warnings.filterwarnings("ignore", module="neuralop")
                 each = zip(*(t.split(1) for t in next(turns)), strict=True)
                 return torch.cat([peer(surface, latent, air, u) for surface, u, air in each]).mT

@@ -50,8 +50,8 @@ def draw(path: Path, cars: Cars, found: Tensor) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cars", type=count, default=180)
-    parser.add_argument("--steps", type=count, default=2000)
+    parser.add_argument("--cars", type=count, default=132)
+    parser.add_argument("--steps", type=count, default=1500)
     args = parse(parser, "cars.png")
     if args.cars < 12:
         parser.error(f"--cars is {args.cars}; use at least 12.")
