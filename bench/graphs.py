@@ -125,7 +125,8 @@ def _attention(count: int, nearest: int, channels: int, is_layer: bool, options:
         return Case(
             core, both_ways(inputs, torch.randn(count, channels, device=options.device)), others
         )
-    grad, weights = torch.randn_like(inputs[0]), [one.weight for one in layers]
+    grad = torch.randn_like(inputs[0])
+    weights = [one.get_parameter("weight") for one in layers]
     if find_spec("torch_geometric") and count * nearest <= 1 << 21:
         from torch_geometric.nn import TransformerConv
 

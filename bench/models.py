@@ -38,8 +38,10 @@ def conditioning(options: Options) -> Cases:
         yield f"NeuralOperator, {batch} x {nodes}^2", partial(_conditioned, build, shape, options)
     count = options.sized(quick=50, cpu=8192, gpu=100_000)
     transformer = partial(fh.nn.MeshTransformer, 1, 1, 64, dimension=1, n_layers=4)
-    shape = (2, 1, count)
-    yield f"MeshTransformer, 2 x {count}", partial(_conditioned, transformer, shape, options)
+    yield (
+        f"MeshTransformer, 2 x {count}",
+        partial(_conditioned, transformer, (2, 1, count), options),
+    )
 
 
 def _segment_sums(terms: Tensor, splits: Tensor, reduction: str, use_scatter: bool) -> Tensor:

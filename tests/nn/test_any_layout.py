@@ -10,7 +10,9 @@ from models import FINER, MODELS, call, inputs, trained
 ON_ANY_POINTS = [name for name in MODELS if "flow" not in name and name != "spectral_conv"]
 
 
-@pytest.mark.parametrize("name", [name for name in ON_ANY_POINTS if "atlas" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in ON_ANY_POINTS if "atlas" not in name and name != "process"]
+)
 def test_the_output_is_zero_at_absent_points(name):
     weights = FINER.weights.repeat(3, 1)
     weights[0, -3:] = 0

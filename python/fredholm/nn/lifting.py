@@ -89,6 +89,7 @@ class LiftedModel(Module):
         if u is None and self.in_channels == 0:
             return no_channels(domain, condition, first_parameter(self, torch.empty(0)))
         check_input(u, self.in_channels, u)
+        assert u is not None
         return u
 
     def _embedded(self, condition: Tensor | None, u: Tensor) -> dict[str, Tensor]:

@@ -187,7 +187,7 @@ class MeshTransformer(LiftedModel):
         for index, block in enumerate(self.layers, 1):
             own = query if index == len(self.layers) else None
             if torch.compiler.is_dynamo_compiling() and _may_run_twice(block, v, domain, own):
-                v = checkpoint(block, v, domain, use_reentrant=False, **named)
+                v = checkpoint(block, v, domain, None, *named.values(), use_reentrant=False)
             else:
                 v = block(v, domain, own, **named)
         with recomputing():

@@ -64,10 +64,12 @@ class NeuralOperator(LiftedModel):
     ) -> None:
         ends: Any = {"coordinates": coordinates, "condition_features": condition_features}
         super().__init__(in_channels, _dimension(basis, dimension), scale_coordinates, **ends)
-        extras = {"normalize": normalize, "residual": residual, "channel_mlp": channel_mlp}
+        extras: Any = {"normalize": normalize, "residual": residual, "channel_mlp": channel_mlp}
         for name, flag in extras.items():
             check_flag(name, flag)
-        kind = functools.partial(OperatorBlock, **extras) if any(extras.values()) else OperatorLayer
+        kind: Any = (
+            functools.partial(OperatorBlock, **extras) if any(extras.values()) else OperatorLayer
+        )
         self.out_channels = check_count("out_channels", out_channels)
         width = check_count("hidden_channels", hidden_channels)
         depth = check_count("n_layers", n_layers)

@@ -56,7 +56,7 @@ class OperatorBlock(OperatorLayer):
             head = (own, widened(self.weight), self._constant(self.bias, x), term)
             tensors: Any = (*head, *map(widened, tail), x.new_full((x.shape[1],), float(is_added)))
             stages = (f"{self.activation} gelu identity", [self.negative_slope, 0.0, 0.0])
-            out = block(Block(*tensors[:9], spec, *stages), requested_precision(x))
+            out = block(Block._make((*tensors, spec, *stages)), requested_precision(x))
         else:
             out = self._combine(own, term, spec, target)
             out = self.activation(out) if callable(self.activation) else out

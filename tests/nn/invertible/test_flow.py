@@ -29,9 +29,9 @@ def test_doubling_one_coefficient():
     flow = fh.nn.Flow(fh.bases.Cosine(1), layers=fh.nn.Chain(*gains)).double()
     a = torch.tensor([0.0, 0.7, -2.0], dtype=F64)
     u = a.view(3, 1, 1).expand(3, 1, 8)
-    torch.testing.assert_close(flow.log_prob(u), math.log(2) - 1.5 * a**2)
+    torch.testing.assert_close(flow.log_prob(u, relative=True), math.log(2) - 1.5 * a**2)
     expected = torch.distributions.Normal(0, 0.5).log_prob(a)
-    torch.testing.assert_close(flow.log_prob(u, relative=False), expected)
+    torch.testing.assert_close(flow.log_prob(u), expected)
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
@@ -42,8 +42,8 @@ def test_it_starts_as_the_fitted_gaussian(covariance):
     matrix = a.flatten(1).T.cov(correction=0)
     matrix = matrix if covariance == "full" else matrix.diag().diag()
     gaussian = torch.distributions.MultivariateNormal(a.flatten(1).mean(0), matrix)
-    torch.testing.assert_close(flow.log_prob(u, relative=False), gaussian.log_prob(a.flatten(1)))
-    assert flow.log_prob(u).abs().max() < 1e-12
+    torch.testing.assert_close(flow.log_prob(u), gaussian.log_prob(a.flatten(1)))
+    assert flow.log_prob(u, relative=True).abs().max() < 1e-12
 
 
 @pytest.mark.parametrize("layers", [4, "diagonal", "contractive_urysohn", "volterra", "chain"])
@@ -82,7 +82,7 @@ def test_training_beats_the_gaussian_and_survives_a_reload():
         optimizer.step()
     loaded = fh.nn.Flow(BASIS, layers=2, hidden_features=16)
     loaded.load_state_dict(flow.state_dict())
-    assert loaded.log_prob(test).median() > 2 and loaded(test).equal(flow(test))
+    assert loaded.log_prob(test, relative=True).median() > 2 and loaded(test).equal(flow(test))
 
 
 @pytest.mark.parametrize("name", ["lifted_chain", "contractive_urysohn", "channels"])

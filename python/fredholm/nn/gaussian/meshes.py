@@ -43,8 +43,9 @@ def checked_values(u: Tensor, domain: Domain) -> Tensor:
     """As (batch, channels, points)."""
     check_function(u, domain)
     if holds((values := domain._masked(u)).isfinite()) is False:
+        place = tuple((~values.isfinite()).nonzero()[0].tolist())
         raise ValueError(
-            f"u contains {values[~values.isfinite()][0].item()}. Give a missing value's point the "
+            f"u[{place[0]}] contains {values[place].item()}. Give a missing value's point the "
             "weight 0, as in fh.Points(points, weights * is_known)."
         )
     return values.flatten(2)

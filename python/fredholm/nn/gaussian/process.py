@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._common.arrays import real_tensor
-from ..._common.checks import check_count, check_flag
+from ..._common.checks import check_count, check_flag, holds
 from ..._common.module import Module
 from ...domains import Domain
 from ...domains.domain import check_domain, check_one_mesh
@@ -117,9 +117,12 @@ class GaussianProcess(Module):
         noise = found.noise if noise is None else noise
         return cls(found.kernel, noise, found.mean, scale=found.scale, tol=tol)
 
-    @eager
     def log_prob(self, u: Tensor, domain: Domain) -> Tensor:
-        """The logarithm of each sample's density, (batch,). It has gradients."""
+        """The logarithm of each sample's density, (batch,), with gradients. A call is the same."""
+        return self(u, domain)
+
+    @eager
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
         with without_autocast(checked_values(u, domain).device):
             prior, meshes = self._observed(self.kernel, u, domain)
             parts = []
@@ -206,7 +209,7 @@ def _checked_numbers(name: str, value: Any) -> float | Tensor:
         value = real_tensor(name, value)
     least = {"noise": 0, "mean": -math.inf, "scale": math.ulp(0)}[name]
     own = _tensor(value).detach()
-    if (name != "noise" or own.numel() == 1) and not ((own >= least) & own.isfinite()).all():
+    if (name != "noise" or own.numel() == 1) and holds((own >= least) & own.isfinite()) is False:
         rule = {"noise": " and at least 0", "mean": "", "scale": " and above 0"}[name]
         raise ValueError(f"{name} is {own.tolist()}, but it must be finite{rule}.")
     return value

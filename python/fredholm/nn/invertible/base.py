@@ -164,8 +164,9 @@ class Invertible(Module):
     def _pulled(self, v: Tensor, domain: Domain) -> Tensor:
         """`_pull` of the layer as its user has written it."""
         if self._has_own("inverse"):
-            options = {} if self._is_square else {"project": True}
-            return self.inverse(v.clone(), domain, **options)
+            if self._is_square:
+                return self.inverse(v.clone(), domain)
+            return self.inverse(v.clone(), domain, project=True)
         u = self._pull(v, domain)
         return self._confirmed_inverse(u, domain) if self._is_changed else u
 

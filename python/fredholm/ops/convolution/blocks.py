@@ -103,7 +103,8 @@ class _Level:
         self.aim_at(is_unsure)
 
     def _cut_up(self, queries: list[int], sources: list[int]) -> None:
-        windows, numbers, device = self._table, 0, self._table.device
+        windows, device = self._table, self._table.device
+        numbers = self._queries.new_zeros(())
         for axis, (edge, m, n) in enumerate(zip(self._edges, queries, sources, strict=True)):
             gaps = torch.arange(-n * edge, m * edge, device=device)
             is_used = (gaps > -self._values.shape[axis + 2]) & (gaps < self._shape[axis])
@@ -114,7 +115,7 @@ class _Level:
             steps = self._queries[:, axis, None] - self._sources[:, axis] + n - 1
             numbers = numbers * (m + n - 1) + steps
         self._windows = windows.flatten(2, 1 + len(queries)).movedim(2, 0)
-        self._blocks, self._numbers = _cut(self._values, self._edges), torch.as_tensor(numbers)
+        self._blocks, self._numbers = _cut(self._values, self._edges), numbers
         self._norms = _norms(self._windows), _norms(self._blocks)
 
     def aim_at(self, is_unsure: Tensor) -> None:
