@@ -20,6 +20,7 @@ from . import (
     chart,
     darcy,
     equations,
+    everyday,
     families,
     formulas,
     graphs,
@@ -61,6 +62,7 @@ _MODULES = (
     equations,
     linear,
     inversion,
+    everyday,
 )
 GROUPS: dict[str, Callable[[Options], Cases]] = {
     name: group for module in _MODULES for name, group in module.GROUPS.items()

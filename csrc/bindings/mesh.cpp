@@ -9,6 +9,8 @@ using StencilFields =
 
 void stencil(const Call& call, const StencilFields& fields) { invoke(call, make<Stencil>(fields)); }
 
+void band(const Call& call, const StencilFields& fields) { invoke(call, make<Band>(fields)); }
+
 using FitFields = std::tuple<Array, Array, Array, Array, Array, Array, Array, Array, Index, Index,
                              Index, Index, Index, bool, double, double>;
 
@@ -30,6 +32,7 @@ void locate(const Call& call, const TreeFields& tree, const LocateFields& fields
 
 void bind_mesh(pybind11::module_& module) {
   module.def("stencil", &stencil);
+  module.def("band", &band);
   module.def("fit", &fit);
   module.def("walk", &walk);
   module.def("locate", &locate);

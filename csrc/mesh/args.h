@@ -27,6 +27,25 @@ struct Stencil {
   }
 };
 
+// sums[p, i, c] = sum_k weights[i, k] values[p, indices[i] + k, c], or with `is_transposed` the
+// transpose, which reads `sums`.
+struct Band {
+  Array values;   // (outer, nodes, inner)
+  Array sums;     // (outer, outputs, inner)
+  Array indices;  // (outputs) in int64
+  Array weights;  // (outputs, width), with no more than `nodes` in a row
+  Index outer = 0;
+  Index nodes = 0;
+  Index inner = 0;
+  Index outputs = 0;
+  Index width = 0;
+  bool is_transposed = false;
+
+  [[nodiscard]] FH_INLINE Index first(Index i) const {
+    return larger(0, smaller(indices.as<Index>()[i], nodes - width));
+  }
+};
+
 // Weighted least-squares fits of polynomials, as weights on the differences from a centre's value.
 // All numbers are doubles. python/fredholm/ops/fitting/least_squares.py has the formulas.
 struct Fit {
@@ -104,6 +123,7 @@ struct Locate {
 
 #define FH_MESH_KERNELS               \
   void run(const Stencil&, Context&); \
+  void run(const Band&, Context&);    \
   void run(const Walk&, Context&);    \
   void run(const Locate&, Context&);
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fredholm as fh
-from fredholm.domains.axes import interpolation
 from fredholm.ops.fitting import entry
+from fredholm.ops.grids import interpolation
 from hard_meshes import bare, error, exact
 from oracles import assert_close
 

@@ -182,3 +182,30 @@ def test_bad_methods_are_named():
     ):
         with pytest.raises(ValueError, match=message):
             fh.resample(u, mesh, bare(torch.rand(2, 4)), method=method)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "domain",
+    [
+        fh.Grid((40, 33), rule="left", bounds=[(2, 5), (-1, 1)]),
+        fh.Grid((12, 9, 14), rule="left"),
+        fh.Sphere((24, 50), rule="gauss"),
+        fh.Sphere((25, 47), rule="clenshaw_curtis"),
+        fh.Sphere.from_coordinates(
+            torch.linspace(-80, 85, 30) ** 3 / 7225, 100 - 9 * torch.arange(41.0)
+        ),
+    ],
+)
+def test_many_points_get_the_values_that_few_do(domain, dtype):
+    u = torch.randn(2, 3, *domain.shape, dtype=dtype)
+    x = torch.randn(2, 1500, domain.points.shape[1], dtype=dtype)
+
+    def at(x):
+        return fh.resample(u, domain, fh.Points(x, torch.ones(x.shape[1])))
+
+    with fh.record_paths() as taken:
+        found = at(x)[..., :100]
+    assert "expand_points" in dict(taken)
+    bound = 3e-5 if dtype == torch.float32 else 1e-11
+    assert (found - at(x[:, :100])).norm() < bound * found.norm()

@@ -8,8 +8,8 @@ import torch
 import fredholm as fh
 import standin
 from fredholm._common import constants
+from fredholm.ops.coefficients.modes import Modes
 from fredholm.ops.dispatch import replay
-from fredholm.ops.spectral.modes import Modes
 from fredholm.ops.spectral.plan import plan_for
 from oracles import assert_close
 

@@ -89,3 +89,13 @@ def test_gradients_reach_both_meshes(kind):
     assert torch.autograd.gradcheck(
         lambda u, y, w, x: model(u, fh.Points(y, w), at(x)), leaves, fast_mode=True
     )
+
+
+def test_an_input_that_no_latent_point_reaches_is_refused(kind):
+    angles = torch.arange(80) * torch.pi / 40
+    ring = fh.Points(torch.stack([angles.cos(), angles.sin()], 1), torch.ones(80))
+    middle = fh.Points(0.6 * torch.rand(300, 2) - 0.3, torch.ones(300))
+    grid = fh.Grid((5, 5), rule="midpoint", bounds=(-0.5, 0.5))
+    latent, radius = (grid, 0.1) if kind == "grid" else (ring, None)
+    with pytest.raises(ValueError, match="of every latent point"):
+        fh.nn.LatentOperator(1, 1, 8, latent, radius=radius)(torch.ones(1, 1, 300), middle)

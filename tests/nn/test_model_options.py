@@ -129,7 +129,7 @@ def test_a_padded_convolution_shifts_without_wrapping_around():
     [
         (2, None, "condition is None"),
         (0, torch.ones(3, 2), "condition_features=0"),
-        (2, torch.ones(3), r"\(3 or 1, 2\)"),
+        (2, torch.ones(3), r"\(3, 2\)"),
     ],
 )
 def test_a_wrong_condition(features, condition, message):
@@ -147,3 +147,13 @@ def test_relative_errors_and_a_length_in_any_unit():
         assert_close(fh.distances(x**2, x, line, norm=norm)[0], fh.norm(x**2 - x, line, norm))
     assert_close(torch.cat(errors), torch.full((2,), (11 / 40) ** 0.5, dtype=F64))
     assert fh.relative_error(0 * x, 0 * x, line) == 0
+
+
+@pytest.mark.parametrize("option", ["residual", "normalize"])
+def test_a_checkpoint_records_the_option(option):
+    models = [
+        fh.nn.NeuralOperator(1, 1, 4, fh.bases.Cosine(3), **{option: k}) for k in (True, False)
+    ]
+    for own, other in (models, models[::-1]):
+        with pytest.raises(RuntimeError, match=option):
+            own.load_state_dict(other.state_dict())

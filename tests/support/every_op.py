@@ -123,6 +123,7 @@ CALLS = {
     "laplacian on points": _on(_cloud, fh.laplacian),
     "laplacian on a grid": _on(_periodic, fh.laplacian),
     "gradient on a grid": _on(_periodic, fh.gradient),
+    "gradient by differences": _on(lambda _: fh.Grid((7, 9), rule="midpoint"), fh.gradient),
     "gradient on a sphere": _on(_sphere, fh.gradient),
     "points to points": _on(_cloud, fh.resample, _cloud),
     "points to a grid": _on(_cloud, fh.resample, _periodic),

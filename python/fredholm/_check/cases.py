@@ -100,6 +100,7 @@ def small() -> Iterator[Case]:
     yield Case("SliceAttention", nn.SliceAttention(2, slices=5, heads=1), cloud)
     yield Case("an FNO's block", _Block(), Grid((9, 14), rule="left"))
     yield Case("gradient", _Gradient(), few)
+    yield Case("gradient on a grid", _Gradient(), Grid((9, 21), rule="trapezoid"))
     nodes = torch.arange(64).view(8, 8)
     quads = torch.stack([nodes[:-1, :-1], nodes[1:, :-1], nodes[1:, 1:], nodes[:-1, 1:]], 2)
     mesh = Points.from_mesh(Grid((8, 8), rule="gauss").points.float(), {"quad": quads.view(-1, 4)})

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -41,7 +42,8 @@ def check_counts(name: str, value: Any) -> tuple[int, ...]:
 
 def check_real(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
+        remedy = " Use torch.from_numpy." if isinstance(value, np.ndarray) else ""
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}.{remedy}")
     if value.dtype not in _PRECISIONS or value.layout != torch.strided:
         remedy = "stack its real and imaginary parts" if value.is_complex() else "use .float()"
         raise TypeError(

@@ -66,6 +66,18 @@ def cached_constants(build: Callable[..., Result]) -> Callable[..., Result]:
     return lookup
 
 
+def cached_unless_traced(build: Callable[..., Result]) -> Callable[..., Result]:
+    """`cached_constants` for what plain torch builds. A graph then holds those steps."""
+    cached = cached_constants(build)
+
+    @functools.wraps(build)
+    def lookup(*args: Any) -> Result:
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        return build(*args) if is_traced else cached(*args)
+
+    return lookup
+
+
 def isolated(function: Callable[..., Result], *args: Any, device: torch.device = _CPU) -> Result:
     """function(*args) in a thread of its own, which queues on the caller's stream of `device`.
 

@@ -29,7 +29,7 @@ class Basis(Module):
     shape: tuple[int, ...]
 
     # Ops ask these and the methods below, and never for the class.
-    _form = ""  # which pair of transforms in ops/spectral/analysis.py serves it
+    _form = ""  # which pair of transforms in ops/coefficients/analysis.py serves it
     _key = ""  # the text from which ops rebuild it, if nothing else can change its functions
     _dimension: int | None = None  # of its points, if it tells
     # What a convolution commutes with: shifts along these axes, or rotations that keep each of

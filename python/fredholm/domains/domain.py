@@ -90,11 +90,11 @@ class Domain:
         raise TypeError(f"domain is {self}, which has no box to pad. Leave padding out.")
 
     def _interpolated(self, u: Tensor, query: "Domain", method: str) -> Tensor | None:
-        """u at the query's points, which may be flattened. None leaves it to a fit."""
+        """u at the query's points, which may be flattened. None leaves it to the axes or a fit."""
         return None
 
     def _differentiated(self, u: Tensor, sums: Sums) -> Tensor | None:
-        """Those sums, as (batch, channels, sums, n). None leaves them to a fit."""
+        """Those sums, as (batch, channels, sums, n). None leaves them to the axes or a fit."""
         return None
 
     def _as_points(self, device: torch.device) -> "Points":

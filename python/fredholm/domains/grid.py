@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from .._common.checks import Bounds, BoundsLike, check_bounds, check_counts
-from .axes.derivatives import grid_derivative
-from .axes.interpolation import between_grids, grid_at_points
 from .axes.rules import check_nodes, check_rule, nodes_and_weights
 from .axes.stencils import Axis
-from .domain import ORDINARY_VOLUME, Domain, Sums, box_from_key, box_key
+from .domain import ORDINARY_VOLUME, Domain, box_from_key, box_key
 from .fixed import FixedDomain
 from .rounding import Rounding, grid_rounding
 
@@ -108,17 +106,6 @@ class Grid(FixedDomain):
     def _in_box(self, bounds: Bounds) -> "Grid":
         return unit_grid(self.shape, self.rule, bounds)
 
-    def _interpolated(self, u: Tensor, query: Domain, method: str) -> Tensor:
-        if query._rules:
-            return between_grids(u, _axes_of(self), _axes_of(query), method)
-        points = query._precise_points(u.device)
-        return grid_at_points(u, _axes_of(self), points, query._presence(), method)
-
-    def _differentiated(self, u: Tensor, sums: Sums) -> Tensor:
-        axes = _axes_of(self)
-        each = [[grid_derivative(u, axes, e).flatten(2) for e in exponents] for exponents in sums]
-        return torch.stack([sum(terms[1:], terms[0]) for terms in each], 2)
-
 
 def unit_grid(
     shape: Sequence[int], rule: str | Sequence[str], bounds: Bounds | None = None
@@ -138,7 +125,7 @@ def _shortened(rules: Sequence[str]) -> str | tuple[str, ...]:
     return rules[0] if all(rule == rules[0] for rule in rules) else tuple(rules)
 
 
-def _axes_of(grid: Domain) -> list[Axis]:
+def axes_of(grid: Domain) -> list[Axis]:
     assert grid.bounds is not None
     return [
         Axis(rule, count, low, high, unit_grid((count,), rule))

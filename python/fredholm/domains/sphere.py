@@ -254,6 +254,14 @@ class Sphere(FixedDomain):
             *own._as_product(u, *sphere_series.angles_of(points), method), method
         )
 
+    def _on_torus(self, u: Tensor, points: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """u on a periodic grid whose meridians go over both poles, and the points' turns on it."""
+        series, count = self._open()._series(u.device), 2 * self._terms() + 2
+        down = series.down_to(torch.arange(count, device=u.device).double() * (2 * math.pi / count))
+        colatitudes, longitudes = (t / (2 * math.pi) for t in sphere_series.angles_of(points))
+        turns = [colatitudes, series.direction * (longitudes - series.start)]
+        return sphere_series.along_meridians(self._opened(u), down), turns
+
     def _as_product(
         self, u: Tensor, colatitudes: Tensor, longitudes: Tensor, method: str
     ) -> tuple[Tensor, list[bounded.Line], list[Tensor]]:

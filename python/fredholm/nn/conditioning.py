@@ -12,6 +12,11 @@ from ..ops.modules import widened_module
 
 def checked_condition(condition: Any, features: int | None, like: Tensor) -> Tensor | None:
     """As (batch, features), in the precision of `like`. `features` None allows any number."""
+    given = unrounded_condition(condition, features, like)
+    return None if given is None else given.to(widened(like).dtype)
+
+
+def unrounded_condition(condition: Any, features: int | None, like: Tensor) -> Tensor | None:
     if condition is None and not features:
         return None
     if condition is None or features == 0:
@@ -25,9 +30,10 @@ def checked_condition(condition: Any, features: int | None, like: Tensor) -> Ten
     if not suits or features not in (None, condition.shape[1]) or condition.device != like.device:
         raise ValueError(
             f"condition is {tuple(condition.shape)} on {condition.device}, but it must be "
-            f"({like.shape[0]} or 1, {features or 'features'}) on {like.device}."
+            f"({like.shape[0]}, {features or 'features'}) on {like.device}, or have one row. To "
+            "try several conditions on one function, expand its batch."
         )
-    return condition.to(widened(like).dtype).expand(like.shape[0], -1)
+    return widened(condition).expand(like.shape[0], -1)
 
 
 def embedding(features: int, width: int) -> nn.Module:

@@ -11,9 +11,9 @@ from .._common.module import Module
 from ..bases import Basis
 from ..domains import Domain
 from ..domains.domain import check_domain, check_query
+from ..ops.coefficients import analysis
+from ..ops.coefficients.groups import groups_of, has_convolution
 from ..ops.dispatch.precision import requested_precision
-from ..ops.spectral import analysis
-from ..ops.spectral.groups import groups_of, has_convolution
 from ..ops.spectral.sampling import grid_spec
 from ..ops.spectral.whole import Specs, finite_rank
 from .inputs import check_input

@@ -29,7 +29,7 @@ def first_parameter(module: nn.Module, otherwise: Tensor) -> Tensor:
 def required_domain(domain: Domain | None) -> Domain:
     if domain is None:
         raise ValueError(
-            "domain is None, but a kernel has no grid of its own. Pass the domain of u, such as "
+            "domain is None, but this module has no grid of its own. Pass the domain of u, such as "
             "fh.Grid(u.shape[2:], rule='midpoint')."
         )
     return domain

@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.checks import check_count, check_positive, holds_without_waiting, widened
+from .._common.checks import (
+    check_count,
+    check_parameter,
+    check_positive,
+    check_real,
+    holds_without_waiting,
+    widened,
+)
 from .._common.module import State, saved_settings
 from .._common.tiles import cat_tiles
 from ..bases import Basis, Fourier
 from ..domains import Domain, Points
-from ..domains.domain import check_domain, check_function, check_one_mesh, check_query
+from ..domains.domain import check_domain, check_function, check_same_space
 from ..domains.points import unchecked_points
 from ..domains.stored import DomainKeeper, take_domain
 from ..kernels import Wendland
@@ -27,6 +34,7 @@ _MOST_MODES = {1: 32, 2: 16}  # and 8 beyond
 _PADDING = 0.25
 _THIN = 0.05  # of a usual latent point's mass, below which its mean fades
 _FAINT = 1e-3  # the weight of the whole latent mean at a query, where a near point has up to 1
+_MOST_UNSEEN = 0.01  # of the input's weight
 _NEAR, _SIZE = 4.0, 2.0  # the distance in radii, and the coordinates' range, that the networks see
 
 
@@ -72,7 +80,8 @@ class LatentOperator(DomainKeeper):
     ) -> None:
         super().__init__()
         check_domain("latent", latent)
-        check_one_mesh("the latent points", latent)
+        if latent._meshes() != 1:
+            raise ValueError(f"latent is {latent}, but all samples share it. Pass (n, d) points.")
         latent = latent if latent._rules else _present_points(latent)
         self._keep_domain(latent)
         self.in_channels = check_count("in_channels", in_channels, least=0)
@@ -124,7 +133,7 @@ class LatentOperator(DomainKeeper):
         check_function(u, domain)
         given = widened(domain._masked(u)).flatten(2)
         (latent, nodes), sources = self._latent(given), self._in_radii(domain, given, "domain")
-        self._check_covered(sources)
+        self._check_covered(sources, nodes)
         y, x = sources.points.mT.expand(len(u), -1, -1), nodes.points.mT
         ones = torch.ones_like(y[:, :1])
         inputs = torch.cat([given, self._in_box(y)], 1)
@@ -143,10 +152,17 @@ class LatentOperator(DomainKeeper):
 
     def decode(self, state: Tensor, query: Domain, u_query: Tensor | None = None) -> Tensor:
         """From what `encode` gave to (batch, out_channels, *query.shape), piece by piece."""
+        check_real("state", state)
         latent, nodes = self._latent(state)
-        check_input(state, self.processor.out_channels, first_parameter(self, state), "state")
         check_function(state, latent, "state")
-        check_query(state, latent, query)
+        if state.shape[1] != (width := self.processor.out_channels):
+            raise ValueError(
+                f"state has {state.shape[1]} channels, but hidden_channels is {width}. Pass what "
+                "encode gave."
+            )
+        check_parameter(state, first_parameter(self, state), "the model", "state")
+        check_same_space(latent, query)
+        query._check_serves(state, "state", "query")
         own, v = self._checked_features(u_query, query, state), widened(state).flatten(2)
         x = self._in_radii(query, v, "query").points
         mean, values = v.mean(2, keepdim=True), torch.cat([v, torch.ones_like(v[:, :1])], 1)
@@ -210,17 +226,31 @@ class LatentOperator(DomainKeeper):
             :, : x.shape[1] * self.coordinates
         ]
 
-    def _check_covered(self, sources: Points) -> None:
-        beyond = [
-            t.abs() - side / 2
-            for t, side in zip(sources.points.unbind(2), self._sides, strict=True)
-        ]
-        is_lost = (torch.stack(beyond).amax(0) > 0.5) & (sources.weights != 0)
-        if holds_without_waiting(~is_lost) is False:
-            assert self.domain is not None
+    def _check_covered(self, sources: Points, nodes: Points) -> None:
+        latent, y, weights = self.domain, sources.points.detach(), sources.weights.detach()
+        assert latent is not None and latent.bounds is not None
+        beyond = [t.abs() - side / 2 for t, side in zip(y.unbind(2), self._sides, strict=True)]
+        is_inside = holds_without_waiting((torch.stack(beyond).amax(0) <= 0.5) | (weights == 0))
+        if is_inside is False:
+            middles = [(low + high) / 2 for low, high in latent.bounds]
+            axes = zip(y.flatten(0, 1).T, self.radii, middles, strict=True)
+            spans = [f"({t.min() * r + m:.4g}, {t.max() * r + m:.4g})" for t, r, m in axes]
             raise ValueError(
-                f"domain has points outside the latent bounds {self.domain.bounds}, where the "
-                "model would not see them. Build it on a larger latent, or check the units."
+                f"domain spans {', '.join(spans)}, outside the latent bounds {latent.bounds}, "
+                "where the model would not see it. Build it on a larger latent, or check the units."
+            )
+        if is_inside is None or (latent._rules and self.radii == _radii(latent)):
+            return
+        ones = torch.ones_like(nodes.points[:, None, :, 0]).expand(
+            max(len(y), len(weights)), -1, -1
+        )
+        with torch.no_grad():
+            reach = kernel_integral(Wendland(1.0), ones, nodes, query=sources)[:, 0]
+        if (unseen := (weights * (reach == 0)).sum(1)).gt(_MOST_UNSEEN).any():
+            raise ValueError(
+                f"{unseen.max():.0%} of domain lies beyond the radius {self.radii[0]:g} of every "
+                "latent point, where the model would not see it. Add latent points there, or pass "
+                "a larger radius."
             )
 
     def _checked_features(self, u_query: Tensor | None, query: Domain, state: Tensor) -> Tensor:

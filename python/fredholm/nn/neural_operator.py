@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._common.checks import check_count, check_flag
 from ..bases import Basis, Harmonics
 from ..domains import Domain
-from ..ops.spectral.analysis import check_basis, checked_domain
+from ..ops.coefficients.analysis import check_basis, checked_domain
 from .finite_rank import FiniteRank
 from .lifting import LiftedModel, PointwiseNetwork
 from .operator_block import OperatorBlock
@@ -67,6 +67,7 @@ class NeuralOperator(LiftedModel):
         extras: Any = {"normalize": normalize, "residual": residual, "channel_mlp": channel_mlp}
         for name, flag in extras.items():
             check_flag(name, flag)
+        self._extras = extras
         kind: Any = (
             functools.partial(OperatorBlock, **extras) if any(extras.values()) else OperatorLayer
         )
@@ -98,7 +99,7 @@ class NeuralOperator(LiftedModel):
             return self._first_basis[0]
 
     def _meaning(self) -> dict[str, Any]:
-        return super()._meaning() | {"n_layers": len(self.layers)}
+        return super()._meaning() | {"n_layers": len(self.layers)} | self._extras
 
     def forward(
         self,

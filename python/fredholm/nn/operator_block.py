@@ -63,6 +63,3 @@ class OperatorBlock(OperatorLayer):
             out, is_added = out if self.network is None else self.network(out), False
         out = out + skip if self.residual and not is_added else out
         return (out if self._is_inside else target._masked(out)).to(u.dtype)
-
-    def _meaning(self) -> dict[str, Any]:
-        return super()._meaning() | {"normalize": self.normalize, "residual": self.residual}

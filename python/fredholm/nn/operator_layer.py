@@ -11,12 +11,12 @@ from .._common.module import Module, activation_name
 from .._common.user_code import is_exactly
 from ..domains import Domain
 from ..domains.domain import check_function, check_query
+from ..ops.coefficients.analysis import checked_domain
+from ..ops.coefficients.groups import groups_of
 from ..ops.dispatch.precision import requested_precision
 from ..ops.integral import Neighbors
 from ..ops.pointwise.activation import activate, activation_code
 from ..ops.resampling import resample
-from ..ops.spectral.analysis import checked_domain
-from ..ops.spectral.groups import groups_of
 from ..ops.spectral.layer import layer
 from ..ops.spectral.whole import Specs, operator_layer
 from .conditioning import checked_condition, modulated, modulation_of

@@ -1,13 +1,13 @@
 """The ops: checks, registration with torch, native calls and plain-torch twins."""
 
 from .calculus import curl, divergence, gradient, laplacian
+from .coefficients import analyze, synthesize
 from .dispatch.paths import force_path, record_paths
 from .gavurin import gavurin_integral
 from .integral import IntegralOperator, Neighbors, find_neighbors, kernel_integral
 from .norms import Holder, Sobolev, norm, relative_error
 from .partition import Patches, blend, distances, epsilon_net, leray_schauder, partition_of_unity
 from .resampling import resample
-from .spectral import analyze, synthesize
 
 __all__ = [
     "Holder",

@@ -12,6 +12,7 @@ from ..domains.domain import Sums, check_domain, check_function
 from .dispatch.torch_state import outside_graph
 from .fitting import entry, opaque
 from .fitting.polynomials import Exponents, multi_indices
+from .grids.derivatives import grid_derivatives
 
 
 def gradient(u: Tensor, domain: Domain) -> Tensor:
@@ -148,8 +149,11 @@ def _as_function(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
 
 def _sums(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
     """Those sums of partial derivatives, as (batch, channels, sums, n)."""
-    out = domain._differentiated(u, sums)
-    return outside_graph(_fitted)(u.flatten(2), domain, sums) if out is None else out
+    if (out := domain._differentiated(u, sums)) is not None:
+        return out
+    if domain._rules:
+        return grid_derivatives(u, domain, sums)
+    return outside_graph(_fitted)(u.flatten(2), domain, sums)
 
 
 def _fitted(u: Tensor, domain: Domain, sums: Sums) -> Tensor:

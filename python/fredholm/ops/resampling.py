@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from .._common.checks import holds, widened
+from .._common.checks import holds, is_fixed, widened
 from .._torch_private import is_in_dual_level
-from ..domains import Domain
+from ..domains import Domain, Sphere
 from ..domains.domain import check_function, check_query
 from .dispatch.torch_state import outside_graph
 from .fitting.opaque import interpolated
+from .grids import torus
+from .grids.interpolation import grid_interpolated
 
 _METHODS = ("auto", "linear", "nearest", "conservative")
 
@@ -56,9 +58,21 @@ def _resampled(u: Tensor, domain: Domain, query: Domain, method: str) -> Tensor:
     if 0 in u.shape[:2]:
         return u.reshape(*u.shape[:2], *query.shape)
     with torch.autocast(u.device.type, enabled=False):
-        if (out := domain._interpolated(wide := widened(u), query, method)) is None:
-            out = interpolated(wide.flatten(2), domain._as_points(u.device), query, method)
+        out = _interpolated(widened(u), domain, query, method)
     return query._masked(out.reshape(*u.shape[:2], *query.shape)).to(u.dtype).contiguous()
+
+
+def _interpolated(u: Tensor, domain: Domain, query: Domain, method: str) -> Tensor:
+    if isinstance(domain, Sphere) and method == "auto" and not query._has_circles:
+        points = query._precise_points(u.device)
+        # The angles have no derivatives at a pole.
+        if is_fixed(points) and torus.pays(domain.shape, query):
+            return torus.at_points(*domain._on_torus(u, points), query)
+    if (out := domain._interpolated(u, query, method)) is not None:
+        return out
+    if domain._rules:
+        return grid_interpolated(u, domain, query, method)
+    return interpolated(u.flatten(2), domain._as_points(u.device), query, method)
 
 
 def moved(u: Tensor, domain: Domain, query: Domain) -> Tensor:

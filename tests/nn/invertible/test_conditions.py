@@ -71,3 +71,39 @@ def test_a_chain_passes_it_to_each_coupling(reversible):
     assert not any("condition" in key for key in chain.state_dict())
     with pytest.raises(ValueError, match="no Coupling"):
         chain.layers[1](u, LINE, condition=c)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_an_offset_in_the_condition_changes_nothing(dtype):
+    u = fh.synthesize(torch.randn(500, 1, 5, dtype=dtype), BASIS, LINE)
+    readings = u[:, 0, ::5].double() + 0.1 * torch.randn(500, 4)
+    near, far = (
+        fh.nn.Flow.from_data(u, LINE, BASIS, condition=c).log_prob(u, LINE, condition=c)
+        for c in (readings, readings + 1.7e9 / 30)
+    )
+    assert_close(far, near, 1e-3)
+
+
+def test_the_size_of_the_box_changes_nothing():
+    u, wide = torch.randn(50, 1, 16), fh.Grid(16, rule="midpoint", bounds=(0, 1000))
+    flow = fh.nn.Flow(BASIS)
+    flow.load_state_dict(fh.nn.Flow.from_data(u, wide, BASIS).state_dict())
+    assert_close(flow.log_prob(u, LINE), flow.log_prob(u, wide), 1e-5)
+    draws = (flow.sample(3, d, generator=torch.Generator().manual_seed(0)) for d in (LINE, wide))
+    assert_close(*draws, 1e-5)
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_an_encoder_trains_with_the_flow(is_given):
+    u = fh.synthesize(torch.randn(500, 1, 5), BASIS, LINE)
+    encoder = nn.Sequential(nn.Linear(2, 32), nn.GELU(), nn.Linear(32, 16))
+    readings = u[:, 0, [3, 12]] + 0.1 * torch.randn(500, 2)
+    options = {"condition": encoder(readings)} if is_given else {"condition_features": 16}
+    flow, losses = fh.nn.Flow.from_data(u, LINE, BASIS, 2, **options), []
+    optimizer = torch.optim.Adam([*flow.parameters(), *encoder.parameters()], 3e-3)
+    for _ in range(60):
+        optimizer.zero_grad()
+        losses.append(-flow.log_prob(u, LINE, condition=encoder(readings)).mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert max(losses) <= losses[0] + 0.1 and losses[-1] < losses[0] - 1

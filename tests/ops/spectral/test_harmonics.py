@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 import fredholm as fh
 from fredholm.bases import Fourier, Harmonics
-from fredholm.ops.spectral.modes import gram_bound
+from fredholm.ops.coefficients.modes import gram_bound
 from oracles import assert_close, assert_matches, harmonics
 
 F64 = torch.float64

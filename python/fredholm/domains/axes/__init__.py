@@ -1,1 +1,1 @@
-"""The quadrature rules of a grid's axes, with their interpolants and derivatives."""
+"""The quadrature rules of a grid's axes, and the weights of their interpolants."""

@@ -87,10 +87,3 @@ def local_weights(axis: Axis, x: Tensor, width: int = 4, order: int = 0) -> tupl
                 ]
         weights.append(taylor[order] * (math.factorial(order) * float(cells) ** order))
     return first.long()[..., None] + torch.arange(width, device=x.device), torch.stack(weights, -1)
-
-
-def apply_local(u: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """Applies (q, width) stencils along the last axis."""
-    pairs = zip(indices.unbind(-1), weights.to(u.dtype).unbind(-1), strict=True)
-    terms = [u.index_select(-1, index) * weight for index, weight in pairs]
-    return sum(terms[1:], terms[0])

@@ -10,9 +10,9 @@ from ...bases import Basis
 from ...domains import Domain
 from ...domains.domain import check_domain, check_one_mesh
 from ...ops import norm
+from ...ops.coefficients.analysis import check_basis
 from ...ops.pointwise.activation import activate
 from ...ops.pointwise.linear import linear
-from ...ops.spectral.analysis import check_basis
 from ...solvers.setting import eager, iterating
 from ..inputs import channels_of
 from .certificate import Certificate, Pair, proved, refuted, times, unknown

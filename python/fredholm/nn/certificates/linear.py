@@ -12,8 +12,8 @@ from torch.nn.utils import parametrize
 from ..._common.user_code import is_exactly
 from ...domains import Domain
 from ...kernels.kernel import Kernel
+from ...ops.coefficients.groups import Groups, groups_of
 from ...ops.modules import pinned, snapshot
-from ...ops.spectral.groups import Groups, groups_of
 from ...solvers.direct import by_matrix
 from ..finite_rank import FiniteRank
 from ..kernel_integral import KernelIntegral

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..._common.user_code import is_exactly
 from ...domains import Domain
+from ...ops.coefficients.groups import groups_of
+from ...ops.coefficients.modes import gram_bound
 from ...ops.integral.geometry import Demands, Geometry, Reach, geometry_of
 from ...ops.pointwise.activation import recognized
-from ...ops.spectral.groups import groups_of
-from ...ops.spectral.modes import gram_bound
 from ..fields import field
 from ..finite_rank import FiniteRank
 from ..kernel_integral import KernelIntegral

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._common.tiles import tiles
 from ...bases import Basis
 from ...domains import Domain
-from ...ops.spectral.modes import Modes
+from ...ops.coefficients.modes import Modes
 
 Map = Callable[[Tensor], Tensor]
 

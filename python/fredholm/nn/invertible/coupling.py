@@ -13,11 +13,11 @@ from ..._common.module import State
 from ..._common.saved import whole_numbers
 from ...bases import Basis
 from ...domains import Domain
+from ...ops.coefficients.analysis import check_basis
+from ...ops.coefficients.modes import Modes
 from ...ops.dispatch import paths
 from ...ops.dispatch.torch_state import is_eager
 from ...ops.modules import snapshot, widened_module
-from ...ops.spectral.analysis import check_basis
-from ...ops.spectral.modes import Modes
 from ..certificates.certificate import Certificate, proved
 from ..certificates.networks import Unbounded, network_bound
 from ..certificates.operators import operator_bound

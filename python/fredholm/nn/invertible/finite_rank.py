@@ -11,10 +11,10 @@ from ..._common.user_code import current
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.domain import check_domain, check_one_mesh
+from ...ops.coefficients.modes import Modes
 from ...ops.dispatch.precision import full_precision
 from ...ops.pointwise.linear import linear
 from ...ops.spectral.layer import layer
-from ...ops.spectral.modes import Modes
 from ...ops.spectral.sampling import grid_spec
 from ..certificates.certificate import Certificate, proved
 from ..certificates.spaces import MOST_UNKNOWNS, Map, Nodes

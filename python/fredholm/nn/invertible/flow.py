@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._common.checks import check_count, check_parameter, checked_finite, widened
-from ..._common.module import Module
+from ..._common.checks import check_count, check_parameter, checked_finite, holds, widened
+from ..._common.module import Module, State, saved_settings
 from ...bases import Basis, Cosine
 from ...domains import Domain, Grid
 from ...domains.domain import check_domain
 from ...domains.grid import unit_grid
+from ...ops.coefficients import analysis
+from ...ops.coefficients.modes import Modes, degrees
 from ...ops.dispatch.precision import full_precision
-from ...ops.spectral import analysis
-from ...ops.spectral.modes import Modes, degrees
-from ..conditioning import checked_condition
+from ..conditioning import unrounded_condition
 from .base import Invertible
 from .bounded import log_det
 from .chain import Chain
@@ -45,6 +45,9 @@ class Flow(Module):
     >>> flow.log_prob(u).shape, flow.sample(5, fh.Grid(100, rule="gauss")).shape
     (torch.Size([200]), torch.Size([5, 1, 100]))
     """
+
+    volume: float | None = None  # of the box on which it was fitted
+    _restored = ("volume",)
 
     def __init__(
         self,
@@ -98,21 +101,21 @@ class Flow(Module):
 
         `floor` is the deviation that every coefficient gets on top, as a share of the largest one
         in its channel. With each sample's `condition`, it is fitted by regression. For a linear
-        Gaussian problem, that is the posterior already.
+        Gaussian problem, that is the posterior already. An encoder that will be trained would
+        invalidate that regression, so for one pass only `condition_features`.
         """
         domain = analysis.checked_domain(samples, basis, domain)
         channels = getattr(options.get("decoder"), "in_channels", None) or samples.shape[1]
-        if (condition := checked_condition(condition, None, samples)) is not None:
-            options.setdefault(
-                "condition_features", checked_finite("condition", condition).shape[1]
-            )
+        is_tracked = getattr(condition, "grad_fn", None) is not None
+        if (condition := unrounded_condition(condition, None, samples)) is not None:
+            options.setdefault("condition_features", _finite(condition).shape[1])
+            unrounded_condition(condition, options["condition_features"], samples)
         flow = cls(basis, channels, layers, **options).to(samples.device, widened(samples).dtype)
+        flow.volume = _volume(basis, domain)
         with torch.no_grad(), full_precision(samples.device):
             a = flow._coefficients("samples", samples, domain, project=True)[0]
             flow.reference.fit(
-                a.unflatten(1, (channels, -1)),
-                floor,
-                checked_condition(condition, flow.condition_features, a),
+                a.unflatten(1, (channels, -1)), floor, None if is_tracked else condition
             )
         return flow
 
@@ -181,16 +184,27 @@ class Flow(Module):
             standard, layers = self._conditioned(condition, noise)
             z = self._off_grid(layers._pulled(self._on_grid(noise), self.grid))
             a = self.reference.colour(z, standard).unflatten(1, (self.channels, *self.basis.shape))
-            u = domain._masked(analysis.synthesize(a, self.basis, domain))
+            u = domain._masked(analysis.synthesize(a * self._stretch(domain), self.basis, domain))
             return u if self.decoder is None else self.decoder(u, domain)
+
+    def _meaning(self) -> dict[str, Any]:
+        return {"volume": self.volume}
+
+    def _prepare_for(self, state: State, prefix: str) -> None:
+        self.volume = saved_settings(state, prefix).get("volume")
+
+    def _stretch(self, domain: Domain) -> float:
+        """From the flow's coefficients to those of the same values on that domain's box."""
+        own = _volume(self.basis, domain)
+        return 1.0 if own is None or self.volume is None else math.sqrt(own / self.volume)
 
     def _conditioned(
         self, condition: Tensor | None, like: Tensor
     ) -> tuple[Tensor | None, Invertible]:
         """The standardised condition, and the layers that read it."""
-        if (condition := checked_condition(condition, self.condition_features, like)) is None:
+        if (condition := unrounded_condition(condition, self.condition_features, like)) is None:
             return None, self.layers
-        standard = self.reference.standardised(checked_finite("condition", condition))
+        standard = self.reference.standardised(_finite(condition)).to(like.dtype)
         return standard, self.layers._given(standard, like, may_ignore=True)
 
     def _coefficients(
@@ -213,7 +227,7 @@ class Flow(Module):
             latent = modes.function(coordinates)
             if not project:
                 latent = decoder._in_range(name, latent, u, domain, given, decoder._pushed)
-        return modes.coefficients(coordinates).flatten(1), latent
+        return modes.coefficients(coordinates).flatten(1) / self._stretch(domain), latent
 
     def _on_grid(self, z: Tensor) -> Tensor:
         z = z.unflatten(1, (self.channels, *self.basis.shape))
@@ -231,7 +245,7 @@ class Flow(Module):
         rows = torch.arange(batch, device=latent.device).repeat_interleave(size)
         each = domain._of_samples(rows)
         eye = torch.eye(size, dtype=latent.dtype, device=latent.device).repeat(batch, 1)
-        directions = eye.unflatten(1, (self.channels, *self.basis.shape))
+        directions = eye.unflatten(1, (self.channels, *self.basis.shape)) * self._stretch(domain)
         directions = each._masked(analysis.synthesize(directions, self.basis, each))
         moves = torch.func.jvp(
             lambda u: decoder._pushed(u, each, with_log=False)[0], (latent[rows],), (directions,)
@@ -239,6 +253,22 @@ class Flow(Module):
         weighted = moves * each._measure(moves)
         moves, weighted = (t.flatten(1).unflatten(0, (batch, size)) for t in (moves, weighted))
         return log_det(moves @ weighted.mT) / 2
+
+
+def _volume(basis: Basis, domain: Domain) -> float | None:
+    """Of the box on which the basis is normalised, if it is."""
+    if basis._form != "axes" or domain.bounds is None:
+        return None
+    return math.prod([high - low for low, high in domain.bounds])
+
+
+def _finite(condition: Tensor) -> Tensor:
+    if holds(is_finite := condition.isfinite().all(1)) is False:
+        raise ValueError(
+            f"condition[{int(is_finite.int().argmin())}] contains NaN or infinity. For a missing "
+            "reading, pass 0 and a further feature that flags it."
+        )
+    return condition
 
 
 def _check_layer(name: str, layer: Any, channels: int) -> None:

@@ -40,7 +40,8 @@ class GaussianReference(nn.Module):
             )
 
     def standardised(self, condition: Tensor) -> Tensor:
-        return (condition - self.usual[0]) / self.usual[1]
+        """In the finer of the two precisions, which an offset may need."""
+        return (condition - widened(self.usual[0])) / self.usual[1]
 
     def fit(self, a: Tensor, floor: float, condition: Tensor | None = None) -> None:
         """`a` is (count, channels, coefficients)."""
@@ -60,11 +61,9 @@ class GaussianReference(nn.Module):
             raise ValueError("samples has one function many times. Give some that differ.")
         peaks = variances.view(channels, -1).amax(1).repeat_interleave(len(mean) // channels)
         least = floor**2 * peaks.where(peaks > 0, peaks.max())
-        rest = (
-            a - mean
-            if condition is None
-            else self._regressed(a - mean, condition.detach().double())
-        )
+        rest = a - mean
+        if condition is not None:
+            rest, mean = self._regressed(rest, mean, condition.detach())
         root = (rest.square().mean(0) + least).sqrt()
         if is_full:  # QR keeps the digits that forming the covariance would lose
             r = torch.linalg.qr(torch.cat([rest / len(a) ** 0.5, least.sqrt().diag()]), "r").R
@@ -72,15 +71,19 @@ class GaussianReference(nn.Module):
         self.mean.copy_(mean)
         self.root.copy_(root)
 
-    def _regressed(self, a: Tensor, condition: Tensor) -> Tensor:
-        """What the condition leaves open, enlarged to the errors that new samples would have."""
-        mean, spread = condition.mean(0), condition.std(0)
-        is_varying = spread > 1e-6 * mean.abs()
-        self.usual.copy_(torch.stack([mean, spread.where(is_varying, 1 + mean.abs())]))
-        own = self.standardised(condition) * is_varying
+    def _regressed(self, a: Tensor, mean: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
+        """What the condition leaves open, enlarged to the errors that new samples would have, and
+        the mean at the stored usual condition.
+        """
+        spread, middle = torch.std_mean(condition.double(), 0)
+        is_varying = spread > 2 * torch.finfo(condition.dtype).eps * middle.abs()
+        self.usual.copy_(torch.stack([middle, spread.where(is_varying, 1 + middle.abs())]))
+        own = self.standardised(condition.double()) * is_varying
+        own, offset = own - own.mean(0), own.mean(0)  # that of the stored one's rounding
         self.slopes.copy_(slopes := torch.linalg.pinv(own, rtol=1e-6) @ a)
         count, features = own.shape
-        return (a - own @ slopes) * math.sqrt((count + features) / (count - features))
+        growth = math.sqrt((count + features) / (count - features))
+        return (a - own @ slopes) * growth, mean - offset @ slopes
 
     def _mean(self, standard: Tensor | None) -> Tensor:
         return self.mean if standard is None else self.mean + standard @ widened(self.slopes)

@@ -13,9 +13,9 @@ from ..._common.user_code import call_on_copies
 from ...bases import Basis
 from ...domains import Domain
 from ...domains.domain import check_function
+from ...ops.coefficients.analysis import check_basis
+from ...ops.coefficients.modes import Modes, degrees
 from ...ops.modules import widened_module
-from ...ops.spectral.analysis import check_basis
-from ...ops.spectral.modes import Modes, degrees
 from ...solvers.fixed_point import fixed_point
 from ..certificates.certificate import Certificate, proved
 from ..certificates.operators import operator_bound

@@ -10,8 +10,8 @@ from ..._common.checks import widened
 from ..._common.module import Module
 from ..._common.user_code import current
 from ...bases import Basis
+from ...ops.coefficients.groups import Groups, groups_of
 from ...ops.pointwise.linear import linear
-from ...ops.spectral.groups import Groups, groups_of
 from ..finite_rank import check_parameter_count, checked_coupling, checked_rank
 from .bounded import Memo, bounded, identity_like, inverted, log_det
 

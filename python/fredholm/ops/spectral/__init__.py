@@ -1,5 +1,1 @@
-"""Transforms between functions and a basis's coefficients, and the layers fused with them."""
-
-from .analysis import analyze, synthesize
-
-__all__ = ["analyze", "synthesize"]
+"""The ops that transform to a basis and back, and the layers fused with them."""

@@ -32,6 +32,11 @@ class _Transform(NamedTuple):
     orders: Sequence[int]
 
 
+def by_mesh(x: Tensor, points: Tensor) -> Tensor:
+    """On a shared mesh, all samples become rows of one product."""
+    return x.flatten(0, 1)[None] if points.shape[0] == 1 else x
+
+
 def _shape(a: _Transform, *, expanding: bool) -> Shape:
     x, points, key, orders = a
     modes = from_key(key).shape

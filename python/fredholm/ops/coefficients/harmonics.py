@@ -17,11 +17,10 @@ from ...domains import Domain, Sphere
 from ...domains.grid import unit_grid
 from ...domains.sphere import usual_sphere
 from ..dispatch.torch_state import may_vary
-from .axes import by_mesh
-from .sampling import grid_spec
-from .scattered import expand_points, project_points
-from .sphere import expand_sphere, project_sphere, sphere_spec
-from .transform import expand, project
+from ..spectral.sampling import grid_spec
+from ..spectral.scattered import by_mesh, expand_points, project_points
+from ..spectral.sphere import expand_sphere, project_sphere, sphere_spec
+from ..spectral.transform import expand, project
 from .values import expand_values, project_values
 
 _OFF_SPHERE = 1e-2  # files and half precision keep only a few digits

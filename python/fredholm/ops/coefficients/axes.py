@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ...bases.basis import ProductBasis
 from ...domains import Domain
-from .sampling import grid_spec
-from .scattered import expand_points, project_points
-from .transform import expand, project
+from ..spectral.sampling import grid_spec
+from ..spectral.scattered import by_mesh, expand_points, project_points
+from ..spectral.transform import expand, project
 
 
 def project_axes(u: Tensor, basis: ProductBasis, domain: Domain) -> Tensor:
@@ -32,11 +32,6 @@ def expand_axes(coefficients: Tensor, basis: ProductBasis, domain: Domain, query
     scaled = by_mesh(coefficients * scale, points)
     out = expand_points(scaled, points, basis._key, [0] * len(basis.shape))
     return out.view(*coefficients.shape[:2], *query.shape)
-
-
-def by_mesh(x: Tensor, points: Tensor) -> Tensor:
-    """On a shared mesh, all samples become rows of one product."""
-    return x.flatten(0, 1)[None] if points.shape[0] == 1 else x
 
 
 def _in_unit_box(where: Domain, owner: Domain, like: Tensor) -> tuple[Tensor, float]:

@@ -17,10 +17,10 @@ from ...bases.trigonometric import spectrum_key
 from ...domains import Domain
 from ...domains.grid import unit_grid
 from ..dispatch.precision import without_autocast
+from ..spectral.mix import mix
+from ..spectral.sampling import grid_spec
+from ..spectral.transform import expand, project
 from .analysis import from_coefficients, to_coefficients
-from .mix import mix
-from .sampling import grid_spec
-from .transform import expand, project
 
 
 class Groups:

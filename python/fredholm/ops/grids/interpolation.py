@@ -8,16 +8,31 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._common.checks import holds, holds_without_waiting
+from ..._common.constants import cached_unless_traced
 from ..._common.tiles import cat_tiles
-from . import bounded, refinement
-from .rules import cell_count
-from .stencils import Axis, apply_local, dense_weights, local_weights
+from ...domains import Domain
+from ...domains.axes import bounded
+from ...domains.axes.rules import cell_count
+from ...domains.axes.stencils import Axis, dense_weights, local_weights
+from ...domains.grid import axes_of, unit_grid
+from . import refinement, torus
+from .band import along
 
 _LONG = 512
 _MOST_OUTSIDE = 2  # mean cells beyond the bounds
 
 
-def between_grids(u: Tensor, axes: Sequence[Axis], queries: Sequence[Axis], method: str) -> Tensor:
+def grid_interpolated(u: Tensor, grid: Domain, query: Domain, method: str) -> Tensor:
+    if query._rules:
+        return _between_grids(u, axes_of(grid), axes_of(query), method)
+    if method == "auto" and set(grid._rules) == {"left"} and torus.pays(grid.shape, query):
+        axes = zip(query._precise_points(u.device).unbind(2), axes_of(grid), strict=True)
+        return torus.at_points(u, [(x - a.low) / (a.high - a.low) for x, a in axes], query)
+    points = query._precise_points(u.device)
+    return _grid_at_points(u, axes_of(grid), points, query._presence(), method)
+
+
+def _between_grids(u: Tensor, axes: Sequence[Axis], queries: Sequence[Axis], method: str) -> Tensor:
     pairs = list(zip(axes, queries, strict=True))
     for number, (axis, query) in enumerate(pairs):
         margin = 0 if query.rule != "midpoint" else (query.high - query.low) / (2 * query.size)
@@ -27,15 +42,20 @@ def between_grids(u: Tensor, axes: Sequence[Axis], queries: Sequence[Axis], meth
     if method in ("linear", "nearest"):
         at = [_wrapped(axis, _places(axis, query, u.device)) for axis, query in pairs]
         return bounded.on_products(u, [_nodes(axis, u.device) for axis in axes], at, method)
-    for place, (axis, query) in enumerate(pairs, 2):
+    for place in _cheapest_order(pairs):
+        axis, query = pairs[place - 2]
         if method == "conservative":
             u = _cell_means(u, place, axis, query)
+        elif axis[:4] == query[:4]:
+            continue
+        elif not axis.is_global:
+            u = along(u, place, *_cubics(axis[:4], query[:4], u.dtype, u.device))
         else:
             u = _along_axis(u.movedim(place, -1), axis, query).movedim(-1, place)
     return u
 
 
-def grid_at_points(
+def _grid_at_points(
     u: Tensor, axes: Sequence[Axis], points: Tensor, present: Tensor | None, method: str
 ) -> Tensor:
     """Where the points cannot be read without a wait, one far outside gives NaN."""
@@ -109,15 +129,33 @@ def _cell_means(u: Tensor, place: int, axis: Axis, query: Axis) -> Tensor:
     return bounded.cell_means(u, place, edges(axis, low, high), wanted, query.size)
 
 
+def _cheapest_order(pairs: Sequence[tuple[Axis, Axis]]) -> list[int]:
+    """The axes that shrink go first. The last one is the slowest, so it meets the fewest values."""
+    grows = [query.size > axis.size for axis, query in pairs]
+    places = range(2, 2 + len(pairs))
+    return [k for k in places if not grows[k - 2]] + [k for k in places[::-1] if grows[k - 2]]
+
+
+@cached_unless_traced
+def _cubics(
+    given: tuple[str, int, float, float],
+    wanted: tuple[str, int, float, float],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    axis, query = (Axis(*own, unit_grid(own[1:2], own[0])) for own in (given, wanted))
+    indices, weights = local_weights(axis, _held(axis, _places(axis, query, device)))
+    return indices[:, 0].contiguous(), weights.to(dtype)
+
+
 def _along_axis(u: Tensor, axis: Axis, query: Axis) -> Tensor:
-    if (axis.low, axis.high, axis.rule) == (query.low, query.high, query.rule):
-        if axis.size == query.size:
-            return u
-        if axis.rule == "left":
-            return refinement.periodic(u, query.size)
+    if (axis.low, axis.high, axis.rule) == (
+        query.low,
+        query.high,
+        query.rule,
+    ) and axis.rule == "left":
+        return refinement.periodic(u, query.size)
     x = _held(axis, _places(axis, query, u.device))
-    if not axis.is_global:
-        return apply_local(u, *local_weights(axis, x))
     if _is_long(axis, x):
         rows = refinement.refined_at(u.reshape(1, -1, axis.size), axis.rule, x[None])
         return rows.view(*u.shape[:-1], query.size)

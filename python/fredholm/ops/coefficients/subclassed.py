@@ -13,7 +13,7 @@ from ..._common.tiles import map_tiles
 from ...bases.basis import ProductBasis
 from ...domains import Domain
 from ..dispatch import paths
-from .sampling import Sampling
+from ..spectral.sampling import Sampling
 
 
 def project_subclassed(u: Tensor, basis: ProductBasis, domain: Domain) -> Tensor:

@@ -13,9 +13,9 @@ from ..._common.constants import cached_constants, forget, recall, remember
 from ...bases import Basis, Harmonics
 from ...domains import Domain
 from ..dispatch.torch_state import is_eager
+from ..spectral.sampling import grid_spec, parse
 from . import analysis
 from .harmonics import weighted_sums
-from .sampling import grid_spec, parse
 
 _WORST_CONDITION = 1e4  # of the Gram matrix
 _MOST_SAMPLES = 1 << 28

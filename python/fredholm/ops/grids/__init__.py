@@ -1,0 +1,1 @@
+"""Derivatives and interpolation on grids, axis by axis."""
