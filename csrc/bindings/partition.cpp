@@ -48,6 +48,16 @@ void slice_block(const Call& call, int pass, const std::array<Array, 15>& arrays
   invoke(call, make<SliceBlock>(std::tuple_cat(arrays, sizes, options)));
 }
 
+void lengths(const Call& call, Array x, Array weights, Array out, Index batch, Index rows,
+             Index points, Index meshes) {
+  invoke(call, Lengths{x, weights, out, batch, rows, points, meshes});
+}
+
+void farthest(const Call& call, Array x, Array weights, Array indices, Array radii, Index length,
+              Index count, Index most, Index start, double enough) {
+  invoke(call, Farthest{x, weights, indices, radii, length, count, most, start, enough});
+}
+
 }  // namespace
 
 void bind_partition(pybind11::module_& module) {
@@ -56,6 +66,8 @@ void bind_partition(pybind11::module_& module) {
   module.def("gather", &gather);
   module.def("moments", &moments);
   module.def("hats", &hats);
+  module.def("lengths", &lengths);
+  module.def("farthest", &farthest);
   module.def("slices", &slices);
   module.def("slice_block", &slice_block);
   module.def("normalisation", &normalisation);

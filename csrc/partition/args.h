@@ -85,6 +85,34 @@ struct Hats {
   Index count = 0;
 };
 
+// out[b] = sqrt(sum_{r, j} weights[b, j] x[b, r, j]^2)
+struct Lengths {
+  Array x;        // (batch, rows, points)
+  Array weights;  // (meshes, points), with 1 mesh or one for each sample
+  Array out;
+  Index batch = 0;
+  Index rows = 0;
+  Index points = 0;
+  Index meshes = 0;
+};
+
+// From `start` on, each centre is the first sample that is farthest from all before it, in a
+// weighted L2 norm. It stops at a covering radius of 0 or below `enough`, and writes no more.
+struct Farthest {
+  Array x;               // (length, count)
+  Array weights;         // (length)
+  Array indices, radii;  // (most), the former in int64
+  Index length = 0;
+  Index count = 0;
+  Index most = 0;
+  Index start = 0;
+  double enough = 0;
+};
+
+#define FH_PARTITION_CPU_KERNELS      \
+  void run(const Lengths&, Context&); \
+  void run(const Farthest&, Context&);
+
 #define FH_PARTITION_KERNELS            \
   void run(const Distances&, Context&); \
   void run(const PairSums&, Context&);  \
@@ -92,9 +120,9 @@ struct Hats {
   void run(const Hats&, Context&);
 
 // clang-format off
-namespace baseline { FH_PARTITION_KERNELS }
-namespace avx2 { FH_PARTITION_KERNELS }
-namespace avx512 { FH_PARTITION_KERNELS }
+namespace baseline { FH_PARTITION_KERNELS FH_PARTITION_CPU_KERNELS }
+namespace avx2 { FH_PARTITION_KERNELS FH_PARTITION_CPU_KERNELS }
+namespace avx512 { FH_PARTITION_KERNELS FH_PARTITION_CPU_KERNELS }
 namespace cuda { FH_PARTITION_KERNELS }
 // clang-format on
 

@@ -21,7 +21,8 @@ struct Gridder {
   Index line_length = nodes + W;  // with the nodes beyond both ends
   Index lines = g.lines(), cell_lines = g.lines(1);
   // The numbers in a point or a node. With fewer rows than lanes, vectors overlap their neighbours.
-  Index pitch = smaller(g.rows, L);
+  // Very few rows are interpolated one by one, with a vector over the taps.
+  Index pitch = g.interpolate && g.rows <= 3 ? 1 : smaller(g.rows, L);
   int workers =
       count_workers(context, context.threads, g.count * 64 * W * g.rank + 16 * lines * nodes);
   T* weights = context.take<T>(g.count * g.rank * W);
@@ -76,7 +77,16 @@ struct Gridder {
     });
   }
 
+  void move_one_row() const {
+    T* given = g.values.as<T>() + (mesh * g.rows + row) * g.count;
+    parallel_for(context, workers, g.count, [&](int, Index begin, Index end) {
+      for (Index i = begin; i < end; ++i)
+        g.interpolate ? given[i] = values[position[i]] : values[position[i]] = given[i];
+    });
+  }
+
   void move_values() const {
+    if (pitch == 1) return move_one_row();
     parallel_for(context, workers, ceil_div(g.count, L), [&](int, Index begin, Index end) {
       T square[L * L];
       for (Index first = begin * L; first < smaller(end * L, g.count); first += L) {
@@ -150,7 +160,11 @@ struct Gridder {
 
   void take_line(Index line) const {
     T* first = grid + (line * line_length + W / 2) * pitch;
-    transpose(first, pitch, grid_line(line), lines * nodes, rows, nodes, pitch == L);
+    if (pitch == 1) {
+      std::memcpy(first, grid_line(line), nodes * sizeof(T));
+    } else {
+      transpose(first, pitch, grid_line(line), lines * nodes, rows, nodes, pitch == L);
+    }
     for (int k = 0; k < W; ++k) {
       const int beyond = k < W / 2 ? -1 - k : nodes + k - W / 2;
       const auto [node, sign] = g.last().inside(beyond);
@@ -184,6 +198,31 @@ struct Gridder {
   }
 
   template <int kRank>
+  void interpolate_run_of_one(Index begin, Index end) const {
+    T sums[kRun][W];
+    const Index count = end - begin;
+    std::memset(sums, 0, count * sizeof sums[0]);
+    g.for_targets<W>(cells + begin * kRank, [&](const Crossing& crossing) FH_LAMBDA {
+      const T* line = grid + crossing.line * line_length;
+      const T* own = weights + begin * kRank * W;
+      for (Index i = 0; i < count; ++i, own += kRank * W) {
+        const T* from = line + cells[(begin + i + 1) * kRank - 1];
+        T leading = static_cast<T>(crossing.sign);
+        for (int a = 0; a + 1 < kRank; ++a) leading *= own[a * W + crossing.taps[a]];
+        FH_UNROLL
+        for (int k = 0; k < W; k += L)
+          store(sums[i] + k, load(sums[i] + k, W - k) + leading * load(from + k, W - k), W - k);
+      }
+    });
+    for (Index i = 0; i < count; ++i) {
+      const T* last = weights + ((begin + i + 1) * kRank - 1) * W;
+      Vec<T> total{};
+      for (int k = 0; k < W; k += L) total += load(sums[i] + k, W - k) * load(last + k, W - k);
+      values[begin + i] = sum_lanes<T>(total);
+    }
+  }
+
+  template <int kRank>
   void run_rows() const {
     if (!g.interpolate) {
       move_values();
@@ -192,8 +231,10 @@ struct Gridder {
     }
     for_lines(lines, [&](int, Index line) { take_line(line); });
     for_lines(cell_lines, [&](int, Index line) {
-      for (Index p = start(line), end = start(line + 1); p < end; p += kRun)
-        interpolate_run<kRank>(p, smaller(end, p + kRun));
+      for (Index p = start(line), end = start(line + 1); p < end; p += kRun) {
+        const Index next = smaller(end, p + kRun);
+        pitch == 1 ? interpolate_run_of_one<kRank>(p, next) : interpolate_run<kRank>(p, next);
+      }
     });
     move_values();
   }
@@ -203,8 +244,8 @@ struct Gridder {
     if (g.interpolate) clear(grid + lines * line_length * pitch, L);
     for (mesh = 0; mesh < g.meshes; ++mesh) {
       weigh();
-      for (row = 0; row < g.rows && !context.interrupted(); row += L) {
-        rows = smaller(L, g.rows - row);
+      for (row = 0; row < g.rows && !context.interrupted(); row += pitch) {
+        rows = smaller(pitch, g.rows - row);
         switch (g.rank) {
             // clang-format off
           case 1: run_rows<1>(); break;

@@ -148,3 +148,18 @@ def test_norm_gradients_also_at_zero_and_empty(norm):
     assert (torch.autograd.grad(fh.norm(0 * u, grid, norm).sum(), u)[0] == 0).all()
     assert fh.norm(u[:0], grid, norm).shape == (0,)
     assert fh.norm(u * math.nan, grid, norm).isnan().all()
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-35, 1.0, 1e35])
+def test_the_fused_norm_and_its_derivatives_equal_those_in_float64(scale):
+    mesh = fh.Points(torch.rand(20_001, 1), torch.rand(2, 20_001) / 20_001)
+    u = scale * torch.randn(2, 3, 20_001)
+
+    def results(u):
+        out = fh.norm(u.requires_grad_(), mesh)
+        (slope,) = torch.autograd.grad(out.sum(), u, create_graph=scale == 1)
+        second = torch.autograd.grad(slope[..., 0].sum(), u) if scale == 1 else ()
+        return out / (scale or 1), slope, *second
+
+    for found, expected in zip(results(u), results(u.detach().double()), strict=True):
+        assert (found - expected).norm() <= 1e-6 * expected.norm()

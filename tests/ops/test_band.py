@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fredholm as fh
+from fredholm.ops.dispatch.registration import REVISION
 from fredholm.ops.grids.band import along
 from oracles import assert_close
 
@@ -22,3 +23,9 @@ def test_it_and_its_transpose_equal_the_matrix(shape, dtype, where):
     assert {op for op, _ in taken} == {"band"}
     assert_close(out.cpu(), matrix @ u.cpu(), 1e-5)
     assert_close(pulled.cpu(), matrix.T @ out.cpu(), 1e-5)
+
+
+def test_opcheck():
+    x, indices = torch.rand(2, 6, 3, requires_grad=True), torch.tensor([0, 2, 3, 3])
+    call = (x, indices, torch.rand(4, 3), 6, False, REVISION)
+    torch.library.opcheck(torch.ops.fredholm.band.default, call)

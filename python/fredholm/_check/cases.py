@@ -17,12 +17,14 @@ from .. import (
     Points,
     Sphere,
     bases,
+    epsilon_net,
     find_neighbors,
     gradient,
     kernel_integral,
     kernels,
     leray_schauder,
     nn,
+    norm,
     record_paths,
     resample,
     solve,
@@ -83,8 +85,8 @@ def small() -> Iterator[Case]:
         name = f"the {count} nearest in {dimension} dimensions with radius={radius}"
         points = Points(torch.rand(70, dimension), torch.rand(70) / 35)
         yield Case(name, _Nearest(count, radius), points)
-    for norm in (1, 2, 3, math.inf, Holder(0, 0.5)):
-        yield Case(f"leray_schauder with norm={norm}", _Blending(norm), few)
+    for kind in (1, 2, 3, math.inf, Holder(0, 0.5)):
+        yield Case(f"leray_schauder with norm={kind}", _Blending(kind), few)
     shell = torch.nn.functional.normalize(torch.randn(300, 3))
     surface = Points(shell, torch.rand(300) / 12, normals=shell)
     for kernel in (kernels.Laplace(), kernels.Laplace("double")):
@@ -105,6 +107,7 @@ def small() -> Iterator[Case]:
     quads = torch.stack([nodes[:-1, :-1], nodes[1:, :-1], nodes[1:, 1:], nodes[:-1, 1:]], 2)
     mesh = Points.from_mesh(Grid((8, 8), rule="gauss").points.float(), {"quad": quads.view(-1, 4)})
     yield Case("resample", _Resampled(), mesh)
+    yield Case("a net, and its norms", _Net(), few)
     yield Case("a Gaussian process", _Posterior(), few)
     yield Case("solve", _Equation(), few)
     line = Points(torch.rand(301, 1), torch.ones(301) / 301)
@@ -144,6 +147,12 @@ class _Equation(torch.nn.Module):
         kernel = kernels.Hammerstein(kernels.Gaussian(0.2), lambda v: -10 * v.tanh())
         # This is no contraction, so it converges only if the acceleration is right.
         return solve(kernel, u, domain, method="anderson", throw=False).value
+
+
+class _Net(torch.nn.Module):
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        radii = epsilon_net(u.flatten(0, 1).T, None, count=9, return_radii=True)[1]
+        return norm(u, domain)[:, None] * radii
 
 
 class _Posterior(torch.nn.Module):

@@ -15,6 +15,7 @@ from ..domains.domain import check_function, rescaled
 from .calculus import derivatives
 from .fitting.polynomials import multi_indices
 from .integral.sides import extreme_volume
+from .lengths import fused_lebesgue
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def _norm(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
             extreme_volume(domain, widened(u)) is not None or (u.is_cuda and not domain._is_fitted)
         )
         terms = norm_terms(u.double() if is_precise else widened(u), domain, norm)
-        sums = lebesgue(terms.flatten(1, 2), weights.flatten(2), p)
+        sums = fused_lebesgue(terms.flatten(1, 2), weights.flatten(2), p)
         result = rescaled(sums[:, None], root)[:, 0]
         if isinstance(norm, Holder):
             result = result + _seminorm(highest_terms(terms, domain, k), domain, norm.alpha)
@@ -150,17 +151,6 @@ def highest_terms(terms: Tensor, domain: Domain, order: int) -> Tensor:
 def _check_exponent(name: str, p: float, others: str = "") -> None:
     if not isinstance(p, int | float | Real) or isinstance(p, bool) or not p >= 1:
         raise ValueError(f"{name} is {p!r}, but it must be a number from 1 to math.inf{others}.")
-
-
-def lebesgue(values: Tensor, weights: Tensor, p: float) -> Tensor:
-    largest = values.abs().amax((1, 2))
-    if p == math.inf:
-        return largest
-    # Scaled so that powers neither overflow nor vanish. The norm of 0 has the gradient 0.
-    scale = torch.where(largest.isfinite() & (largest > 0), largest, 1).detach()
-    scaled = values / scale[:, None, None]
-    total = ((scaled.square() if p == 2 else scaled.abs() ** p).sum(1) * weights[:, 0]).sum(1)
-    return torch.where(total == 0, 0, scale * torch.where(total == 0, 1, total) ** (1 / p))
 
 
 def quotient_factors(domain: Domain, piece: slice, alpha: float, like: Tensor) -> Tensor:

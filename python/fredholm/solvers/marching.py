@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..ops.integral.causal import CausalOrder
+from ..ops.integral.matrices import jacobian
 from ..ops.integral.plans.base import Plan
 from ..ops.integral.plans.fft import FFTPlan
 from ..ops.pairs import Pairs
@@ -28,6 +29,7 @@ from .progress import Progress, norms, select
 from .strategy import solve_linear, solve_nonlinear
 
 BLOCK = 256
+_LEAST_PIVOT, _MOST_GROWTH = 0.1, 10  # beyond which a linear block takes the careful way
 _RUN, _RUN_IN_TILES = 10, 1  # times the root of the nodes, where its pairs cost one FFT
 
 
@@ -53,19 +55,26 @@ def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> M
     statuses = np.full(len(u), Status.ACTIVE)
     first, size, blocks, run, given = 0, BLOCK, [], order.block(0, length), f.clone()
     size_of_f, size_of_past, total = norms(f * roots), np.zeros(len(u)), norms(roots)
+    substitutes = plan.description.is_linear
     while first < n:
         if first == run.stop:
             run = order.block(first, length)
             given[..., run] += earlier_runs(u, run)
         rows = order.block(first, min(size, run.stop - first))
-        operator, past = _operator(plan, u, rows), u[..., :first]
-        known, guess = given[..., rows], u[..., rows]
+        known, guess, past = given[..., rows], u[..., rows], u[..., :first]
         if first > 0 and not plan.description.reads_queries:
             if first > run.start:
                 known = known + _history(plan, u, rows, run.start)(past[..., run.start :])
             guess = guess if is_near else known
         elif first > 0 and not is_near:
             guess = (known + (u - f)[..., first - 1 : first]).where(roots[..., rows] != 0, 0)
+        if substitutes and (found := _substituted(plan.restricted(rows, rows), known)) is not None:
+            u[..., rows], steps = select(alive, found, u[..., rows]), np.maximum(steps, alive)
+            size_of_past = np.hypot(size_of_past, norms(u[..., rows] * roots[..., rows]))
+            first, size = rows.stop, BLOCK
+            blocks.append((run, rows))
+            continue
+        operator, substitutes = _operator(plan, u, rows), False
         block = Progress(
             operator, known, roots[..., rows], guess, progress.tol / 2, progress.max_steps, alive
         )
@@ -105,6 +114,21 @@ def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> M
     tol = progress.tol
     march = _March(plan, u, roots != 0, blocks, earlier_runs)
     return lambda grad: order.unsort(march.backwards(order.sort(grad), tol))
+
+
+def _substituted(part: Plan, known: Tensor) -> Tensor | None:
+    """A linear block's solution, if its matrix is triangular and safely regular."""
+    matrix = jacobian(part, known).neg()
+    (samples, groups, size), diagonal = matrix.shape[:3], matrix.diagonal(0, 2, 3).add_(1)
+    if size != known.shape[2] or bool(matrix.triu(1).any() | (diagonal.abs() < _LEAST_PIVOT).any()):
+        return None
+    columns = known.reshape(samples, -1, groups, known.shape[1] // groups, size).permute(
+        0, 2, 4, 1, 3
+    )
+    out = torch.linalg.solve_triangular(matrix, columns.flatten(3), upper=False)
+    out = out.reshape(columns.shape).permute(0, 3, 1, 4, 2).reshape(known.shape)
+    is_tame = out.abs().amax(2) <= _MOST_GROWTH * known.abs().amax(2)
+    return out if bool((is_tame & out.isfinite().all(2)).all()) else None
 
 
 def _operator(plan: Plan, u: Tensor, rows: slice) -> Operator:

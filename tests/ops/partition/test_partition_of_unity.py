@@ -252,3 +252,19 @@ def test_a_smooth_window_widens_or_refuses_outside():
         fh.partition_of_unity(u, centers, None, 0.6, window="smooth")
     found = fh.partition_of_unity(u, centers, None, 0.3, window="smooth", outside="widen")
     torch.testing.assert_close(found, torch.tensor([[1, 0], [0.5, 0.5], [0.5, 0.5]]))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+@pytest.mark.parametrize("options", [{"count": 40}, {"radius": 0.3}, {"count": 10**9}])
+def test_a_net_of_short_samples_equals_the_twins(options, scale, dtype):
+    grid = fh.Grid(3, rule="gauss")
+    samples = scale * torch.rand(
+        2500 if options.get("count") == 40 else 90, 2, 3, dtype=dtype
+    ).repeat(2, 1, 1)
+    options = {k: v * scale if k == "radius" else v for k, v in options.items()}
+    with fh.record_paths() as taken:
+        indices, radii = fh.epsilon_net(samples, grid, start=5, return_radii=True, **options)
+    with fh.force_path("reference"):
+        expected = fh.epsilon_net(samples, grid, start=5, return_radii=True, **options)
+    assert taken == [("farthest", "native")] and indices.equal(expected[0])
+    torch.testing.assert_close(radii / scale, expected[1] / scale)

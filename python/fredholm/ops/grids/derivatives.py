@@ -20,9 +20,37 @@ _LONG = 512
 def grid_derivatives(u: Tensor, grid: Domain, sums: Sums) -> Tensor:
     """Those sums of partial derivatives, as (batch, channels, sums, n)."""
     axes = axes_of(grid)
-    each = [[_derivative(u, axes, e).flatten(2) for e in exponents] for exponents in sums]
-    totals = [sum(terms[1:], terms[0]) for terms in each]
+    totals = [_sum(u, axes, exponents).flatten(2) for exponents in sums]
     return totals[0][:, :, None] if len(totals) == 1 else torch.stack(totals, 2)
+
+
+def _sum(u: Tensor, axes: Sequence[Axis], exponents: Sequence[tuple[int, ...]]) -> Tensor:
+    lengths = tuple([axis.high - axis.low for axis in axes])
+    is_periodic = all([a.rule == "left" and 1e-6 < a.high - a.low < 1e6 for a in axes])
+    if is_periodic and len(exponents) > 1 and all([sum(e) == max(e) == 2 for e in exponents]):
+        shape, dims = tuple([axis.size for axis in axes]), list(range(2, u.dim()))
+        symbol = _symbol(shape, lengths, tuple([e.index(2) for e in exponents]), u.dtype, u.device)
+        waves = torch.view_as_real(torch.fft.rfftn(u, dim=dims)) * symbol
+        return torch.fft.irfftn(torch.view_as_complex(waves), shape, dim=dims)
+    terms = [_derivative(u, axes, e) for e in exponents]
+    return sum(terms[1:], terms[0])
+
+
+@cached_unless_traced
+def _symbol(
+    shape: tuple[int, ...],
+    lengths: tuple[float, ...],
+    numbers: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    """Of the sum of the second derivatives along those axes, for both parts of `rfftn`."""
+    total = torch.zeros(*shape[:-1], shape[-1] // 2 + 1, 2, dtype=dtype, device=device)
+    for axis in numbers:
+        k = torch.arange(total.shape[axis], dtype=dtype, device=device)
+        k = k.minimum(shape[axis] - k) * (2 * math.pi / lengths[axis])
+        total = total - k.square().view(-1, *[1] * (len(shape) - axis))
+    return total
 
 
 def _derivative(u: Tensor, axes: Sequence[Axis], exponents: tuple[int, ...]) -> Tensor:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..norms import lebesgue
+from ..lengths import lebesgue
 from ..pointwise.products import chunks
 
 # A square below this share of |x|² + |y|² has lost digits that the result's dtype would show.

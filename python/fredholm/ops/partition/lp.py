@@ -17,7 +17,7 @@ from ..dispatch.autograd import Gradients, Needs
 from ..dispatch.choice import Choice
 from ..dispatch.probe import Probe, fitting, fitting_pairs
 from ..dispatch.registration import Shape, define, expect
-from ..norms import lebesgue
+from ..lengths import lebesgue
 from . import euclidean, native
 
 _STEEPEST = 1000  # a higher finite power of a rounded ratio is left to the twin

@@ -108,8 +108,16 @@ class Metric:
         # They take the root now, since on a tiny box they would overflow without it.
         return rescaled(terms, self._root).to(wide.dtype)
 
+    def weights_of(self, x: Tensor) -> Tensor:
+        return self._weights.flatten().expand(x.shape[1:]).flatten()
+
+    def measure(self, x: Tensor) -> tuple[Tensor, float]:
+        """The weights of an embedded function's numbers, and a further factor of its norm."""
+        root = None if self.order > 0 else self._root
+        return self.weights_of(x), 1.0 if root is None else float(root)
+
     def between(self, x: Tensor, y: Tensor) -> Tensor:
-        domain, weights = self.domain, self._weights.flatten().expand(y.shape[1:]).flatten()
+        domain, weights = self.domain, self.weights_of(y)
         out = lp_distances(x.flatten(1), y.flatten(1), weights, float(self.p))
         if self.order == 0 and self._root is not None:
             out = rescaled(out, self._root).to(out.dtype)

@@ -1,5 +1,6 @@
 """Covers of a set of functions, by farthest points."""
 
+import math
 from typing import Literal, overload
 
 import torch
@@ -8,8 +9,12 @@ from torch import Tensor
 from ..._common.checks import check_count, check_positive, checked_finite
 from ...domains import Domain
 from ...domains.domain import check_one_mesh
+from ..dispatch import backend, paths
+from ..dispatch.choice import takes_cpu_kernels
 from ..norms import Norm
 from .metric import Metric, check_vectors
+
+_LONGEST = 128  # numbers in a sample, beyond which a step is no longer mostly overhead
 
 
 @overload
@@ -76,16 +81,40 @@ def epsilon_net(
     slack = 1 - 256 * torch.finfo(points.dtype).eps
     radius = radius.tolist() if isinstance(radius, Tensor) else radius  # type: ignore[assignment]
     enough = 0 if radius is None else check_positive("radius", radius) * slack
-    indices: list[int] = []
-    radii, index = [], int(start)
-    nearest = points.new_full((len(points),), torch.inf)
+    is_short = points[0].numel() <= _LONGEST and norm == 2 and takes_cpu_kernels("farthest", points)
+    farthest = _in_one_call if is_short and points.numel() > 0 else _step_by_step
     with torch.no_grad():
-        while len(indices) < most:
-            indices.append(index)
-            nearest = nearest.minimum(metric.between(points, points[index : index + 1])[:, 0])
-            index = int(nearest.argmax())
-            radii.append(float(nearest[index]))
-            if radii[-1] == 0 or radii[-1] < enough:
-                break
-    chosen = torch.tensor(indices, device=samples.device)
-    return (chosen, points.new_tensor(radii)) if return_radii else chosen
+        chosen, radii = farthest(metric, points, int(start), min(most, len(points)), enough)
+    return (chosen, radii) if return_radii else chosen
+
+
+def _step_by_step(
+    metric: Metric, points: Tensor, index: int, most: int, enough: float
+) -> tuple[Tensor, Tensor]:
+    indices: list[int] = []
+    radii, nearest = [], points.new_full((len(points),), torch.inf)
+    while len(indices) < most:
+        indices.append(index)
+        nearest = nearest.minimum(metric.between(points, points[index : index + 1])[:, 0])
+        index = int(nearest.argmax())
+        radii.append(float(nearest[index]))
+        if radii[-1] == 0 or radii[-1] < enough:
+            break
+    return torch.tensor(indices, device=points.device), points.new_tensor(radii)
+
+
+def _in_one_call(
+    metric: Metric, points: Tensor, start: int, most: int, enough: float
+) -> tuple[Tensor, Tensor]:
+    """Scaled by a power of two, so that no square overflows and small ones keep their room."""
+    weights, root = metric.measure(points)
+    top, heaviest = (float(t.abs().max()) or 1.0 for t in (points, weights))
+    scale = 2.0 ** max(-900, min(900, 50 - math.frexp(top)[1]))
+    x = (points.flatten(1).T.double() * scale).to(points.dtype).contiguous()
+    unit = math.sqrt(heaviest) * root / scale
+    indices, radii = x.new_full((most,), -1, dtype=torch.int64), x.new_empty(most)
+    paths.record("farthest", "native")
+    arrays = (x, (weights / heaviest).contiguous(), indices, radii)
+    backend.call("farthest", x, *arrays, *x.shape, most, start, enough / unit)
+    count = int((indices >= 0).sum())
+    return indices[:count], (radii[:count].double() * unit).to(points.dtype)

@@ -18,6 +18,8 @@ from torch.nn.functional import pad
 from ..._common.checks import WAITING
 from ..._common.tiles import tiles
 from ..dispatch import backend, faults, paths, trial
+from ..dispatch.precision import without_autocast
+from . import screening
 from .cell_list import surely_near
 from .kd_tree import BoxTree, are_one, box_tree, kd_order, levels_above
 from .radius import MAX_EDGES, check_finite, check_shapes, reach_of, unknown_graph
@@ -43,11 +45,14 @@ def nearest(
         return offsets, offsets.new_empty(0)
     is_native = trial.verified("nearest", x, lambda: _agrees_with_twin(x.device))
     paths.record("nearest", "native" if is_native else "reference")
-    most, finder_type = min(count, y.shape[1]), Tree if is_native else AllDistances
+    finder_type: type[Tree | Screen | AllDistances] = Tree if is_native else AllDistances
+    most = min(count, y.shape[1])
     scale = _scale_of(x, y)
     sources = Cloud(y.to(scale.dtype) * scale, y_present)
     is_shared = are_one(x, y) and are_one(x_present, y_present)
     queries = sources if is_shared else Cloud(x.to(scale.dtype) * scale, x_present)
+    if is_native and x.is_cpu and Screen.pays(queries, sources, most):
+        finder_type = Screen
     finder, least = finder_type(queries, sources, most), x.new_zeros((), dtype=torch.int64)
     if radius is None:
         counts = (x_present * y_present.sum(1, keepdim=True).clamp(max=most)).flatten()
@@ -140,6 +145,54 @@ def _in_leaves(cloud: Cloud) -> Tensor:
     order = kd_order(points, LEAF)[..., None]
     rows = torch.cat([points.gather(1, order.expand_as(points)), order.double()], 2)
     return pad(rows, (0, 0, 0, -rows.shape[1] % LEAF), value=math.inf).contiguous()
+
+
+class Screen:
+    """`Tree` for many dimensions on the CPU. It leaves to a tree what `screened` cannot prove."""
+
+    def __init__(self, queries: Cloud, sources: Cloud, most: int) -> None:
+        shape = (*queries.present.shape, most)
+        self._indices = queries.present.new_zeros(shape, dtype=torch.int64)
+        self._squares = queries.points.new_full(shape, math.inf)
+        for mesh in range(shape[0]):
+            rows, columns = (own.present[mesh].nonzero()[:, 0] for own in (queries, sources))
+            if (count := min(most, len(columns))) > 0 and len(rows) > 0:
+                x, y = queries.points[mesh, rows], sources.points[mesh, columns]
+                indices, self._squares[mesh, rows, :count] = self._ranked(x, y, count)
+                self._indices[mesh, rows, :count] = (
+                    columns[indices] + mesh * sources.points.shape[1]
+                )
+
+    @staticmethod
+    def pays(queries: Cloud, sources: Cloud, most: int) -> bool:
+        if (
+            queries.points.shape[2] < screening.FEWEST_AXES
+            or queries.present.numel() * most > 1 << 28
+        ):
+            return False
+        x, y = (own.points[0, own.present[0]] for own in (queries, sources))
+        is_finite = all(own.points.sum().isfinite() for own in (queries, sources))
+        return is_finite and screening.pays(x, y, most)
+
+    @staticmethod
+    def _ranked(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        with without_autocast(x.device):
+            indices, squares, rows = screening.screened(x, y, count)
+        if len(rows) > 0:
+            clouds = (Cloud(t[None], torch.ones_like(t[None, :, 0]).bool()) for t in (x[rows], y))
+            found = indices.new_empty(len(rows), count)
+            Tree(next(clouds), next(clouds), count).fill(
+                count * torch.arange(len(rows) + 1, device=x.device), found.view(-1)
+            )
+            indices[rows], squares[rows] = found, screening.squares_to(x[rows], y, found)
+        return indices, squares
+
+    def counts(self, radius_squared: Tensor) -> Tensor:
+        return ((self._squares <= radius_squared) & self._squares.isfinite()).sum(2).flatten()
+
+    def fill(self, offsets: Tensor, indices: Tensor) -> None:
+        ranks = torch.arange(self._indices.shape[2], device=offsets.device)
+        indices.copy_(self._indices.flatten(0, 1)[ranks < offsets.diff()[:, None]])
 
 
 class AllDistances:
