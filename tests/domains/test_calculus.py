@@ -256,7 +256,10 @@ def test_the_native_gather(dimension, rows, dtype, device):
 
     with fh.record_paths() as taken:
         found = results()
-    assert set(taken) == {("stencil", "native"), ("stencil_transposed", "native")}
+    assert set(taken) - {("lengths", "native")} == {
+        ("stencil", "native"),
+        ("stencil_transposed", "native"),
+    }
     with fh.force_path("reference"):
         for pair in zip(found, results(), strict=True):
             assert_close(*pair)

@@ -60,7 +60,7 @@ VALUE_ERRORS = {
     "activation is 'relu'.*wire": lambda: kernels.Ridge(1, 1, 1, activation="relu"),
     "out_channels is 3.*heads=2": lambda: kernels.Attention(3, heads=2),
     "u has 3 channels.*in_channels=4": lambda: fh.kernel_integral(kernels.Attention(4), U, GRID),
-    "domain is None, but a kernel": lambda: fh.nn.KernelIntegral(GAUSSIAN)(U),
+    "domain is None, but this module": lambda: fh.nn.KernelIntegral(GAUSSIAN)(U),
     "rule is 'simpsons'.*simpson": lambda: fh.Grid(5, rule="simpsons"),
     "4 nodes.*'simpson'.*Use 5": lambda: fh.Grid((5, 4), rule="simpson"),
     "7 nodes.*'boole'.*Use 9": lambda: fh.Grid(7, rule="boole"),
