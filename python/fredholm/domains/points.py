@@ -430,9 +430,9 @@ class Points(Domain):
                 )
 
 
-def filled(t: Tensor, present: Tensor | None, otherwise: Tensor | float = 0.0) -> Tensor:
+def filled(t: Tensor, present: Tensor | None, otherwise: Tensor | None = None) -> Tensor:
     """(samples, n, features) with a constant at the absent points: the features of the sample's
-    first present point, with 0 for any that is not finite, or `otherwise` if there is none.
+    first present point, with 0 for any that is not finite, or if there is none `otherwise` or 0.
     """
     if present is None or t.shape[1] == 0:
         return t
@@ -442,7 +442,10 @@ def filled(t: Tensor, present: Tensor | None, otherwise: Tensor | float = 0.0) -
     else:
         is_found, first = present.max(1, keepdim=True)
     stand_in = t.detach().expand(samples, -1, -1).gather(1, first.expand(samples, 1, t.shape[2]))
-    return torch.where(present, t, stand_in.nan_to_num(0, 0, 0).where(is_found, otherwise))
+    finite = stand_in.nan_to_num(0, 0, 0)
+    if otherwise is None:  # a product is one launch fewer
+        return torch.where(present, t, finite * is_found)
+    return torch.where(present, t, finite.where(is_found, otherwise))
 
 
 def padded_stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
