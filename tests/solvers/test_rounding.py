@@ -61,7 +61,7 @@ def test_running_out_of_steps_ends_the_solve():
     with fh.record_paths() as taken:
         solution = fh.solve(kernel, f, mesh, tol=1e-3, max_steps=7, throw=False)
     assert "out of steps" in solution.failure and solution.steps == 7
-    assert sum(op == "kernel_integral" for op, _ in taken) <= 5
+    assert sum(op == "kernel_integral" for op, _ in taken) <= 4
 
 
 def test_at_keeps_the_variables_and_tensors_that_a_function_read():
@@ -136,3 +136,12 @@ def test_logdet_near_an_eigenvalue(gap):
     )
     assert found.dtype == torch.float32 and found.item() == pytest.approx(math.log(gap), abs=1e-4)
     assert torch.autograd.grad(found, c)[0].item() == pytest.approx(-1 / gap, rel=1e-4)
+
+
+def test_sums_that_prove_too_rough_become_finer_before_they_become_exact():
+    kernel = Linear(lambda x, y: -100 * torch.exp(-8 * (x - y).norm(dim=-1)))
+    f, mesh = torch.randn(1, 1, 20000), fh.Points(torch.rand(20000, 2), torch.ones(20000))
+    with fh.record_paths() as taken:
+        u = fh.solve(kernel, f, mesh, tol=1e-3).value.double()
+    assert sum(op == "kernel_integral" for op, _ in taken) <= 4
+    assert (f + fh.kernel_integral(kernel, u, mesh) - u).norm() < 1e-3 * f.norm()

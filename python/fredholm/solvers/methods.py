@@ -1,6 +1,7 @@
 """From a method's name to its iteration, on approximate sums where those are accurate enough."""
 
 import dataclasses
+import math
 
 import numpy as np
 from torch import Tensor
@@ -21,6 +22,7 @@ from .strategy import solve_linear, solve_nonlinear
 
 _SHARE = 1 / 8  # of the tolerance, which is the relative error that a sum may have
 _MOST_CHANGE = 1 / 4  # of the tolerance, by which that may move the last residual
+_MOST_TIGHTENING = 1000  # of the sums' error, beyond which they become exact
 
 
 def summation_error(tol: float) -> float:
@@ -45,20 +47,24 @@ def iterate(
             operator.check_dense()
         return Progress(operator, f, roots, start, tol, options.max_steps, usable), operator
 
-    progress, operator = begun(start, 0 if options.method == "direct" else summation_error(tol))
+    error = 0 if options.method == "direct" else summation_error(tol)
+    progress, operator = begun(start, error)
     inverse = _run(progress, operator, options, is_near)
-    spent = (
-        usable & ~progress.solved & (~progress.has_steps | (progress.status == Status.OUT_OF_STEPS))
-    )
-    if not operator.is_approximate or _is_trusted(progress, operator.plan, usable & ~spent):
-        return progress, inverse
-    # Only the kernel itself may fail a sample: its sums keep their signs and their tiny tails.
-    first, kept = progress, progress.solved | spent
-    progress, operator = begun(select(kept, first.value, start), error=0)
-    progress.steps += first.steps * kept
-    progress.stop(spent, Status.BAD_INPUT)  # which no method takes up
-    inverse = _run(progress, operator, options, is_near)
-    progress.status = np.where(spent & ~progress.solved, first.status, progress.status)
+    for may_tighten in (True, False):
+        is_out = ~progress.has_steps | (progress.status == Status.OUT_OF_STEPS)
+        spent = usable & ~progress.solved & is_out
+        if not operator.is_approximate:
+            break
+        if (doubt := _doubt(progress, operator.plan, usable & ~spent)) <= 1:
+            break
+        # Only the kernel itself may fail a sample: its sums keep their signs and their tiny tails.
+        error = error / (4 * doubt) if may_tighten and doubt < _MOST_TIGHTENING else 0
+        first, kept = progress, progress.solved | spent
+        progress, operator = begun(select(kept, first.value, start), error)
+        progress.steps += first.steps * kept
+        progress.stop(spent, Status.BAD_INPUT)  # which no method takes up
+        inverse = _run(progress, operator, options, is_near)
+        progress.status = np.where(spent & ~progress.solved, first.status, progress.status)
     return progress, inverse
 
 
@@ -76,14 +82,15 @@ def settled(options: Options, plan: Plan, like: Tensor) -> Options:
     return options
 
 
-def _is_trusted(progress: Progress, plan: Plan, wanted: Flags) -> bool:
-    """Whether those samples are solved with the kernel itself too."""
+def _doubt(progress: Progress, plan: Plan, wanted: Flags) -> float:
+    """Up to 1, those samples are solved with the kernel itself too."""
     if not wanted.any():
-        return True
+        return 0
     if not progress.solved[wanted].all():
-        return False
-    change = (plan.deviation(progress.value) / progress.peak.flatten()).cpu().numpy()
-    return bool(np.all((change <= _MOST_CHANGE * progress.tol * progress.scale)[wanted]))
+        return math.inf
+    change = (plan.deviation(progress.value) / progress.peak.flatten()).cpu().numpy()[wanted]
+    allowed = _MOST_CHANGE * progress.tol * progress.scale[wanted]
+    return float(np.max(change / np.maximum(allowed, np.finfo(float).tiny)))
 
 
 def _run(
