@@ -89,7 +89,7 @@ def cloud(*shape):
     return fh.Points(torch.rand(shape), torch.ones(shape[0]))
 waves = fh.kernels.Linear(lambda x, y: sum(torch.sin(i * (x - y)) for i in range(200)))
 for call in (  # each would take many seconds
-    lambda: integral(fh.kernels.Cauchy(1.0), 1_000_000),
+    lambda: fh.kernel_integral(fh.kernels.Cauchy(1.0), torch.ones(1, 1, 10**6), cloud(10**6, 1)),
     lambda: integral(fh.kernels.MLP(net, ("x", "y")), 20_000),
     lambda: fh.distances(x, x, None, norm=1),
     lambda: fh.distances(x, x, None, norm=3),
