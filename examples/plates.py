@@ -15,6 +15,7 @@ import torch
 from matplotlib.figure import Figure
 from options import count, parse
 from torch import Tensor, nn
+from training import schedule_of
 
 import fredholm as fh
 
@@ -96,11 +97,7 @@ def optimizers_of(model: nn.Module) -> list[torch.optim.Optimizer]:
 def train(model: Surrogate, plates: Samples, epochs: int) -> None:
     size, optimizers, start = len(plates.stress), optimizers_of(model), time.perf_counter()
     steps = epochs * -(-size // BATCH)
-
-    def share(step: int) -> float:  # of the largest rate: a short rise, and a linear fall
-        return min(20 * (step + 1) / steps, 1 - step / steps)
-
-    schedules = [torch.optim.lr_scheduler.LambdaLR(own, share) for own in optimizers]
+    schedules = [schedule_of(own, steps) for own in optimizers]
     for epoch in range(1, epochs + 1):
         losses = []
         for index in torch.randperm(size, device=plates.stress.device).split(BATCH):

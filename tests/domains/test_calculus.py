@@ -8,6 +8,7 @@ from scipy import spatial
 
 import fredholm as fh
 from fredholm.domains import kept
+from fredholm.ops.dispatch import backend
 from fredholm.ops.fitting import entry
 from hard_meshes import angles, bare, error, exact, layers, triangles
 from oracles import RULES, assert_close, random_points
@@ -256,10 +257,10 @@ def test_the_native_gather(dimension, rows, dtype, device):
 
     with fh.record_paths() as taken:
         found = results()
-    assert set(taken) - {("lengths", "native")} == {
-        ("stencil", "native"),
-        ("stencil_transposed", "native"),
-    }
+    expected = {("stencil", "native"), ("stencil_transposed", "native")}
+    if dtype == torch.float32 and backend.name_for(u) != "cuda":
+        expected.add(("lengths", "native"))
+    assert set(taken) == expected
     with fh.force_path("reference"):
         for pair in zip(found, results(), strict=True):
             assert_close(*pair)

@@ -131,8 +131,13 @@ class LatentOperator(DomainKeeper):
         check_input(u, self.in_channels, like)
         assert u is not None
         check_function(u, domain)
+        if domain._dimension != len(self.radii):
+            raise ValueError(
+                f"domain has {domain._dimension} dimensions, but latent has {len(self.radii)}. "
+                "Both must lie in the same space."
+            )
         given = widened(domain._masked(u)).flatten(2)
-        (latent, nodes), sources = self._latent(given), self._in_radii(domain, given, "domain")
+        (latent, nodes), sources = self._latent(given), self._in_radii(domain, given)
         self._check_covered(sources, nodes)
         y, x = sources.points.mT.expand(len(u), -1, -1), nodes.points.mT
         ones = torch.ones_like(y[:, :1])
@@ -164,11 +169,11 @@ class LatentOperator(DomainKeeper):
         check_same_space(latent, query)
         query._check_serves(state, "state", "query")
         own, v = self._checked_features(u_query, query, state), widened(state).flatten(2)
-        x = self._in_radii(query, v, "query").points
+        x = self._in_radii(query, v).points
         mean, values = v.mean(2, keepdim=True), torch.cat([v, torch.ones_like(v[:, :1])], 1)
 
         def some(piece: slice) -> Tensor:
-            part = unchecked_points([x[:, piece], torch.ones_like(x[0, piece, 0])], None)
+            part = _counted(x[:, piece])
             with without_autocast(v.device):
                 sums = kernel_integral(Wendland(1.0), values, nodes, query=part)
             local = (sums[:, :-1] + _FAINT * mean) / (sums[:, -1:] + _FAINT)
@@ -200,17 +205,11 @@ class LatentOperator(DomainKeeper):
         """Also its points in radii, with the weights 1."""
         latent = self._domain_on(like.device)
         assert latent is not None
-        x = self._in_radii(latent, like, "latent").points
-        return latent, unchecked_points([x, torch.ones_like(x[0, :, 0])], None)
+        return latent, _counted(self._in_radii(latent, like).points)
 
-    def _in_radii(self, domain: Domain, like: Tensor, name: str) -> Points:
+    def _in_radii(self, domain: Domain, like: Tensor) -> Points:
         """From the middle of the latent box, with weights that sum to 1."""
         assert self.domain is not None and self.domain.bounds is not None
-        if domain._dimension != len(self.radii):
-            raise ValueError(
-                f"{name} has {domain._dimension} dimensions, but latent has {len(self.radii)}. "
-                "Both must lie in the same space."
-            )
         axes = zip(
             domain._own_points(like.device).unbind(2), self.domain.bounds, self.radii, strict=True
         )
@@ -266,6 +265,11 @@ class LatentOperator(DomainKeeper):
         return widened(query._masked(u_query)).flatten(2)
 
 
+def _counted(x: Tensor) -> Points:
+    """(meshes, n, d) with the weights 1."""
+    return unchecked_points([x, torch.ones_like(x[0, :, 0])], None)
+
+
 def _distances(sources: Points, nodes: Points) -> Tensor:
     """From each latent point to the mesh, as (1 or batch, 1, nodes). They level off far away."""
     y, count = sources.points, max(len(sources.points), len(sources.weights))
@@ -273,8 +277,7 @@ def _distances(sources: Points, nodes: Points) -> Tensor:
     if y.shape[1] == 0:
         return torch.ones_like(x[:, None, :, 0])
     y = y.expand(count, -1, -1).where(sources.weights[..., None] != 0, 1e6)
-    every, own = (unchecked_points([t, torch.ones_like(t[0, :, 0])], None) for t in (y, x))
-    nearest = find_neighbors(every, query=own, count=1).indices
+    nearest = find_neighbors(_counted(y), query=_counted(x), count=1).indices
     gaps = y.flatten(0, 1)[nearest].view(x.shape) - x
     return (gaps.norm(dim=2)[:, None] / _NEAR).tanh() * 2
 

@@ -1,7 +1,5 @@
 """A transformer whose attention runs among slices of the domain."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -53,18 +51,13 @@ class SliceBlock(nn.Module):
         skip = v if query is None else query._masked(resample(v, domain, query))
         if not is_exactly(self.attention, SliceAttention):
             given = normalised(v.flatten(2)).view(v.shape)
-            v = skip + self._as_written(given, domain, query, modulation)
+            named = {} if modulation is None else {"modulation": modulation}
+            v = skip + self.attention(given, domain, query, **named)
             return v + self.network(normalised(v.flatten(2)).view(v.shape))
         with recomputing():
             middle = self._attended(v, skip, domain, query, modulation)
             change = self.network(transient(normalised, middle).unflatten(2, target.shape))
         return middle.unflatten(2, target.shape) + change
-
-    def _as_written(
-        self, v: Tensor, domain: Domain, query: Domain | None, modulation: Tensor | None
-    ) -> Tensor:
-        named = {} if modulation is None else {"modulation": modulation}
-        return self.attention(v, domain, query, **named)
 
     def _fused_network(self, v: Tensor, domain: Domain) -> tuple[Tensor, ...] | None:
         """The network's parameters, if one kernel can run the whole block."""
@@ -152,8 +145,13 @@ class MeshTransformer(LiftedModel):
         condition_features: int = 0,
         coordinates: bool = True,
     ) -> None:
-        ends: Any = {"coordinates": coordinates, "condition_features": condition_features}
-        super().__init__(in_channels, dimension, scale_coordinates, **ends)
+        super().__init__(
+            in_channels,
+            dimension,
+            scale_coordinates,
+            coordinates=coordinates,
+            condition_features=condition_features,
+        )
         self.out_channels = check_count("out_channels", out_channels)
         width = check_count("hidden_channels", hidden_channels)
         if width % check_count("heads", heads) != 0:

@@ -62,8 +62,13 @@ class NeuralOperator(LiftedModel):
         residual: bool = False,
         channel_mlp: bool = False,
     ) -> None:
-        ends: Any = {"coordinates": coordinates, "condition_features": condition_features}
-        super().__init__(in_channels, _dimension(basis, dimension), scale_coordinates, **ends)
+        super().__init__(
+            in_channels,
+            _dimension(basis, dimension),
+            scale_coordinates,
+            coordinates=coordinates,
+            condition_features=condition_features,
+        )
         extras: Any = {"normalize": normalize, "residual": residual, "channel_mlp": channel_mlp}
         for name, flag in extras.items():
             check_flag(name, flag)

@@ -133,10 +133,14 @@ class OperatorLayer(Module):
         return self._finished(self._combine(skip, term, spec, target), u, target)
 
     @property
+    def _has_fields(self) -> bool:
+        return isinstance(self.weight, nn.Module) or isinstance(self.bias, nn.Module)
+
+    @property
     def _fused(self) -> FiniteRank | None:
         """The integral, if the layer's own pass can expand it."""
-        has_fields = isinstance(self.weight, nn.Module) or isinstance(self.bias, nn.Module)
-        return self.integral if is_exactly(self.integral, FiniteRank) and not has_fields else None
+        integral = self.integral
+        return integral if is_exactly(integral, FiniteRank) and not self._has_fields else None
 
     def _checked(
         self,
@@ -157,8 +161,7 @@ class OperatorLayer(Module):
         if is_exactly(integral, FiniteRank):
             domain = integral._checked_domain(u, domain)
         else:
-            has_fields = isinstance(weight, nn.Module) or isinstance(self.bias, nn.Module)
-            domain = self._checked_domain(u, domain, needed=query is not None or has_fields)
+            domain = self._checked_domain(u, domain, needed=query is not None or self._has_fields)
         if isinstance(weight, Tensor):
             check_parameter(u, weight, "the layer")
         if domain is not None and query is not None:

@@ -1,5 +1,6 @@
 """The Nyström method: I - K as a matrix, factored once for all the samples that share it."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -22,6 +23,14 @@ def by_matrix(
     return [torch.stack(each).unflatten(0, matrices.shape[:-2]) for each in results]
 
 
+def by_columns(solve: Map, shape: Sequence[int], right: Tensor) -> Tensor:
+    """`shape` is that of a `jacobian`. Whatever shares a matrix becomes its columns."""
+    samples, groups, size = shape[:3]
+    columns = right.reshape(samples, len(right) // samples, groups, -1, size).permute(0, 2, 4, 1, 3)
+    out = solve(columns.flatten(3))
+    return out.reshape(columns.shape).permute(0, 3, 1, 4, 2).reshape(right.shape)
+
+
 class Factors:
     """Of I - K', from `matrices.jacobian`."""
 
@@ -32,12 +41,8 @@ class Factors:
         self._lu, self._pivots, _ = by_matrix(torch.linalg.lu_factor_ex, matrix)
 
     def solve(self, right: Tensor, transposed: bool = False) -> Tensor:
-        samples, groups, size = self._lu.shape[:3]
-        # Whatever shares a matrix becomes its columns.
-        columns = right.reshape(samples, len(right) // samples, groups, -1, size)
-        columns = columns.permute(0, 2, 4, 1, 3)
-        out = torch.linalg.lu_solve(self._lu, self._pivots, columns.flatten(3), adjoint=transposed)
-        return out.reshape(columns.shape).permute(0, 3, 1, 4, 2).reshape(right.shape)
+        solve = functools.partial(torch.linalg.lu_solve, self._lu, self._pivots, adjoint=transposed)
+        return by_columns(solve, self._lu.shape, right)
 
     def log_determinants(self) -> Tensor:
         return self._lu.diagonal(0, 2, 3).abs().log().sum(2)

@@ -23,6 +23,7 @@ from ..ops.integral.plans.base import Plan
 from ..ops.integral.plans.fft import FFTPlan
 from ..ops.pairs import Pairs
 from .adjoint import solve_transposed
+from .direct import by_columns
 from .failure import Status
 from .operator import KernelOperator, Map, Operator, transposed
 from .progress import Progress, norms, select
@@ -119,14 +120,11 @@ def marching(progress: Progress, plan: Plan, damping: float, is_near: bool) -> M
 def _substituted(part: Plan, known: Tensor) -> Tensor | None:
     """A linear block's solution, if its matrix is triangular and safely regular."""
     matrix = jacobian(part, known).neg()
-    (samples, groups, size), diagonal = matrix.shape[:3], matrix.diagonal(0, 2, 3).add_(1)
+    size, diagonal = matrix.shape[2], matrix.diagonal(0, 2, 3).add_(1)
     if size != known.shape[2] or bool(matrix.triu(1).any() | (diagonal.abs() < _LEAST_PIVOT).any()):
         return None
-    columns = known.reshape(samples, -1, groups, known.shape[1] // groups, size).permute(
-        0, 2, 4, 1, 3
-    )
-    out = torch.linalg.solve_triangular(matrix, columns.flatten(3), upper=False)
-    out = out.reshape(columns.shape).permute(0, 3, 1, 4, 2).reshape(known.shape)
+    solve = functools.partial(torch.linalg.solve_triangular, matrix, upper=False)
+    out = by_columns(solve, matrix.shape, known)
     is_tame = out.abs().amax(2) <= _MOST_GROWTH * known.abs().amax(2)
     return out if bool((is_tame & out.isfinite().all(2)).all()) else None
 

@@ -24,9 +24,14 @@ def grid_derivatives(u: Tensor, grid: Domain, sums: Sums) -> Tensor:
     return totals[0][:, :, None] if len(totals) == 1 else torch.stack(totals, 2)
 
 
+def _is_ordinary(length: float) -> bool:
+    """Whether it may join the weights. Any other could overflow there."""
+    return 1e-6 < length < 1e6
+
+
 def _sum(u: Tensor, axes: Sequence[Axis], exponents: Sequence[tuple[int, ...]]) -> Tensor:
     lengths = tuple([axis.high - axis.low for axis in axes])
-    is_periodic = all([a.rule == "left" and 1e-6 < a.high - a.low < 1e6 for a in axes])
+    is_periodic = all([a.rule == "left" and _is_ordinary(a.high - a.low) for a in axes])
     if is_periodic and len(exponents) > 1 and all([sum(e) == max(e) == 2 for e in exponents]):
         shape, dims = tuple([axis.size for axis in axes]), list(range(2, u.dim()))
         symbol = _symbol(shape, lengths, tuple([e.index(2) for e in exponents]), u.dtype, u.device)
@@ -62,9 +67,8 @@ def _derivative(u: Tensor, axes: Sequence[Axis], exponents: tuple[int, ...]) -> 
                 f"domain has shape {tuple(u.shape[2:])}, but a derivative of order {order} needs "
                 f"more than {order} nodes on every axis. Refine the grid or lower the order."
             )
-        # An ordinary factor joins the weights. Any other could overflow there.
         length = (axis.high - axis.low) ** order
-        inner = length if 1e-6 < length < 1e6 else 1.0
+        inner = length if _is_ordinary(length) else 1.0
         if axis.rule == "left":
             u = _periodic(u, place, order, inner)
         elif axis.is_global:

@@ -25,11 +25,11 @@ _MOST_OUTSIDE = 2  # mean cells beyond the bounds
 def grid_interpolated(u: Tensor, grid: Domain, query: Domain, method: str) -> Tensor:
     if query._rules:
         return _between_grids(u, axes_of(grid), axes_of(query), method)
+    axes, points = axes_of(grid), query._precise_points(u.device)
     if method == "auto" and set(grid._rules) == {"left"} and torus.pays(grid.shape, query):
-        axes = zip(query._precise_points(u.device).unbind(2), axes_of(grid), strict=True)
-        return torus.at_points(u, [(x - a.low) / (a.high - a.low) for x, a in axes], query)
-    points = query._precise_points(u.device)
-    return _grid_at_points(u, axes_of(grid), points, query._presence(), method)
+        each = zip(points.unbind(2), axes, strict=True)
+        return torus.at_points(u, [(x - a.low) / (a.high - a.low) for x, a in each], query)
+    return _grid_at_points(u, axes, points, query._presence(), method)
 
 
 def _between_grids(u: Tensor, axes: Sequence[Axis], queries: Sequence[Axis], method: str) -> Tensor:
@@ -149,11 +149,7 @@ def _cubics(
 
 
 def _along_axis(u: Tensor, axis: Axis, query: Axis) -> Tensor:
-    if (axis.low, axis.high, axis.rule) == (
-        query.low,
-        query.high,
-        query.rule,
-    ) and axis.rule == "left":
+    if axis.rule == query.rule == "left" and (axis.low, axis.high) == (query.low, query.high):
         return refinement.periodic(u, query.size)
     x = _held(axis, _places(axis, query, u.device))
     if _is_long(axis, x):
