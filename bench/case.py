@@ -22,6 +22,7 @@ class Options:
     has_neuralop: bool
     compiled: bool
     quick: bool
+    seed: int = 0  # of the sweep's sizes
 
     @property
     def on_cpu(self) -> bool:

@@ -20,7 +20,6 @@ from . import (
     chart,
     darcy,
     equations,
-    everyday,
     families,
     formulas,
     graphs,
@@ -36,6 +35,7 @@ from . import (
     slices,
     spectral,
     summation,
+    sweep,
     transforms,
 )
 from .case import Case, Cases, Options
@@ -62,7 +62,7 @@ _MODULES = (
     equations,
     linear,
     inversion,
-    everyday,
+    sweep,
 )
 GROUPS: dict[str, Callable[[Options], Cases]] = {
     name: group for module in _MODULES for name, group in module.GROUPS.items()
@@ -75,6 +75,8 @@ _QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", choices=[*GROUPS, "darcy"], help="run these groups")
+    parser.add_argument("--match", default="", help="run the cases with this text in their name")
+    parser.add_argument("--seed", type=int, default=0, help="draws the sizes of the sweep")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     parser.add_argument("--threads", type=int, help="default: torch's own")
     parser.add_argument("--rounds", type=int, default=11, help="timings per contestant")
@@ -168,6 +170,7 @@ def main(args: argparse.Namespace) -> int:
         has_neuralop=bool(find_spec("neuralop")),
         compiled=args.compile or not (args.no_compile or args.quick),
         quick=args.quick,
+        seed=args.seed,
     )
     groups = dict(GROUPS)
     if args.data:
@@ -199,8 +202,9 @@ def main(args: argparse.Namespace) -> int:
     for group in names:
         print(f"\n{groups[group].__doc__}\n{report.HEADER}", flush=True)
         for name, build in groups[group](options):
-            with results.guard(group=group, case=name):
-                run_case(group, name, build)
+            if args.match in name:
+                with results.guard(group=group, case=name):
+                    run_case(group, name, build)
         for line in report.geometric_means([row for row in results.rows if row.group == group]):
             print(line)
     print("", *report.overview(results.rows), *map(report.failure, results.failures), sep="\n")

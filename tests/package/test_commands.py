@@ -56,7 +56,7 @@ def test_bench_writes_a_table_json_and_a_plot(darcy_files):
     lacking -= {"300 points"}  # the mesh transformer's largest size, where plain torch has no room
     # Fast sums and non-uniform transforms have peers, and our own exact sums.
     with_peers = ("accelerated", "nonuniform", "multipole", "summation", "latent")
-    with_peers += ("processes", "convolutions", "everyday")
+    with_peers += ("processes", "convolutions", "sweep")
     lacking -= {row["case"] for row in rows if row["group"] in with_peers}
     assert lacking == {"64 points, after accelerate", "6 points"}
     for picture in (plot, darcy_files / "chart.png"):
