@@ -118,7 +118,7 @@ def _transformer(d: Draw) -> Case:
     mesh, u = d.cloud(3), d.randn(1, 1, d.nodes)
     model = _nn.MeshTransformer(1, 1, d.channels, dimension=3, n_layers=2).to(d.device)
     other = partial(slices.plain_model, model, u, mesh, slices.plain_block)
-    return versus(partial(model, u, mesh), "plain torch", other, trained=[u])
+    return versus(partial(model, u, mesh), "plain torch", other, trained=[u, *model.parameters()])
 
 
 @rows.add("LatentOperator", (100, 5000), channels=_WIDTHS)

@@ -118,6 +118,10 @@ void nearest(const Call& call, Array x, Array y, const TreeFields& tree, Array o
                        sources, dimension, most, edges});
 }
 
+using WinnersFields = std::tuple<Array, Array, Array, Array, Array, Index, Index, Index, Index>;
+
+void winners(const Call& call, const WinnersFields& fields) { invoke(call, make<Winners>(fields)); }
+
 }  // namespace
 
 void bind_integral(pybind11::module_& module) {
@@ -131,6 +135,7 @@ void bind_integral(pybind11::module_& module) {
   module.def("cuda_half_forward_fits", &half_fits<cuda::half_forward_fits>);
   module.def("cuda_half_backward_fits", &half_fits<cuda::half_backward_fits>);
 #endif
+  module.def("winners", &winners);
   module.def("search", &search);
   module.def("kd_order", &kd_order);
   module.def("nearest", &nearest);

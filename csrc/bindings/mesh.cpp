@@ -11,6 +11,15 @@ void stencil(const Call& call, const StencilFields& fields) { invoke(call, make<
 
 void band(const Call& call, const StencilFields& fields) { invoke(call, make<Band>(fields)); }
 
+using CubicsFields = std::tuple<Array, Array, Array, Array, Index, Index, Index, bool>;
+
+void cubics(const Call& call, const CubicsFields& fields, const std::vector<Index>& nodes) {
+  auto args = make<Cubics>(fields);
+  args.axes = static_cast<int>(smaller(Cubics::kMostAxes, static_cast<Index>(nodes.size())));
+  std::copy_n(nodes.begin(), args.axes, args.nodes);
+  invoke(call, args);
+}
+
 using FitFields = std::tuple<Array, Array, Array, Array, Array, Array, Array, Array, Index, Index,
                              Index, Index, Index, bool, double, double>;
 
@@ -33,6 +42,7 @@ void locate(const Call& call, const TreeFields& tree, const LocateFields& fields
 void bind_mesh(pybind11::module_& module) {
   module.def("stencil", &stencil);
   module.def("band", &band);
+  module.def("cubics", &cubics);
   module.def("fit", &fit);
   module.def("walk", &walk);
   module.def("locate", &locate);

@@ -49,8 +49,8 @@ void slice_block(const Call& call, int pass, const std::array<Array, 15>& arrays
 }
 
 void lengths(const Call& call, Array x, Array weights, Array out, Index batch, Index rows,
-             Index points, Index meshes) {
-  invoke(call, Lengths{x, weights, out, batch, rows, points, meshes});
+             Index points, Index meshes, int power) {
+  invoke(call, Lengths{x, weights, out, batch, rows, points, meshes, power});
 }
 
 void farthest(const Call& call, Array x, Array weights, Array indices, Array radii, Index length,

@@ -270,10 +270,24 @@ struct Search {
 
 struct RadialGraph : Radial {};
 
+// Writes each query's edge with the highest score, counted from 1. NaN is the highest, a tie goes
+// to the lowest source, and an edge of weight 0 takes no part. Sources are below 2^31.
+struct Winners {
+  Array scores;   // (samples, edges, channels)
+  Array weights;  // (samples, edges)
+  Array rows;     // (edges) in int64: their queries, ascending
+  Array sources;  // likewise
+  Array out;      // (samples, queries, channels) in int64
+  Index samples = 0;
+  Index edges = 0;
+  Index channels = 0;
+  Index queries = 0;
+};
+
 // clang-format off
-namespace baseline { FH_INTEGRAL_KERNELS }
-namespace avx2 { FH_INTEGRAL_KERNELS }
-namespace avx512 { FH_INTEGRAL_KERNELS }
+namespace baseline { FH_INTEGRAL_KERNELS void run(const Winners&, Context&); }
+namespace avx2 { FH_INTEGRAL_KERNELS void run(const Winners&, Context&); }
+namespace avx512 { FH_INTEGRAL_KERNELS void run(const Winners&, Context&); }
 namespace cuda { FH_INTEGRAL_KERNELS }
 // clang-format on
 

@@ -46,6 +46,25 @@ struct Band {
   }
 };
 
+// sums[m, r, p] is the polynomial through the nodes of values[m, r] from indices[m, :, p] on, up to
+// four on each axis, at places[m, :, p] steps from there. The transpose adds to `values`.
+struct Cubics {
+  static constexpr int kMostAxes = 4;
+
+  Array values;   // (meshes, rows, *nodes)
+  Array sums;     // (meshes, rows, count)
+  Array indices;  // (meshes, axes, count) in int64
+  Array places;   // likewise
+  Index meshes = 0;
+  Index rows = 0;
+  Index count = 0;
+  bool is_transposed = false;
+  int axes = 0;
+  Index nodes[kMostAxes] = {1, 1, 1, 1};
+
+  [[nodiscard]] FH_INLINE Index size() const { return nodes[0] * nodes[1] * nodes[2] * nodes[3]; }
+};
+
 // Weighted least-squares fits of polynomials, as weights on the differences from a centre's value.
 // All numbers are doubles. python/fredholm/ops/fitting/least_squares.py has the formulas.
 struct Fit {
@@ -124,6 +143,7 @@ struct Locate {
 #define FH_MESH_KERNELS               \
   void run(const Stencil&, Context&); \
   void run(const Band&, Context&);    \
+  void run(const Cubics&, Context&);  \
   void run(const Walk&, Context&);    \
   void run(const Locate&, Context&);
 

@@ -85,15 +85,16 @@ struct Hats {
   Index count = 0;
 };
 
-// out[b] = sqrt(sum_{r, j} weights[b, j] x[b, r, j]^2)
+// out[b] is the weighted L1 or L2 norm of x[b], or with the power 0 its weighted sum.
 struct Lengths {
   Array x;        // (batch, rows, points)
-  Array weights;  // (meshes, points), with 1 mesh or one for each sample
+  Array weights;  // (meshes, points), each for equally many samples in turn
   Array out;
   Index batch = 0;
   Index rows = 0;
   Index points = 0;
   Index meshes = 0;
+  int power = 2;
 };
 
 // From `start` on, each centre is the first sample that is farthest from all before it, in a

@@ -1,4 +1,4 @@
-// Two passes over weighted squares that plain torch would store: see `Lengths` and `Farthest`.
+// Two passes over weighted terms that plain torch would store: see `Lengths` and `Farthest`.
 #include <cmath>
 
 #include "cpu/parallel.h"
@@ -8,19 +8,19 @@ namespace fredholm::FH_ISA {
 namespace {
 
 // In double precision, no square of a float overflows or vanishes, and no long sum drifts.
-template <class T>
-double squares(const T* x, const T* weights, Index count) {
+template <int kPower, class T>
+double weighted(const T* x, const T* weights, Index count) {
+  const auto term = [](double own) {
+    return kPower == 2 ? own * own : kPower == 1 ? std::abs(own) : own;
+  };
   constexpr Index kSums = 16;
   double sums[kSums] = {}, total = 0;
   Index j = 0;
   for (; j + kSums <= count; j += kSums) {
 #pragma omp simd
-    for (Index l = 0; l < kSums; ++l) {
-      const double own = x[j + l];
-      sums[l] += own * own * weights[j + l];
-    }
+    for (Index l = 0; l < kSums; ++l) sums[l] += term(x[j + l]) * weights[j + l];
   }
-  for (; j < count; ++j) total += static_cast<double>(x[j]) * x[j] * weights[j];
+  for (; j < count; ++j) total += term(x[j]) * weights[j];
   for (const double sum : sums) total += sum;
   return total;
 }
@@ -31,19 +31,20 @@ void lengths(const Lengths& a, Context& context) {
   const Index pieces = ceil_div(a.points, kPiece), each = a.rows * pieces;
   auto* sums = context.take<double>(a.batch * each);
   if (!context.ready()) return;
+  const auto sum = a.power == 2 ? weighted<2, T> : a.power == 1 ? weighted<1, T> : weighted<0, T>;
   const int workers = count_workers(context, a.batch * each, a.batch * a.rows * a.points);
   parallel_for(context, workers, a.batch * each, [&](int, Index begin, Index end) {
     for (Index task = begin; task < end; ++task) {
-      const Index first = task % pieces * kPiece, mesh = task / each % a.meshes;
+      const Index first = task % pieces * kPiece, mesh = task / each * a.meshes / a.batch;
       sums[task] =
-          squares(a.x.as<T>() + task / pieces * a.points + first,
-                  a.weights.as<T>() + mesh * a.points + first, smaller(kPiece, a.points - first));
+          sum(a.x.as<T>() + task / pieces * a.points + first,
+              a.weights.as<T>() + mesh * a.points + first, smaller(kPiece, a.points - first));
     }
   });
   for (Index sample = 0; sample < a.batch; ++sample) {
     double total = 0;
     for (Index k = 0; k < each; ++k) total += sums[sample * each + k];
-    a.out.as<T>()[sample] = static_cast<T>(std::sqrt(total));
+    a.out.as<T>()[sample] = static_cast<T>(a.power == 2 ? std::sqrt(total) : total);
   }
 }
 

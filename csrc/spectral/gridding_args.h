@@ -64,8 +64,8 @@ struct Gridding {
   Array values;  // (meshes, rows, count)
   Array grid;    // (meshes, rows, *nodes)
   Array places;  // (meshes, count, rank) doubles
-  Array order;   // int64: the meshes × count points, sorted by their mesh and cell
-  Array starts;  // int64: where each mesh's lines of cells start in that order, and the end
+  Array order;   // int64, on a card: the meshes × count points, sorted by their mesh and cell
+  Array starts;  // likewise: where each mesh's lines of cells start in that order, and the end
   Array window;  // (terms, taps), the highest power first
   Index meshes = 0;
   Index rows = 0;

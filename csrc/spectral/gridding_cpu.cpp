@@ -2,6 +2,8 @@
 //
 // Vectors run over the rows, so one weight serves a vector of functions. The work goes from line to
 // line. All points of one line of cells meet the same lines of nodes, which stay in L1 meanwhile.
+#include <algorithm>
+
 #include "cpu/parallel.h"
 #include "cpu/tile.h"
 #include "spectral/gridding_args.h"
@@ -9,11 +11,12 @@
 namespace fredholm::FH_ISA {
 namespace {
 
-// One vector of rows on one mesh. The points' arrays are in their sorted order.
+// One vector of rows on one mesh. The points' arrays are sorted by the line of cells.
 template <class T>
 struct Gridder {
   static constexpr Index L = kLanes<T>;
   static constexpr int W = kTaps<T>;
+  using Taps [[gnu::vector_size(W * sizeof(T)), gnu::aligned(sizeof(T))]] = T;
 
   const Gridding& g;
   Context& context;
@@ -21,21 +24,24 @@ struct Gridder {
   Index line_length = nodes + W;  // with the nodes beyond both ends
   Index lines = g.lines(), cell_lines = g.lines(1);
   // The numbers in a point or a node. With fewer rows than lanes, vectors overlap their neighbours.
-  // Very few rows are interpolated one by one, with a vector over the taps.
-  Index pitch = g.interpolate && g.rows <= 3 ? 1 : smaller(g.rows, L);
+  // Very few rows go one by one, with a vector over the taps.
+  Index pitch = g.rows <= 3 ? 1 : smaller(g.rows, L);
   int workers =
       count_workers(context, context.threads, g.count * 64 * W * g.rank + 16 * lines * nodes);
   T* weights = context.take<T>(g.count * g.rank * W);
   int* cells = context.take<int>(g.count * g.rank);
   Index* position = context.take<Index>(g.count);  // of each point in that order
+  Index* ends = context.take<Index>(cell_lines + 1);
   T* values = context.take<T>(g.count * pitch + L);
   T* grid = context.take<T>(g.interpolate ? lines * line_length * pitch + L : 0);
   PerWorker<T> buffers{context, g.interpolate ? 0 : static_cast<int>(smaller(workers, lines)),
                        2 * line_length * L};
   Index mesh = 0, row = 0, rows = 0;
 
-  [[nodiscard]] Index start(Index line) const {
-    return g.starts.as<Index>()[mesh * cell_lines + line] - mesh * g.count;
+  static Taps& taps_at(T* first) { return *reinterpret_cast<Taps*>(first); }
+  [[nodiscard]] Index start(Index line) const { return line == 0 ? 0 : ends[line - 1]; }
+  [[nodiscard]] double place(Index point, int axis) const {
+    return g.places.as<double>()[(mesh * g.count + point) * g.rank + axis];
   }
   [[nodiscard]] T* grid_line(Index line) const {
     return g.grid.as<T>() + ((mesh * g.rows + row) * lines + line) * nodes;
@@ -56,22 +62,40 @@ struct Gridder {
     });
   }
 
+  void sort() const {
+    std::fill_n(ends, cell_lines + 1, 0);
+    for (Index point = 0; point < g.count; ++point) {
+      Index line = 0;
+      for (int a = 0; a + 1 < g.rank; ++a)
+        line = line * (g.axes[a].nodes + 1) + g.axes[a].cell(place(point, a));
+      ++ends[(position[point] = line) + 1];
+    }
+    for (Index line = 0; line < cell_lines; ++line) ends[line + 1] += ends[line];
+    for (Index point = 0; point < g.count; ++point) position[point] = ends[position[point]]++;
+  }
+
   void weigh() const {
-    using Taps [[gnu::vector_size(W * sizeof(T))]] = T;
-    parallel_for(context, workers, g.count, [&](int, Index begin, Index end) {
-      for (Index p = begin; p < end; ++p) {
-        const Index point = g.order.as<Index>()[mesh * g.count + p];
-        position[point - mesh * g.count] = p;
+    constexpr Index kAtOnce = 4;  // whose chains of products overlap
+    T* window = g.window.as<T>();
+    parallel_for(context, workers, ceil_div(g.count, kAtOnce), [&](int, Index begin, Index end) {
+      for (Index first = begin * kAtOnce; first < end * kAtOnce; first += kAtOnce) {
         for (int a = 0; a < g.rank; ++a) {
-          const double place = g.places.as<double>()[point * g.rank + a];
-          const int cell = cells[p * g.rank + a] = g.axes[a].cell(place);
-          const T x = static_cast<T>(2 * (place - cell) - 1);
-          Taps sum{}, term;
-          for (Index k = 0; k < g.terms; ++k) {
-            std::memcpy(&term, g.window.as<T>() + k * W, sizeof term);
-            sum = sum * x + term;
+          T x[kAtOnce];
+          Index at[kAtOnce];
+          Taps sums[kAtOnce] = {};
+          FH_UNROLL
+          for (Index i = 0; i < kAtOnce; ++i) {
+            const Index point = smaller(first + i, g.count - 1);
+            at[i] = position[point] * g.rank + a;
+            cells[at[i]] = g.axes[a].cell(place(point, a));
+            x[i] = static_cast<T>(2 * (place(point, a) - cells[at[i]]) - 1);
           }
-          std::memcpy(weights + (p * g.rank + a) * W, &sum, sizeof sum);
+          for (Index k = 0; k < g.terms; ++k) {
+            FH_UNROLL
+            for (Index i = 0; i < kAtOnce; ++i) sums[i] = sums[i] * x[i] + taps_at(window + k * W);
+          }
+          FH_UNROLL
+          for (Index i = 0; i < kAtOnce; ++i) taps_at(weights + at[i] * W) = sums[i];
         }
       }
     });
@@ -104,10 +128,10 @@ struct Gridder {
     });
   }
 
-  template <int kRank>
+  template <int kRank, bool kOneRow>
   __attribute__((noinline)) void add_points(T* line, Crossing crossing, Index begin,
                                             Index end) const {
-    const T* own = weights + begin * kRank * W;
+    T* own = weights + begin * kRank * W;
     const T* value = values + begin * pitch;
     const int* cell = cells + begin * kRank + kRank - 1;
     const Index step = pitch;
@@ -115,6 +139,10 @@ struct Gridder {
          --left, own += kRank * W, value += step, cell += kRank) {
       T leading = static_cast<T>(crossing.sign);
       for (int a = 0; a + 1 < kRank; ++a) leading *= own[a * W + crossing.taps[a]];
+      if constexpr (kOneRow) {
+        taps_at(line + *cell) += leading * *value * taps_at(own + (kRank - 1) * W);
+        continue;
+      }
       const Vec<T> scaled = leading * load(value);
       T* to = line + *cell * L;
       FH_UNROLL
@@ -127,35 +155,41 @@ struct Gridder {
   void spread_line(T* total, Index line) const {
     // Sums move on after so many points, so that a dense cluster loses no digits.
     const Index longest = larger(2048, line_length);
-    T* recent = total + line_length * L;
+    const Index step = pitch == 1 ? 1 : L, length = round_up(line_length * step, L);
+    T* recent = total + length;
     Index added = 0;
     const auto move_on = [&] {
-      for (Index i = 0; i < line_length * L; i += L) {
+      for (Index i = 0; i < length; i += L) {
         store(total + i, load(total + i) + load(recent + i));
         store(recent + i, Vec<T>{});
       }
       added = 0;
     };
-    clear(total, 2 * line_length * L);
+    clear(total, 2 * length);
     g.for_sources<W>(line, [&](const Crossing& crossing) {
       const Index end = start(crossing.line + 1);
       for (Index p = start(crossing.line); p < end;) {
         const Index next = smaller(end, p + longest - added);
-        add_points<kRank>(recent, crossing, p, next);
+        pitch == 1 ? add_points<kRank, true>(recent, crossing, p, next)
+                   : add_points<kRank, false>(recent, crossing, p, next);
         added += next - p;
         p = next;
         if (added == longest) move_on();
       }
     });
     move_on();
-    T* first = total + W / 2 * L;
+    T* first = total + W / 2 * step;
     for (int k = 0; k < W; ++k) {
       const int beyond = k < W / 2 ? -1 - k : nodes + k - W / 2;
       const auto [node, sign] = g.last().inside(beyond);
-      store(first + node * L,
-            load(first + node * L) + static_cast<T>(sign) * load(first + beyond * L));
+      for (Index r = 0; r < step; ++r)
+        first[node * step + r] += static_cast<T>(sign) * first[beyond * step + r];
     }
-    transpose(grid_line(line), lines * nodes, first, L, nodes, rows, kUnpadded);
+    if (pitch == 1) {
+      std::memcpy(grid_line(line), first, nodes * sizeof(T));
+    } else {
+      transpose(grid_line(line), lines * nodes, first, L, nodes, rows, kUnpadded);
+    }
   }
 
   void take_line(Index line) const {
@@ -203,15 +237,13 @@ struct Gridder {
     const Index count = end - begin;
     std::memset(sums, 0, count * sizeof sums[0]);
     g.for_targets<W>(cells + begin * kRank, [&](const Crossing& crossing) FH_LAMBDA {
-      const T* line = grid + crossing.line * line_length;
+      T* line = grid + crossing.line * line_length;
       const T* own = weights + begin * kRank * W;
       for (Index i = 0; i < count; ++i, own += kRank * W) {
-        const T* from = line + cells[(begin + i + 1) * kRank - 1];
+        T* from = line + cells[(begin + i + 1) * kRank - 1];
         T leading = static_cast<T>(crossing.sign);
         for (int a = 0; a + 1 < kRank; ++a) leading *= own[a * W + crossing.taps[a]];
-        FH_UNROLL
-        for (int k = 0; k < W; k += L)
-          store(sums[i] + k, load(sums[i] + k, W - k) + leading * load(from + k, W - k), W - k);
+        taps_at(sums[i]) += leading * taps_at(from);
       }
     });
     for (Index i = 0; i < count; ++i) {
@@ -243,6 +275,7 @@ struct Gridder {
     clear(values + g.count * pitch, L);
     if (g.interpolate) clear(grid + lines * line_length * pitch, L);
     for (mesh = 0; mesh < g.meshes; ++mesh) {
+      sort();
       weigh();
       for (row = 0; row < g.rows && !context.interrupted(); row += pitch) {
         rows = smaller(pitch, g.rows - row);

@@ -2,7 +2,7 @@
 
 from . import bases, interop, kernels, nn
 from ._common.constants import clear_caches
-from .domains import Domain, Grid, Points, Sharded, Sphere, collate, integrate, quadrature_nodes
+from .domains import Domain, Grid, Points, Sharded, Sphere, collate, quadrature_nodes
 from .nn.certificates import Certificate, certify
 from .ops import (
     Holder,
@@ -20,6 +20,7 @@ from .ops import (
     force_path,
     gavurin_integral,
     gradient,
+    integrate,
     kernel_integral,
     laplacian,
     leray_schauder,

@@ -410,7 +410,7 @@ OPS = {
     "slices_backward": ([*SLICE_SHAPES, (2, 2, 3, 5), (2, 5), (2, 2, 4, 4)], [True, "float32"]),
     "slice_block": ([*BLOCK_SHAPES, (2, 2, 3)], []),
     "slice_block_backward": ([(2, 3, 4), (2, 3, 2, 2), *BLOCK_SHAPES, (2, 2, 3)], []),
-    "lengths": ([(2, 3, 4), (1, 1, 4)], []),
+    "lengths": ([(2, 3, 4), (1, 1, 4)], [2]),
     "normalised": ([(2, 3, 4)], []),
     "normalised_backward": ([(2, 3, 4), (2, 3, 4)], []),
     "mapped": ([(2, 3, 4), (5, 3)], ["float32"]),

@@ -7,7 +7,7 @@ import torch
 from fredholm.bench import sweep
 from fredholm.bench.case import Options
 
-# Results, errors, base classes, settings and arithmetic on a few numbers, which have nothing to time.
+# Results, errors, base classes, settings, and arithmetic on a few numbers.
 WITHOUT_WORK = {"Certificate", "ConvergenceError", "Solution", "Domain", "Basis", "Kernel"}
 WITHOUT_WORK |= {"clear_caches", "force_path", "record_paths", "quadrature_nodes"}
 OF_SEVERAL_PROCESSES = {"Sharded"}

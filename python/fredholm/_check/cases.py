@@ -80,7 +80,8 @@ def small() -> Iterator[Case]:
     yield Case("Softmax", nn.KernelIntegral(kernels.Softmax(kernels.Gaussian(0.2))), few)
     local = nn.KernelIntegral(kernels.Attention(2), count=9, periodic=True)
     yield Case("Attention over the nearest", local, cloud)
-    yield Case("messages", _Messages(), few)
+    yield Case("messages", _Messages("sum"), few)
+    yield Case("the largest message", _Messages("max"), few)
     for dimension, (count, radius) in itertools.product((1, 2, 3), ((5, None), (60, 0.6))):
         name = f"the {count} nearest in {dimension} dimensions with radius={radius}"
         points = Points(torch.rand(70, dimension), torch.rand(70) / 35)
@@ -107,6 +108,7 @@ def small() -> Iterator[Case]:
     quads = torch.stack([nodes[:-1, :-1], nodes[1:, :-1], nodes[1:, 1:], nodes[:-1, 1:]], 2)
     mesh = Points.from_mesh(Grid((8, 8), rule="gauss").points.float(), {"quad": quads.view(-1, 4)})
     yield Case("resample", _Resampled(), mesh)
+    yield Case("resample from a grid", _AtPoints(), Grid((7, 3, 9), rule="midpoint"))
     yield Case("a net, and its norms", _Net(), few)
     yield Case("a Gaussian process", _Posterior(), few)
     yield Case("solve", _Equation(), few)
@@ -207,6 +209,12 @@ class _Resampled(torch.nn.Module):
         return resample(u, domain, Grid((9, 7), rule="midpoint"))
 
 
+class _AtPoints(torch.nn.Module):
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        x = torch.arange(450, dtype=u.dtype, device=u.device).sqrt().frac().view(-1, 3)
+        return resample(u, domain, Points(x, torch.ones_like(x[:, 0])))
+
+
 class _Nearest(torch.nn.Module):
     def __init__(self, count: int, radius: float | None) -> None:
         super().__init__()
@@ -218,11 +226,11 @@ class _Nearest(torch.nn.Module):
 
 
 class _Messages(torch.nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, reduce: str) -> None:
         super().__init__()
         linear, norm = torch.nn.Linear, torch.nn.LayerNorm
         net = torch.nn.Sequential(linear(7, 20), norm(20), torch.nn.SiLU(), linear(20, 9), norm(9))
-        self.layer = nn.KernelIntegral(kernels.MLP(net, ("x-y", "edge", "u_y")))
+        self.layer = nn.KernelIntegral(kernels.MLP(net, ("x-y", "edge", "u_y")), reduce=reduce)
         self.values = torch.nn.Parameter(torch.randn(1, 3, 300))
 
     def forward(self, u: Tensor, domain: Domain) -> Tensor:

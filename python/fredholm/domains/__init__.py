@@ -4,7 +4,7 @@ import torch
 
 from .axes.node_count import quadrature_nodes
 from .batches import collate
-from .domain import Domain, integrate
+from .domain import Domain
 from .grid import Grid
 from .kept import shelf_named
 from .points import Points
@@ -23,6 +23,5 @@ __all__ = [
     "Sharded",
     "Sphere",
     "collate",
-    "integrate",
     "quadrature_nodes",
 ]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._common.checks import Bounds, check_real, widened
+from .._common.checks import Bounds, check_real
 from .rounding import Rounding, nan_if_merged
 
 if TYPE_CHECKING:
@@ -207,16 +207,3 @@ def check_same_space(domain: Domain, query: Domain, sharded: bool = False) -> No
 def check_query(u: Tensor, domain: Domain, query: Domain, sharded: bool = False) -> None:
     check_same_space(domain, query, sharded)
     query._check_serves(u, "u", "query")
-
-
-def integrate(u: Tensor, domain: Domain) -> Tensor:
-    """sum_j w_j u_j, from (batch, channels, *domain.shape) to (batch, channels).
-
-    >>> grid = fh.Grid(3, rule="simpson")
-    >>> fh.integrate(grid.points.T[None] ** 3, grid)
-    tensor([[0.2500]], dtype=torch.float64)
-    """
-    check_function(u, domain, sharded=True)
-    weights, volume = domain._own()._scaled_measure(u)
-    own = rescaled((widened(domain._masked(u)) * weights).flatten(2).sum(2), volume)
-    return domain._summed(own).to(u.dtype)

@@ -15,8 +15,8 @@ from .._common.checks import (
     check_flag,
     check_real,
     holds,
-    holds_without_waiting,
     is_exporting_to_onnx,
+    is_readable,
     widened,
     working_dtype,
 )
@@ -298,14 +298,21 @@ class Points(Domain):
         """(1 or batch, n)"""
         return torch.atleast_2d(self.weights != 0)
 
+    def _has_all(self) -> bool:
+        """Whether it is known without a wait that no point is absent."""
+        weights = self.weights
+        if weights.is_cuda or not is_readable(weights):
+            return False
+        return weights.numel() == 0 or weights.amin().item() > 0 or bool(weights.all())
+
     def _finite_points(self) -> Tensor:
         """(1 or batch, n, d) at their own precision. An absent point takes a present one's place,
         so whatever is finite on the present points is finite on all.
         """
         points = self.points if self.points.dim() == 3 else self.points[None]
-        present = self._present()[..., None]
-        if holds_without_waiting(present):
+        if self._has_all():
             return points
+        present = self._present()[..., None]
         if len(points) == 1 != len(present):  # a shared point stays if any sample has it
             present = present.any(0, keepdim=True)
         if self.bounds is None:
@@ -360,15 +367,17 @@ class Points(Domain):
     def _scaled_measure(self, like: Tensor, p: float = 1) -> tuple[Tensor, Tensor | None]:
         dtype = working_dtype(like.dtype)
         weights = torch.atleast_2d(self.weights).to(torch.promote_types(self.weights.dtype, dtype))
-        limits = torch.finfo(weights.dtype)
-        volume = weights.detach().sum(1, keepdim=True).clamp(limits.tiny, limits.max)
+        limits, volume = torch.finfo(weights.dtype), weights.detach().sum(1, keepdim=True)
+        is_one_number = volume.is_cpu and is_readable(volume) and len(volume) == 1
+        if is_one_number and 1e-3 < volume.item() < 1e3:
+            return weights[:, None].to(dtype), None
+        volume = volume.clamp(limits.tiny, limits.max)
         return (weights / volume)[:, None].to(dtype), volume ** (1 / p)
 
     def _masked(self, u: Tensor) -> Tensor:
-        present = self._present()
-        if holds_without_waiting(present) and len(present) in (1, len(u)):
+        if self.weights.shape[:-1] in ((), (1,), u.shape[:1]) and self._has_all():
             return u
-        return torch.where(present[:, None], u, 0)
+        return torch.where(self._present()[:, None], u, 0)
 
     def _meshes(self) -> int:
         sizes = (*self.points.shape[:-2], *self.weights.shape[:-1])

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._common.checks import Bounds, check_counts
-from . import sphere_series
+from . import sphere_calculus, sphere_series
 from .axes import bounded
 from .domain import Domain, Sums, check_function
 from .fixed import FixedDomain
 from .latitudes import RULES, chebyshev_means, checked_degrees, circles_of, course_of, rule_of
 
 _MOST = (1 << 12, 1 << 14)  # latitudes and longitudes
+_MOST_AROUND = 1 << 22  # entries of a kept matrix between two spheres' longitudes
 
 
 class Sphere(FixedDomain):
@@ -201,14 +202,27 @@ class Sphere(FixedDomain):
         if kind == "edges":  # in height, ascending, of cells whose areas are the weights
             weights = self._circles()[2][:: 1 if self._runs_north else -1]
             return np.r_[0, weights.cumsum()] / weights.sum()
-        if kind.startswith("gauss"):
-            gauss = usual_sphere((int(kind.split()[1]), 1), "gauss")
-            return self._series(cpu).down_to(gauss._colatitudes(cpu)).numpy()
+        if kind.startswith(("down", "around")):  # to the sphere that the kind describes
+            way, rings, count, options = kind.split(" ", 3)
+            other, series = self._described((int(rings), int(count)), options), self._series(cpu)
+            if way == "down":
+                return series.down_to(other._colatitudes(cpu)).numpy()
+            like = torch.empty(0, 0, 0, self.shape[1], dtype=torch.float64)
+            return series.circle_weights(other._longitudes(cpu), like).numpy()
         heights, radii = self._irregular_circles() if self._given else self._circles()[:2]
         if kind == "points":
             phi = self._closed(self._open()._longitudes(cpu)).numpy()
             each = (radii[:, None] * np.cos(phi), radii[:, None] * np.sin(phi), heights[:, None])
             return np.stack(np.broadcast_arrays(*each), 2).reshape(-1, 3)
+        if kind == "frame":
+            z, r, phi = heights[:, None], radii[:, None], self._longitudes(cpu).numpy()
+            ways = (z * np.cos(phi), z * np.sin(phi), -r, -np.sin(phi), np.cos(phi), 0 * r)
+            return np.stack(np.broadcast_arrays(*ways)).reshape(2, 3, *self.shape)
+        if kind == "meridians":
+            return sphere_calculus.meridian_matrices(self._series(cpu), heights, radii)
+        if kind.startswith("waves"):
+            given = (self._series(cpu), heights, radii, self.shape[1], float(kind.split()[1]))
+            return sphere_calculus.wave_factors(*given)
         colatitudes = np.arctan2(radii, heights)
         if kind == "colatitudes":
             return colatitudes
@@ -232,10 +246,24 @@ class Sphere(FixedDomain):
         if self.rule == "gauss" or (2 * degree - 1 <= count and not self._given):
             return u, self._open(), degree
         enough = (self._terms() + degree + 1) // 2
-        down = self._table(f"gauss {enough}", u.dtype, u.device, (2, enough, count))
         options = f"gauss south {'west' if self._runs_west else 'east'} {self._start!r}"
         gauss = self._described((enough, u.shape[3]), options)
-        return sphere_series.along_meridians(u, down), gauss, degree
+        return self._down_to(gauss, u), gauss, degree
+
+    def _down_to(self, other: "Sphere", u: Tensor) -> Tensor:
+        """An opened function at its latitudes."""
+        kind, sizes = (
+            f"down {other.shape[0]} 1 {other._options}",
+            (2, other.shape[0], self.shape[0]),
+        )
+        return sphere_series.along_meridians(u, self._table(kind, u.dtype, u.device, sizes))
+
+    def _around_to(self, other: "Sphere", u: Tensor) -> Tensor:
+        """The same at its longitudes."""
+        if other.shape[1] * self.shape[1] > _MOST_AROUND:
+            return self._series(u.device).around(u, other._longitudes(u.device))
+        kind = f"around 1 {other.shape[1]} {other._options}"
+        return u @ self._table(kind, u.dtype, u.device, (other.shape[1], self.shape[1])).T
 
     def _interpolated(self, u: Tensor, query: Domain, method: str) -> Tensor:
         own, u, device = self._open(), self._opened(u), u.device
@@ -243,9 +271,9 @@ class Sphere(FixedDomain):
             assert isinstance(query, Sphere)
             return query._closed(own._cell_means(u, query._open()))
         if isinstance(query, Sphere):
-            angles = (query._colatitudes(device), query._longitudes(device))
             if method == "auto":
-                return own._series(device).on_circles(u, *angles)
+                return own._around_to(query, own._down_to(query, u))
+            angles = (query._colatitudes(device), query._longitudes(device))
             return bounded.on_products(*own._as_product(u, *angles, method), method)
         points = query._precise_points(device)
         if method == "auto":
@@ -297,16 +325,33 @@ class Sphere(FixedDomain):
         cells = bounded.periodic_edges(self.shape[1], start - 1 / count, start + 1, u.device)
         return bounded.cell_means(u, 3, cells, bounded.Line(start + places, owners), count)
 
+    def _calculus(self, like: Tensor) -> sphere_calculus.Calculus:
+        """For opened functions."""
+        own, (rings, count) = self._open(), self._open().shape
+        kinds = {
+            "meridians": (2, 2, rings, rings),
+            "frame": (2, 3, rings, count),
+            f"waves {1e-13 if like.dtype == torch.float64 else 1e-8}": (5, rings, count // 2 + 1),
+        }
+        matrices, frame, waves = [
+            own._table(k, like.dtype, like.device, s) for k, s in kinds.items()
+        ]
+        has_poles = self.rule not in ("gauss", "midpoint")
+        return sphere_calculus.Calculus(matrices, frame, has_poles, *waves)
+
     def _differentiated(self, u: Tensor, sums: Sums) -> Tensor:
-        """On a sphere without poles, which has room for the degree that each derivative adds."""
-        order = max([sum(e) for exponents in sums for e in exponents])
-        finer = usual_sphere((self._terms() + order, self.shape[1] + 2 * order + 2), "midpoint")
-        angles = (finer._colatitudes(u.device), finer._longitudes(u.device))
-        found = finer._series(u.device).derivatives(
-            self._interpolated(u.double(), finer, "auto"), sums, *angles
-        )
-        out = finer._interpolated(found.flatten(1, 2), self, "auto")
-        return out.unflatten(1, found.shape[1:3]).flatten(3).to(u.dtype)
+        if sums == sphere_calculus.LAPLACIAN:
+            values = self._opened(u).double()  # second derivatives magnify rounding
+            out = self._closed(self._calculus(values).laplacian(values))[:, :, None]
+        elif (order := sphere_calculus.highest_order(sums)) == 1:
+            out = self._closed(self._calculus(u).derivatives(self._opened(u), sums))
+        else:  # on a sphere that has room for the degree that each derivative adds
+            finer = usual_sphere((self._terms() + order, self.shape[1] + 2 * order + 2), "midpoint")
+            values = self._interpolated(u.double(), finer, "auto")
+            found = finer._calculus(values).derivatives(values, sums)
+            out = finer._interpolated(found.flatten(1, 2), self, "auto")
+            out = out.unflatten(1, found.shape[1:3])
+        return out.flatten(3).to(u.dtype)
 
 
 def usual_sphere(shape: tuple[int, ...], rule: str) -> Sphere:

@@ -1,11 +1,10 @@
-"""A sphere's interpolant, and its derivatives.
+"""A sphere's interpolant.
 
 A meridian continues over the pole, on the opposite longitude. So a function's waves of even order
 in the longitude are cosine series in the colatitude, and those of odd order are sine series. Every
 harmonic of a degree below the number of latitudes is such a double series.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -15,11 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._common.checks import holds_without_waiting, is_fixed
-from .._common.tiles import cat_tiles, map_tiles
+from .._common.tiles import cat_tiles
 from .axes.stencils import periodic_weights
-from .domain import Sums
 
-_NEGLIGIBLE = 1e-13
 _MOST_GROWTH = 8  # of the data's range, between irregular latitudes
 _EXACT_SHARES = (1, 0.9, 0.8, 0.65, 0.5, 0.3, 0.1, 0)
 _CAP, _CAP_DEGREE = 0.5, 8  # the radius in units of the finest wave, and its polynomial's degree
@@ -72,15 +69,16 @@ class Series(NamedTuple):
     start: float  # the first longitude, in turns
     direction: int  # 1 if longitudes run east, or else -1
 
-    def down_to(self, colatitudes: Tensor) -> Tensor:
-        return self._functions(colatitudes) @ self.matrices
+    def down_to(self, colatitudes: Tensor, order: int = 0) -> Tensor:
+        return self._functions(colatitudes, order) @ self.matrices
 
-    def on_circles(self, u: Tensor, colatitudes: Tensor, longitudes: Tensor) -> Tensor:
-        rows = along_meridians(u, self.down_to(colatitudes))
-        pieces = map_tiles(
-            lambda piece: rows @ self._around(longitudes[piece], u).T, len(longitudes), u.shape[3]
+    def around(self, u: Tensor, longitudes: Tensor) -> Tensor:
+        return cat_tiles(
+            lambda piece: u @ self.circle_weights(longitudes[piece], u).T,
+            len(longitudes),
+            u.shape[3],
+            3,
         )
-        return torch.cat(list(pieces), 3)
 
     def at_points(self, u: Tensor, points: Tensor) -> Tensor:
         """In the directions of (1 or batch, q, 3)."""
@@ -120,7 +118,7 @@ class Series(NamedTuple):
         rows = (self.matrices.to(u.dtype) @ _even_and_odd(u)).flatten(1, 3)
 
         def some(piece: slice) -> Tensor:
-            circles = (rows @ self._around(longitudes[:, piece], u).mT).unflatten(
+            circles = (rows @ self.circle_weights(longitudes[:, piece], u).mT).unflatten(
                 1, (u.shape[1], -1)
             )
             down = self._functions(colatitudes[:, piece]).permute(1, 0, 3, 2).flatten(1, 2)
@@ -129,53 +127,6 @@ class Series(NamedTuple):
         entries = len(u) * (rows.shape[1] + u.shape[3])
         return cat_tiles(some, points.shape[1], entries, 2)
 
-    def derivatives(self, u: Tensor, sums: Sums, colatitudes: Tensor, longitudes: Tensor) -> Tensor:
-        """Of a tangent tensor's components, as (batch, channels, sums, latitudes, longitudes).
-
-        The sphere has no poles, and its longitudes run east.
-        """
-        sine, cosine = colatitudes.sin()[:, None], colatitudes.cos()[:, None]
-        x, y = longitudes.cos(), longitudes.sin()
-        normal, south, east = (
-            torch.stack(torch.broadcast_tensors(*parts))
-            for parts in (
-                (sine * x, sine * y, cosine),
-                (cosine * x, cosine * y, -sine),
-                (-y / sine, x / sine, 0 * sine),  # over the circle's radius
-            )
-        )
-        slopes = self._functions(colatitudes, order=1) @ self.matrices
-        orders = torch.arange(u.shape[3] // 2 + 1, dtype=u.dtype, device=u.device)
-        # Near a pole, high orders hold nothing but rounding, which 1 / sine would magnify.
-        reach = max(u.shape[2], u.shape[3] // 2) * sine / 2
-        is_kept = orders * reach.log() - (orders + 1).lgamma() > math.log(_NEGLIGIBLE)
-        is_kept = is_kept & (2 * orders < u.shape[3])
-
-        def gradient(t: Tensor) -> Tensor:
-            """With its components on a new axis 2."""
-            waves = torch.fft.rfft(t) * is_kept
-            across = torch.fft.irfft(waves * (1j * orders), u.shape[3])
-            down = (slopes @ _parts_of_waves(waves, u.shape[3])).sum(-3)
-            return (down[..., None, :, :] * south + across[..., None, :, :] * east).movedim(-3, 2)
-
-        tensors = [u]
-        for order in range(max([sum(e) for exponents in sums for e in exponents])):
-            t = gradient(tensors[-1])
-            for axis in range(3, 3 + order):  # the older components become tangent again
-                t = t.movedim(axis, -3)
-                t = (t - normal * (t * normal).sum(-3, keepdim=True)).movedim(-3, axis)
-            tensors.append(t)
-
-        def component(exponent: tuple[int, ...]) -> Tensor:
-            axes = [axis for axis, power in enumerate(exponent) for _ in range(power)]
-            every = sorted(set(itertools.permutations(axes)))
-            by_component = tensors[len(axes)].movedim((0, 1), (-4, -3))
-            terms = [by_component[one] for one in every]
-            return sum(terms[1:], terms[0]) / len(terms)
-
-        each = [[component(e) for e in exponents] for exponents in sums]
-        return torch.stack([sum(terms[1:], terms[0]) for terms in each], 2)
-
     def _functions(self, colatitudes: Tensor, order: int = 0) -> Tensor:
         """The cosines and the sines, or a derivative of them, as (2, *colatitudes.shape, k)."""
         k = torch.arange(self.matrices.shape[1], dtype=torch.float64, device=colatitudes.device)
@@ -183,7 +134,7 @@ class Series(NamedTuple):
         cosines = k**order * torch.cos(k * angles + phase)
         return torch.stack([cosines, (k + 1) ** order * torch.sin((k + 1) * angles + phase)])
 
-    def _around(self, longitudes: Tensor, like: Tensor) -> Tensor:
+    def circle_weights(self, longitudes: Tensor, like: Tensor) -> Tensor:
         turns = self.direction * (longitudes / (2 * math.pi) - self.start)
         return periodic_weights(turns, like.shape[3]).to(like.dtype)
 

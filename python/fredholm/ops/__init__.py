@@ -1,6 +1,6 @@
 """The ops: checks, registration with torch, native calls and plain-torch twins."""
 
-from .calculus import curl, divergence, gradient, laplacian
+from .calculus import curl, divergence, gradient, integrate, laplacian
 from .coefficients import analyze, synthesize
 from .dispatch.paths import force_path, record_paths
 from .gavurin import gavurin_integral
@@ -25,6 +25,7 @@ __all__ = [
     "force_path",
     "gavurin_integral",
     "gradient",
+    "integrate",
     "kernel_integral",
     "laplacian",
     "leray_schauder",

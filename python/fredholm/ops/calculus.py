@@ -1,4 +1,4 @@
-"""Gradients, divergences, curls and Laplacians of sampled functions."""
+"""Integrals, gradients, divergences, curls and Laplacians of sampled functions."""
 
 import math
 from typing import cast
@@ -7,12 +7,27 @@ import torch
 from torch import Tensor
 
 from .._common.checks import check_real, holds, is_readable, widened
-from ..domains import Domain, Sharded
-from ..domains.domain import Sums, check_domain, check_function
+from ..domains import Domain, Sharded, Sphere
+from ..domains.axes.rules import POLYNOMIAL_RULES
+from ..domains.domain import Sums, check_domain, check_function, rescaled
 from .dispatch.torch_state import outside_graph
 from .fitting import entry, opaque
 from .fitting.polynomials import Exponents, multi_indices
 from .grids.derivatives import grid_derivatives
+from .lengths import weighted_sums
+
+
+def integrate(u: Tensor, domain: Domain) -> Tensor:
+    """sum_j w_j u_j, from (batch, channels, *domain.shape) to (batch, channels).
+
+    >>> grid = fh.Grid(3, rule="simpson")
+    >>> fh.integrate(grid.points.T[None] ** 3, grid)
+    tensor([[0.2500]], dtype=torch.float64)
+    """
+    check_function(u, domain, sharded=True)
+    weights, volume = domain._own()._scaled_measure(u)
+    own = rescaled(weighted_sums(widened(domain._masked(u)).flatten(2), weights.flatten(2)), volume)
+    return domain._summed(own).to(u.dtype)
 
 
 def gradient(u: Tensor, domain: Domain) -> Tensor:
@@ -40,11 +55,10 @@ def divergence(v: Tensor, domain: Domain) -> Tensor:
     tensor([2., 2., 2., 2.])
     """
     _check_vectors(v, domain)
-    if domain._rules:  # where each derivative takes a pass of its own
-        wide, slopes = widened(v), [[e] for e in _along_axes(domain, 1)]
-        terms = [_as_function(wide[:, :, k], domain, [e])[:, :, 0] for k, e in enumerate(slopes)]
-        return sum(terms[1:], terms[0]).to(v.dtype)
-    return _jacobian(v, domain).diagonal(0, 2, 3).sum(-1).to(v.dtype)
+    if isinstance(domain, Sphere):
+        return _on_sphere(v, domain, is_curl=False)
+    terms = _slopes(v, domain, [(k, k) for k in range(domain._dimension)])
+    return sum(terms[1:], terms[0]).to(v.dtype).contiguous()
 
 
 def curl(v: Tensor, domain: Domain) -> Tensor:
@@ -61,11 +75,13 @@ def curl(v: Tensor, domain: Domain) -> Tensor:
     _check_vectors(v, domain)
     if (d := domain._dimension) not in (2, 3):
         raise ValueError(f"domain is {domain}, in {d} dimensions, but a curl needs 2 or 3.")
-    slopes = _jacobian(v, domain)
+    if isinstance(domain, Sphere):
+        return _on_sphere(v, domain, is_curl=True)
     pairs = [(1, 0)] if d == 2 else [(2, 1), (0, 2), (1, 0)]
-    turns = torch.stack([slopes[:, :, a, b] - slopes[:, :, b, a] for a, b in pairs], 2)
+    slopes = _slopes(v, domain, pairs + [(b, a) for a, b in pairs])
     if d == 2:
-        return turns[:, :, 0].to(v.dtype)
+        return (slopes[0] - slopes[1]).to(v.dtype).contiguous()
+    turns = torch.stack([slopes[k] - slopes[3 + k] for k in range(3)], 2)
     if (normals := outside_graph(_upward)(domain._own(), v.device)) is None:
         return turns.to(v.dtype)
     normals = normals.mT.to(turns.dtype).unflatten(2, domain.shape)
@@ -93,9 +109,22 @@ def derivatives(u: Tensor, domain: Domain, order: int) -> Tensor:
     return torch.cat([own, _sums(u, domain, sums)], 2) if sums else own
 
 
-def _jacobian(v: Tensor, domain: Domain) -> Tensor:
-    """(batch, channels, components, axes, *domain.shape), in at least single precision."""
-    return gradient(widened(v).flatten(1, 2), domain).unflatten(1, v.shape[1:3])
+def _slopes(v: Tensor, domain: Domain, pairs: list[tuple[int, int]]) -> list[Tensor]:
+    """Of those components along those axes, in at least single precision."""
+    wide, axes = widened(v), [[e] for e in _along_axes(domain, 1)]
+    if domain._rules:  # where each derivative takes a pass of its own
+        return [_in_any_layout(wide[:, :, k], domain, [axes[a]])[:, :, 0] for k, a in pairs]
+    jacobian = _in_any_layout(wide.flatten(1, 2), domain, axes).unflatten(1, v.shape[1:3])
+    return [jacobian[:, :, k, a] for k, a in pairs]
+
+
+def _on_sphere(v: Tensor, sphere: Sphere, *, is_curl: bool) -> Tensor:
+    if v.numel() == 0:
+        return v.sum(2)
+    with torch.autocast(v.device.type, enabled=False):
+        own = sphere._opened(_in_working_precision(v, sphere))
+        out = sphere._calculus(own).divergence_or_curl(own, is_curl=is_curl)
+    return sphere._closed(out).to(v.dtype)
 
 
 def _check_vectors(v: Tensor, domain: Domain) -> None:
@@ -138,13 +167,26 @@ def _along_axes(domain: Domain, order: int) -> Exponents:
 
 
 def _as_function(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
+    return _in_any_layout(u, domain, sums).contiguous()
+
+
+def _in_any_layout(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
     if u.numel() == 0:
         return u[:, :, None].expand(*u.shape[:2], len(sums), *domain.shape).clone()
-    # On a card, TF32 could round the products with a grid's matrices.
-    is_precise = u.is_cuda and not domain._is_fitted
     with torch.autocast(u.device.type, enabled=False):
-        out = _sums(u.double() if is_precise else widened(u), domain, sums)
-    return out.to(u.dtype).contiguous().unflatten(3, domain.shape)
+        out = _sums(_in_working_precision(u, domain), domain, sums)
+    return out.to(u.dtype).unflatten(3, domain.shape)
+
+
+def meets_tf32(u: Tensor, domain: Domain) -> bool:
+    """Whether its derivatives are products of matrices, which a card may round."""
+    return u.is_cuda and (
+        domain._has_circles or any([r in POLYNOMIAL_RULES for r in domain._rules])
+    )
+
+
+def _in_working_precision(u: Tensor, domain: Domain) -> Tensor:
+    return u.double() if meets_tf32(u, domain) else widened(u)
 
 
 def _sums(u: Tensor, domain: Domain, sums: Sums) -> Tensor:

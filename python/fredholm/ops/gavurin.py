@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from .._common.checks import check_real, widened
+from .._common.checks import check_real, holds_without_waiting, widened
 from ..domains import Domain, Grid
 from ..domains.domain import check_domain, check_one_mesh
 
@@ -49,11 +49,12 @@ def gavurin_integral(
         raise ValueError(f"quadrature is {quadrature}, but it must have nodes on one axis.")
     step, total = end - start, None
     nodes, weights = quadrature._coordinates(end).flatten(), quadrature._measure(end).flatten()
+    is_whole = holds_without_waiting(weights != 0)
+    nodes = nodes.where(weights != 0, nodes[weights.argmax()].detach())  # the field may be singular
     for t, weight in zip(nodes, weights, strict=True):
-        t = t.where(weight != 0, nodes[weights.argmax()].detach())  # the field may be singular
-        term = field((start + t * step).to(end.dtype), step)
+        term = field(start.addcmul(t, step).to(end.dtype), step)
         check_real("the result of field", term)
-        part = weight * widened(term).where(weight != 0, 0)
-        total = part if total is None else total + part
+        part = widened(term) if is_whole else widened(term).where(weight != 0, 0)
+        total = weight * part if total is None else total.addcmul(weight, part)
     assert total is not None
     return total.to(term.dtype)

@@ -12,7 +12,7 @@ from .._common.tiles import exact_distances, tiles
 from ..domains import Domain, Sharded
 from ..domains.collectives import joined_norms
 from ..domains.domain import check_function, rescaled
-from .calculus import derivatives
+from .calculus import derivatives, meets_tf32
 from .fitting.polynomials import multi_indices
 from .integral.sides import extreme_volume
 from .lengths import fused_lebesgue
@@ -126,7 +126,7 @@ def _norm(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
         # On a card, TF32 could round the products that differentiate. On a scaled domain, the
         # derivatives may leave the range of a precision in which their norm still fits.
         is_precise = k > 0 and (
-            extreme_volume(domain, widened(u)) is not None or (u.is_cuda and not domain._is_fitted)
+            extreme_volume(domain, widened(u)) is not None or meets_tf32(u, domain)
         )
         terms = norm_terms(u.double() if is_precise else widened(u), domain, norm)
         sums = fused_lebesgue(terms.flatten(1, 2), weights.flatten(2), p)

@@ -67,17 +67,26 @@ def periodic_weights(x: Tensor, count: int) -> Tensor:
     return torch.fft.irfft(torch.complex(phase.cos(), phase.sin() * (2 * cycles != count)), count)
 
 
+def local_places(axis: Axis, x: Tensor, width: int = 4) -> tuple[Tensor, Tensor]:
+    """The first node of the local polynomial, and the distance from it in steps."""
+    position = x * cell_count(axis.rule, axis.size) - (0.5 if axis.rule == "midpoint" else 0.0)
+    first = (position.detach().nan_to_num() + (1 - width / 2)).floor()
+    first = first.clamp(0, max(0, axis.size - width))
+    return first.long(), position - first
+
+
 def local_weights(axis: Axis, x: Tensor, width: int = 4, order: int = 0) -> tuple[Tensor, Tensor]:
     """The indices and weights, (*x.shape, width), of derivative `order` of the local polynomial."""
-    count = axis.size
-    cells = cell_count(axis.rule, count)
-    width = min(width, count)
-    position = x * cells - (0.5 if axis.rule == "midpoint" else 0.0)
-    first = (position.detach().nan_to_num() + 1 - width / 2).floor().clamp(0, count - width)
-    t = position - first
+    (first, t), width = local_places(axis, x, width), min(width, axis.size)
+    weights = lagrange_weights(t, width, order) * float(cell_count(axis.rule, axis.size)) ** order
+    return first[..., None] + torch.arange(width, device=x.device), weights
+
+
+def lagrange_weights(t: Tensor, width: int, order: int = 0) -> Tensor:
+    """Of the nodes 0, 1, ..., on a new last axis."""
     weights = []
     for node in range(width):
-        taylor = [torch.ones_like(t)] + [torch.zeros_like(t)] * order  # of a Lagrange polynomial
+        taylor = [torch.ones_like(t)] + [torch.zeros_like(t)] * order
         for other in range(width):
             if other != node:
                 lower = [torch.zeros_like(t), *taylor[:-1]]
@@ -85,5 +94,5 @@ def local_weights(axis: Axis, x: Tensor, width: int = 4, order: int = 0) -> tupl
                     (a * (t - other) + b) / (node - other)
                     for a, b in zip(taylor, lower, strict=True)
                 ]
-        weights.append(taylor[order] * (math.factorial(order) * float(cells) ** order))
-    return first.long()[..., None] + torch.arange(width, device=x.device), torch.stack(weights, -1)
+        weights.append(taylor[order] * math.factorial(order))
+    return torch.stack(weights, -1)

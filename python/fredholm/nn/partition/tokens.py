@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from ... import kernels
 from ..._common.checks import widened
-from ...domains import Domain, integrate
+from ...domains import Domain
 from ...ops import kernel_integral
+from ...ops.calculus import integrate
 from ...ops.resampling import moved
 from ..inputs import first_parameter
 

@@ -9,7 +9,7 @@ from ..._common.tiles import map_tiles
 from ...bases.basis import ValuedBasis
 from ...domains import Domain
 from ...domains.domain import rescaled
-from ..resampling import resample
+from ..resampling import moved, resample
 
 _HIDDEN = 16  # a guess at the temporaries of a user's function, per value that it returns
 
@@ -56,4 +56,5 @@ def _sampled(basis: ValuedBasis, domain: Domain, like: Tensor) -> Tensor | None:
         return None
     values, own = samples
     values = values.expand(1 if domain._meshes() == 1 else len(like), *values.shape)
-    return resample(values, own, domain).flatten(2).to(like.dtype)
+    move = resample if like.is_cuda else moved  # whose comparison would be a wait
+    return move(values, own, domain).flatten(2).to(like.dtype)

@@ -12,7 +12,7 @@ import torch
 DISABLED = frozenset(os.environ.get("FREDHOLM_DISABLE", "").replace(",", " ").split())
 # The ops that have kernels, as `record_paths` names them. Each `Choice` adds its own.
 names = {"anderson", "cholesky", "covariances", "fit", "index", "nearest", "search", "summation"}
-names |= {"block", "block_backward", "slice_block", "slice_block_backward", "farthest"}
+names |= {"block", "block_backward", "slice_block", "slice_block_backward", "farthest", "winners"}
 
 always_waits = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
 # It is told each op's name as that starts, and None as it ends without a RuntimeError.

@@ -13,10 +13,12 @@ from ..._common.tiles import cat_tiles
 from ...domains import Domain
 from ...domains.axes import bounded
 from ...domains.axes.rules import cell_count
-from ...domains.axes.stencils import Axis, dense_weights, local_weights
+from ...domains.axes.stencils import Axis, dense_weights, local_places, local_weights
 from ...domains.grid import axes_of, unit_grid
+from ..spectral.scattered import by_mesh
 from . import refinement, torus
 from .band import along
+from .cubics import cubics
 
 _LONG = 512
 _MOST_OUTSIDE = 2  # mean cells beyond the bounds
@@ -49,7 +51,7 @@ def _between_grids(u: Tensor, axes: Sequence[Axis], queries: Sequence[Axis], met
         elif axis[:4] == query[:4]:
             continue
         elif not axis.is_global:
-            u = along(u, place, *_cubics(axis[:4], query[:4], u.dtype, u.device))
+            u = along(u, place, *_band_of_cubics(axis[:4], query[:4], u.dtype, u.device))
         else:
             u = _along_axis(u.movedim(place, -1), axis, query).movedim(-1, place)
     return u
@@ -137,7 +139,7 @@ def _cheapest_order(pairs: Sequence[tuple[Axis, Axis]]) -> list[int]:
 
 
 @cached_unless_traced
-def _cubics(
+def _band_of_cubics(
     given: tuple[str, int, float, float],
     wanted: tuple[str, int, float, float],
     dtype: torch.dtype,
@@ -182,16 +184,11 @@ def _at_points(u: Tensor, axes: Sequence[Axis], unit: Sequence[Tensor]) -> Tenso
             out = (out.unflatten(1, (-1, weights.shape[1])) * weights[:, None]).sum(2)
         return out
 
-    def gather(piece: slice) -> Tensor:
-        index, weight = local_weights(axes[0], unit[0][:, piece])
-        for axis, x in zip(axes[1:], unit[1:], strict=True):
-            indices, weights = local_weights(axis, x[:, piece])
-            index = (index[..., None] * axis.size + indices[..., None, :]).flatten(-2)
-            weight = (weight[..., None] * weights[..., None, :]).flatten(-2)
-        values = u.flatten(2).gather(2, index.flatten(1)[:, None].expand(batch, channels, -1))
-        return (values.unflatten(2, index.shape[1:]) * weight[:, None].to(u.dtype)).sum(-1)
-
     if any(axis.is_global for axis in axes):
         entries = batch * (channels * math.prod(shape[:-1]) + max(shape))
         return cat_tiles(contract, unit[0].shape[1], entries, 2)
-    return cat_tiles(gather, unit[0].shape[1], batch * channels * 4 ** len(axes), 2)
+    firsts, places = zip(
+        *[local_places(a, x) for a, x in zip(axes, unit, strict=True)], strict=True
+    )
+    given = torch.stack(firsts, 1), torch.stack([t.to(u.dtype) for t in places], 1)
+    return cubics(by_mesh(u, unit[0]), *given, shape, False)

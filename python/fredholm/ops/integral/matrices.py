@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..._common.checks import working_dtype
+from ..._common.checks import is_fixed, working_dtype
 from ..._common.nested import with_each
 from ..._common.tiles import map_tiles
 from ..._common.user_code import call_at_coordinates
@@ -18,6 +18,7 @@ from ...kernels.description import Projections
 from ...kernels.kernel import Kernel
 from ...kernels.on_parts import matrix_on_parts
 from ..modules import pinned
+from ..radial.blocks import Term, radial_matrices
 from .abel import abel_weights
 from .geometry import Geometry
 from .neighbors import as_counts
@@ -53,7 +54,8 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
 
     def rows(piece: slice) -> Tensor:
         weights, kept = _weights(geometry, piece, values.dtype)
-        k = kernel(*_on_pairs(queries[:, piece], sources, kept), None, u_y)
+        if (k := _of_profile(plan, queries[:, piece], sources, values.dtype)) is None:
+            k = kernel(*_on_pairs(queries[:, piece], sources, kept), None, u_y)
         k = k[(None,) * (4 - k.dim())]
         k = (
             _shares(plan, k, weights, kept)
@@ -65,6 +67,17 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
         return matrix_on_parts(k, values.shape[1]) if is_on_parts else k
 
     return _in_rows(rows, plan, values, count_samples(*geometry.queries, *geometry.sources))
+
+
+def _of_profile(plan: Plan, x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """A radial kernel's values in one native pass, where that needs no derivatives."""
+    profile = plan.description.profile
+    if profile is None or profile.name is None or not x.is_cpu or plan.geometry.box is not None:
+        return None
+    x, y, scale = profile.in_units(x, y)
+    if len(x) != len(y) or not all(map(is_fixed, (x, y, scale))):
+        return None
+    return radial_matrices([Term(x.new_ones(()), profile.name, scale)], x, y)[..., None].to(dtype)
 
 
 def flat_matrix(k: Tensor, channels: int) -> Tensor:
@@ -222,10 +235,10 @@ def _weights(geometry: Geometry, piece: slice, dtype: torch.dtype) -> tuple[Tens
         conditions.append(queries.present[:, piece])
     if sources.present is not None:
         conditions.append(sources.present.mT)
-    kept = torch.ones_like(weights[:1], dtype=torch.bool)
-    for condition in conditions:
-        kept = kept & condition
-    return weights.to(dtype), None if kept.all() else kept
+    if all(condition.all() for condition in conditions):
+        return weights.to(dtype), None
+    everywhere = torch.ones_like(weights[:1], dtype=torch.bool)
+    return weights.to(dtype), functools.reduce(torch.logical_and, conditions, everywhere)
 
 
 def _on_pairs(own: Tensor, other: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._common.checks import is_readable
+from ..dispatch import backend, paths
+from ..dispatch.choice import takes_cpu_kernels
 from ..formula.graph import below
 from ..pairs import Tile
 from .sides import Side
@@ -93,28 +96,23 @@ def reduced_tile(scored: Scoring, reduction: str) -> TileSum:
     def tile_sum(tile: Tile, queries: Side, sources: Side) -> Tensor:
         scores, weights, values = scored(tile, queries, sources)
         n, over = sources.points.shape[1], _Over(tile, queries.points.shape[1])
-        is_kept = (weights != 0).expand(-1, tile.rows.shape[0], -1, -1)
-        scores = torch.where(is_kept, scores, -math.inf)
-        peaks = over.largest(scores.detach(), -math.inf)
+        weights = weights.expand(-1, tile.rows.shape[0], -1, -1)
         if reduction in ("logsumexp", "softmax"):
+            scores = torch.where(weights != 0, scores, -math.inf)
+            peaks = over.largest(scores.detach(), -math.inf)
             shares = below(scores, over.back(peaks)).exp() * weights
             totals = over.total(shares)
             parts = [peaks.where(totals != 0, 0), totals]
             return (
                 torch.cat(parts, 2) if values is None else _with_means(parts, shares, values, over)
             )
-        places = (
-            torch.arange(n, device=scores.device) if tile.columns is None else tile.columns[:, None]
-        )
-        is_at_peak = is_kept & ((scores >= over.back(peaks)) | scores.isnan())
-        ranks = torch.where(is_at_peak, n - places[..., None], 0)
-        first = over.largest(ranks, 0)
+        scores = torch.broadcast_tensors(scores, weights)[0]
+        winners = over.winners(scores.detach(), weights.detach(), n)
         if reduction == "argmax":
-            return first.to(rank_dtype(n, scores.dtype))
-        is_first = is_at_peak & (ranks == over.back(first))
-        counts = over.total(is_first.to(scores.dtype))
-        found = with_slope(peaks, over.total(torch.where(is_first, scores, 0)), counts)
-        return torch.cat([found.where(counts != 0, 0), counts], 2)
+            ranks = over.at(over.ranks(n, scores.device).expand(scores.shape), winners)
+            return ranks.to(rank_dtype(n, scores.dtype))
+        found, counts = over.at(scores, winners), (winners != 0).to(scores.dtype)
+        return torch.cat([with_slope(found.detach(), found, counts), counts], 2)
 
     return tile_sum
 
@@ -158,6 +156,38 @@ class _Over(NamedTuple):
         if self.tile.columns is None:
             return t.sum(2)
         return added(t[:, :, 0], self.tile.rows, self.queries)
+
+    def ranks(self, sources: int, device: torch.device) -> Tensor:
+        if self.tile.columns is None:
+            return sources - torch.arange(sources, device=device)[:, None]
+        return sources - self.tile.columns[:, None, None]
+
+    def winners(self, scores: Tensor, weights: Tensor, sources: int) -> Tensor:
+        """The places of the highest scores along the reduced axis, counted from 1, or else 0."""
+        rows, columns = self.tile[:2]
+        is_plain = columns is not None and scores.numel() > 0 and is_readable(scores, weights, rows)
+        if is_plain and sources < 1 << 31 and takes_cpu_kernels("winners", scores):
+            paths.record("winners", "native")
+            out = rows.new_zeros(len(scores), self.queries, scores.shape[3])
+            kept = (weights != 0).to(scores.dtype).expand(len(scores), -1, -1, -1)
+            arrays = [t.contiguous() for t in (scores, kept, *self.tile[:2]) if t is not None]
+            sizes = (*scores.shape[:2], scores.shape[3], self.queries)
+            backend.call("winners", scores, (*arrays, out, *sizes))
+            return out
+        scores = torch.where(weights != 0, scores, -math.inf)
+        is_at_peak = (scores >= self.back(self.largest(scores, -math.inf))) | scores.isnan()
+        ranks = torch.where(is_at_peak & (weights != 0), self.ranks(sources, scores.device), 0)
+        is_first = (ranks != 0) & (ranks == self.back(self.largest(ranks, 0)))
+        axis = 2 if columns is None else 1
+        places = torch.arange(1, 1 + scores.shape[axis], device=scores.device)
+        return self.largest(is_first * places.view(-1, *[1] * (3 - axis)), 0)
+
+    def at(self, t: Tensor, winners: Tensor) -> Tensor:
+        """0 where there is none."""
+        t, spare = (t, 2) if self.tile.columns is None else (t.transpose(1, 2), 1)
+        places = (winners - 1).clamp(min=0).unsqueeze(spare)
+        found = t.gather(2, places) if t.shape[2] > 0 else t.sum(2, keepdim=True)
+        return found.squeeze(spare).where(winners != 0, 0)
 
     def back(self, t: Tensor) -> Tensor:
         return (

@@ -15,6 +15,7 @@ from ...kernels.description import Description, Network, Profile
 from ...kernels.kernel import Kernel
 from ..dispatch import faults, paths
 from ..dispatch.torch_state import is_eager
+from ..formula.columns import MOST_FEATURES
 from ..formula.op import why_no_back_end
 from ..summation.gap_kernel import DIPOLE, LAPLACE, kernel_of
 from ..summation.op import FEW_POINTS, why_exact
@@ -34,10 +35,12 @@ from .plans.laplace import LaplacePlan
 from .plans.low_rank import ENTRY_ERROR, LowRankPlan, low_rank_factor
 from .plans.multipole import MultipoleFormulaPlan, MultipolePlan
 from .plans.network import NetworkPlan
+from .plans.products import ProductPlan
 from .plans.radial import LaidOutPlan, RadialPlan
 from .plans.stored import StoredPlan
 from .plans.tiled import TiledPlan
 from .sides import count_samples
+from .wide_pairs import FEWEST_COORDINATES
 
 # Pairs times their numbers, up to which plain torch ends before a fused op would begin.
 _MOST_DENSE = 1 << 16
@@ -51,6 +54,7 @@ _FEWEST_FAST_PAIRS = 1 << 25  # below which even the question costs too much
 # Wendland's kernel has a kink at the rim of its support, which limits the accuracy of a far field.
 _LEAST_FOR_COMPACT = 1e-4
 _FEWEST_IN_SUPPORT = 1 << 13
+_WIDEST_RADIAL = 160  # coordinates, from which products of matrices beat the native sum on a CPU
 
 
 def select(
@@ -72,11 +76,30 @@ def select(
         if kind is TiledPlan
         else kind(description, geometry, precision, why)
     )
+    if geometry.dimension >= FEWEST_COORDINATES and _may_take_products(exact, like):
+        return ProductPlan.instead_of(exact, like, may_be_delicate=not _is_traceable(exact))
     if (plan := on_lattice(exact, like)) is exact and tolerance is not None and why is None:
         return _fast(description, geometry, precision, tolerance)
     if isinstance(plan, FFTPlan) and tolerance is not None and geometry.has_all_pairs:
         return plan.unchecked(torch.float64)
     return plan
+
+
+def _may_take_products(plan: Plan, like: Tensor) -> bool:
+    geometry, kernel = plan.geometry, plan.description.kernel
+    if isinstance(plan, RadialPlan):
+        pays = geometry.dimension >= _WIDEST_RADIAL * (1 if like.is_cpu else 4)
+    else:
+        pays = isinstance(plan, TiledPlan) and (like.is_cpu or not _is_traceable(plan))
+    is_plain = geometry.has_all_pairs and not geometry.skip_self and geometry.box is None
+    if not (pays and is_plain and paths.forced is None and is_eager()) or torch.jit.is_tracing():
+        return False
+    return like.numel() > 0 and not any(map(has_hooks, kernel.modules()))
+
+
+def _is_traceable(plan: Plan) -> bool:
+    """A formula has derivatives where torch gives NaN, so tiles cannot always take its place."""
+    return isinstance(plan, FormulaPlan) and plan.geometry.dimension <= MOST_FEATURES
 
 
 def _with_close_queries(

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._common.tiles import tiles
 from ...domains import Domain
+from ..distances.lp import distance_labels, lp_distances
 from ..norms import quotient, quotient_factors
-from .lp import distance_labels, lp_distances
 
 
 def seminorm_distances(x: Tensor, y: Tensor, domain: Domain, alpha: float) -> Tensor:

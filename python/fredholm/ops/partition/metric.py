@@ -10,9 +10,9 @@ from ...domains import Domain, Points, Sharded
 from ...domains.collectives import joined_norms
 from ...domains.domain import check_function, rescaled
 from ..calculus import derivatives
+from ..distances.lp import lp_distances
 from ..norms import Holder, Norm, highest_terms, norm_terms, order_and_exponent, sharded_exponent
 from .holder import seminorm_distances
-from .lp import lp_distances
 
 
 def distances(u: Tensor, centers: Tensor, domain: Domain | None, *, norm: Norm = 2) -> Tensor:

@@ -13,19 +13,16 @@ from ..._common.checks import check_count, check_positive, check_real, real_part
 from ...domains import Domain, Points
 from ...domains.domain import check_domain, check_function, check_same_space
 from ..dispatch.torch_state import may_vary
-from .blending import blend
 from .boxes import Array, Cover, cover_of
 
 _MOST_ENTRIES = 1 << 31
 
 
 class _Layout(NamedTuple):
-    """Points count through all meshes. An *entry* is a point in a patch."""
+    """Points count through all meshes."""
 
     indices: Tensor  # (patches, m): each one's points, and then any as padding
     is_real: Tensor
-    slots: Tensor  # the entries' places in those, by their point's number of patches, then by point
-    covered: Tensor  # the points in that order
     corners: Tensor  # of `Cover`, for all meshes
     margins: Tensor
 
@@ -127,20 +124,14 @@ class Patches:
             self._layout(parts.device),
             self._copies(shape[0] // self.count, "parts", parts),
         )
-        values = widened(parts).unflatten(0, (copies, len(layout.indices))).permute(1, 3, 0, 2)
-        values = values.flatten(0, 1).flatten(1).index_select(0, layout.slots)
+        values = widened(parts).unflatten(0, (copies, len(layout.indices))).transpose(1, 2)
         key = ("weights", values.device, values.dtype)
-        weights = self._kept(key, lambda: self._weights(layout, values.dtype))
-        sums = [
-            blend(own, some.unflatten(0, own.shape))
-            for own, some in zip(weights, values.split([w.numel() for w in weights]), strict=True)
-        ]
-        out = values.new_zeros(self._meshes * math.prod(self.domain.shape), values.shape[1])
-        out = out.index_copy(0, layout.covered, torch.cat([out[:0], *sums]))
-        out = out.view(self._meshes, math.prod(self.domain.shape), copies, shape[1]).permute(
-            2, 0, 3, 1
-        )
-        return out.flatten(0, 1).unflatten(2, self.domain.shape).contiguous().to(parts.dtype)
+        weights = self._kept(key, lambda: self._weights(layout).to(values.dtype))
+        terms = (values.where(weights != 0, 0) * weights).flatten(2)
+        out = terms.new_zeros(copies, shape[1], self._meshes * math.prod(self.domain.shape))
+        out = out.index_add(2, layout.indices.flatten(), terms)
+        out = out.unflatten(2, (self._meshes, *self.domain.shape)).transpose(1, 2)
+        return out.flatten(0, 1).contiguous().to(parts.dtype)
 
     def __repr__(self) -> str:
         return (
@@ -163,12 +154,8 @@ class Patches:
         indices = np.zeros(is_real.shape, int)
         indices[is_real] = points
         indices = np.where(is_real, indices, indices[:, :1])
-        shares = np.bincount(points, minlength=self._meshes * n)
-        order = torch.from_numpy(shares[points] * len(shares) + points).argsort(stable=True).numpy()
-        covered = points[order][np.diff(points[order], prepend=-1) != 0]
-        self._groups = [(int(size), k) for k, size in enumerate(np.bincount(shares)) if k and size]
         boxes = [np.concatenate(own) for own in [*zip(*covers, strict=True)][2:]]
-        arrays = (indices, is_real, np.flatnonzero(is_real)[order], covered, *boxes)
+        arrays = (indices, is_real, *boxes)
         with torch.inference_mode(False):
             self._first = _Layout(*map(torch.from_numpy, arrays))
         self._known: dict[Any, Any] = {}
@@ -217,19 +204,18 @@ class Patches:
         meshes._rounding()
         return meshes
 
-    def _weights(self, layout: _Layout, dtype: torch.dtype) -> list[Tensor]:
-        """For each group of points with equally many patches, (points, patches)."""
-        x = self._leaves(layout.slots.device)[0][layout.indices.flatten()[layout.slots]]
-        patches = layout.slots // layout.indices.shape[1]
-        margins, bumps = layout.margins[patches], layout.margins.new_ones(())
-        for along, corners in zip(
-            x.to(margins.dtype).T, layout.corners.permute(2, 1, 0), strict=True
-        ):
-            for depths in (along - corners[0][patches], corners[1][patches] - along):
-                bumps = bumps * _step((depths / margins).clamp(-1, 1))
-        groups = bumps.split([size * k for size, k in self._groups])
-        groups = [own.view(shape) for own, shape in zip(groups, self._groups, strict=True)]
-        return [(own / own.sum(1, keepdim=True)).to(dtype) for own in groups]
+    def _weights(self, layout: _Layout) -> Tensor:
+        """Shaped like the indices, with 0 in the padding."""
+        points = self._leaves(layout.indices.device)[0]
+        margins, bumps = layout.margins[:, None], layout.is_real.to(layout.margins.dtype)
+        for x, corners in zip(points.T, layout.corners.permute(2, 1, 0)[..., None], strict=True):
+            along = x[layout.indices].to(margins.dtype)
+            for depths in (along - corners[0], corners[1] - along):
+                bumps = bumps * _step((depths.where(layout.is_real, 0) / margins).clamp(-1, 1))
+        totals = bumps.new_zeros(len(points)).index_add(
+            0, layout.indices.flatten(), bumps.flatten()
+        )
+        return bumps / totals[layout.indices].where(layout.is_real, 1)
 
 
 def _step(t: Tensor) -> Tensor:

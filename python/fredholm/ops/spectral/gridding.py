@@ -168,17 +168,20 @@ class GriddingPlan:
     def _run(
         self, values: Tensor, grid: Tensor, places: list[Tensor], *, is_interpolating: bool
     ) -> None:
-        meshes, device = len(values), values.device
+        order, starts = self._sorted(places) if backend.name_for(values) == "cuda" else (None, None)
+        arrays = (values, grid, torch.stack(places, 2), order, starts, self._window)
+        axes = list(zip(self._nodes, self._ends, strict=True))
+        sizes = (*values.shape, len(self._window))
+        backend.call("gridding", values, *arrays, *sizes, is_interpolating, axes)
+
+    def _sorted(self, places: list[Tensor]) -> tuple[Tensor, Tensor]:
+        meshes, device = len(places[0]), places[0].device
         keys = torch.arange(meshes, device=device)[:, None]
         for place, nodes in zip(places, self._nodes, strict=True):
             keys = place.nan_to_num(0).long().add_(keys, alpha=nodes + 1)
         keys, order = keys.flatten().sort(stable=True)
         line, lines = self._nodes[-1] + 1, meshes * math.prod([n + 1 for n in self._nodes[:-1]])
-        starts = torch.searchsorted(keys, torch.arange(lines + 1, device=device) * line)
-        arrays = (values, grid, torch.stack(places, 2), order, starts, self._window)
-        axes = list(zip(self._nodes, self._ends, strict=True))
-        sizes = (*values.shape, len(self._window))
-        backend.call("gridding", values, *arrays, *sizes, is_interpolating, axes)
+        return order, torch.searchsorted(keys, torch.arange(lines + 1, device=device) * line)
 
 
 @cached_constants

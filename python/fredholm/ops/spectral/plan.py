@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._common.constants import cached_constants
 from ...bases.wavelet import decompose, is_dyadic, reconstruct
+from .plan_dct import DctPlan, has_dct
 from .plan_direct import DirectPlan, core_axis, direct_cost
 from .plan_fft import FftPlan, fft_lengths
 from .plan_matmul import MatmulPlan
@@ -16,7 +17,8 @@ from .sampling import MAX_TABLE, Sampling, parse
 # What the other paths cost, in multiply-adds of the truncated transform: per node and halving of an
 # FFT, and per node and axis of the filter bank. docs/benchmarks.md has the measurement.
 _FFT_COST = 9.0
-_ROUGH_FFT_COST = 50.0  # for a length with a prime factor above 13
+_SMALL_PRIMES = 2 * 3 * 5 * 7 * 11 * 13  # a length with a larger factor costs twice as much
+_ROUGH_FFT_COST = 50.0  # for a length with a prime factor above 100
 _FILTER_BANK_COST = 450.0
 # Tables share a budget, so a trial builds none above this where it can do without.
 _LARGEST_TRIED_TABLE = 1 << 22
@@ -43,14 +45,16 @@ class FilterBankPlan:
         return out.contiguous()
 
 
-Plan = DirectPlan | MatmulPlan | FftPlan | FilterBankPlan
+Plan = DirectPlan | MatmulPlan | FftPlan | DctPlan | FilterBankPlan
 PLAN_PATHS = ("native", "matmul", "fft", "filter_bank")
 
 
 def _fft_cost(lengths: Sequence[int]) -> float:
     def per_node(n: int) -> float:
-        smooth = pow(2 * 3 * 5 * 7 * 11 * 13, n.bit_length(), n) == 0
-        return (_FFT_COST if smooth else _ROUGH_FFT_COST) * math.log2(n)
+        for cost, primes in ((_FFT_COST, _SMALL_PRIMES), (2 * _FFT_COST, math.factorial(100))):
+            if pow(primes, n.bit_length(), n) == 0:
+                return cost * math.log2(n)
+        return _ROUGH_FFT_COST * math.log2(n)
 
     return math.prod(lengths) * (_FFT_COST + sum(map(per_node, lengths)))
 
@@ -64,7 +68,7 @@ def paths_for(spec: str, nodes: Sequence[int]) -> tuple[str, ...]:
 def _paths(spec: str, nodes: tuple[int, ...], _: torch.device) -> tuple[str, ...]:
     sampling = parse(spec)
     if lengths := fft_lengths(sampling, nodes):
-        fast, cost = "fft", _fft_cost(lengths)
+        fast, cost = "fft", _fft_cost(nodes if has_dct(sampling, nodes) else lengths)
     elif _filters(sampling, nodes):
         fast, cost = "filter_bank", _FILTER_BANK_COST * len(nodes) * math.prod(nodes)
     else:
@@ -99,6 +103,8 @@ def _plan(
     if path == "matmul":
         table = max(modes * n for modes, n in zip(sampling.basis.shape, nodes, strict=True))
         return MatmulPlan(sampling, nodes, dtype, device) if table <= MAX_TABLE else None
+    if path == "fft" and device == _CPU and has_dct(sampling, nodes):
+        return DctPlan(sampling, nodes, dtype)
     if path == "fft":
         lengths = fft_lengths(sampling, nodes)
         return FftPlan(sampling, nodes, lengths, dtype, device) if lengths else None

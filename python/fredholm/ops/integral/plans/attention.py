@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...._common.checks import is_fixed
 from ....kernels.description import Projections
 from ...attention import attention
 from ...dispatch import paths
@@ -35,15 +36,19 @@ class AttentionPlan(Plan):
 
     def _sum(self, queries: Side, sources: Side, pairs: Pairs) -> Tensor:
         assert self.description.attention is not None
-        fused = partial(_attend, self.description.attention, pairs=pairs, precision=self.precision)
+        grid = self.geometry.grid
+        is_even = grid is not None and set(grid._rules) <= {"left", "midpoint"}
+        options = {"pairs": pairs, "precision": self.precision, "is_even": is_even}
+        fused = partial(_attend, self.description.attention, **options)
         if pairs.offsets is not None:  # whose op reads no pair that is left out
             return fused(queries, sources)
         return contained(fused, queries, sources, pairs, mixes_channels=True)
 
 
 def _attend(
-    softmax: Projections, queries: Side, sources: Side, pairs: Pairs, precision: str
+    softmax: Projections, queries: Side, sources: Side, pairs: Pairs, precision: str, is_even: bool
 ) -> Tensor:
+    """The weights `is_even` if they are known to be equal."""
     # torch's fused attention has no forward mode.
     is_fused = pairs.offsets is not None or (paths.forced != "reference" and not is_transformed())
     half = HALVES.get(precision) if is_fused else None
@@ -54,7 +59,6 @@ def _attend(
         ]
     if pairs.offsets is not None:
         return _on_graph(q, k, v, sources.weights, pairs, precision)
-    q = q * q.shape[3] ** -0.5
     if q.numel() == 0 or k.numel() == 0:  # zeros, which still depend on the inputs
         return (
             (q.sum(3, keepdim=True) + k.sum(1, keepdim=True).sum(3, keepdim=True))
@@ -63,9 +67,9 @@ def _attend(
         )
     if not is_fused:
         paths.record("kernel_integral", "tiled")
-        return _in_tiles(q, k, v, queries, sources, pairs)
+        return _in_tiles(q * q.shape[3] ** -0.5, k, v, queries, sources, pairs)
     paths.record("kernel_integral", "attention")
-    return _fused(q, k, v, sources.weights, pairs).to(sources.weights.dtype)
+    return _fused(q, k, v, sources.weights, pairs, is_even=is_even).to(sources.weights.dtype)
 
 
 def _by_head(t: Tensor, heads: int) -> Tensor:
@@ -92,14 +96,25 @@ def _log_features(weights: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.cat([coarse, torch.where(weights == 0, 0, logs - coarse)], 2).to(dtype)
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, pairs: Pairs) -> Tensor:
-    # log w joins the keys' features. As a mask, it would rule out the flash kernel, and its
-    # gradient would store every pair.
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, weights: Tensor, pairs: Pairs, *, is_even: bool
+) -> Tensor:
     channels, floor = v.shape[3], _HALF_FLOOR if q.dtype in HALVES.values() else _FLOOR
-    logs = _log_features(weights, q.dtype)[:, :, None].expand(*k.shape[:3], -1)
-    parts = (functional.pad(q, (0, logs.shape[3]), value=1), torch.cat([k, logs], 3), v)
-    width = -(-max(parts[0].shape[3], channels) // 8) * 8  # the fused kernels want one width
-    q, k, v = (functional.pad(t, (0, width - t.shape[3])).transpose(1, 2) for t in parts)
+    scale, mask = q.shape[3] ** -0.5, None
+    if not pairs.is_masked and (is_even or (q.is_cpu and is_fixed(weights))):
+        mask = None if is_even else _log(weights).mT[:, None].to(q.dtype)
+    else:
+        # log w joins the keys' features. As a mask, it would rule out a card's flash kernel, and
+        # its gradient would store every pair.
+        logs = _log_features(weights, q.dtype)[:, :, None].expand(*k.shape[:3], -1)
+        q, k = functional.pad(q * scale, (0, logs.shape[3]), value=1), torch.cat([k, logs], 3)
+        scale = 1
+    width = max(q.shape[3], channels)  # the fused kernels want one width
+    width += -width % 8 * q.is_cuda
+    q, k, v = (
+        (t if t.shape[3] == width else functional.pad(t, (0, width - t.shape[3]))).transpose(1, 2)
+        for t in (q, k, v)
+    )
 
     def masked(piece: slice) -> Tensor:
         factor = pairs.tile(piece, q.shape[2], q.device).factor
@@ -111,7 +126,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, pairs: Pairs) -> Te
         return torch.where(reached[:, None, :, None], out, 0).transpose(1, 2)
 
     if not pairs.is_masked:
-        out = functional.scaled_dot_product_attention(q, k, v, scale=1).transpose(1, 2)
+        out = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2)
     else:
         meshes = count_samples(pairs.query_keys, *(pairs.places or ()))
         pieces = pairs.pieces(q.shape[2], k.shape[2], 4 * meshes)

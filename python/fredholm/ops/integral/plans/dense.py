@@ -36,7 +36,7 @@ class _Delicate(Exception):
     pass
 
 
-class _Watcher(WithDerivatives):
+class Watcher(WithDerivatives):
     """A formula has derivatives where torch gives NaN or 0, as behind a `where` or for the root of
     a squared distance. So only smooth functions may meet a gradient here.
     """
@@ -124,7 +124,7 @@ class DensePlan(Plan):
         if profile is not None and profile.name is not None:  # ours, which changes no argument
             y = y if self.geometry.box is None else self.geometry.box.image(x, y)
             return in_precision(self.description.kernel.forward(x, y), dtype)
-        k = self.on_pairs(dtype, watcher := _Watcher())(x, y, *u)
+        k = self.on_pairs(dtype, watcher := Watcher())(x, y, *u)
         if watcher.is_delicate:
             raise _Delicate
         return k

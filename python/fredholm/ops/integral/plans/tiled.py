@@ -75,7 +75,7 @@ class TiledPlan(Plan):
             dtype = working_dtype(u.dtype)
             tile_sum = abel_sum(tile_sum, geometry.alpha, dtype, geometry.placed(dtype))
             width *= 2
-        most = MOST_IN_TILE // max(1, found.width * len(u))
+        most = MOST_IN_TILE // max(1, min(width, found.width) * len(u))
         if pairs.offsets is not None or most == MOST_IN_TILE or u.shape[1] <= most:
             return tiled_sum(tile_sum, queries, sources, pairs, width)
         # Even one query with all sources is too much for so wide a function.

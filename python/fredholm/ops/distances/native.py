@@ -1,4 +1,4 @@
-"""Calls of the kernels that several partition ops share. csrc/partition/args.h defines them."""
+"""Calls of the kernels that distances and blends share. csrc/partition/args.h defines them."""
 
 from typing import Any
 

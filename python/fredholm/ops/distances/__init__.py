@@ -1,0 +1,1 @@
+"""Weighted Lp distances between the rows of two matrices."""
