@@ -160,8 +160,8 @@ def _attention(kind: str, d: Draw) -> Case:
 
     def other() -> Tensor:
         maps = (kernel.query, kernel.key, kernel.value)
-        parts = [own(u.flatten(2).mT).unflatten(2, (4, -1)).transpose(1, 2) for own in maps]
-        return functional.scaled_dot_product_attention(*parts, mask).mT.reshape(u.shape)  # type: ignore[arg-type]
+        q, k, v = [own(u.flatten(2).mT).unflatten(2, (4, -1)).transpose(1, 2) for own in maps]
+        return functional.scaled_dot_product_attention(q, k, v, mask).mT.reshape(u.shape)
 
     return versus(
         partial(fh.kernel_integral, kernel, u, domain), "torch's attention", other, trained=[u]

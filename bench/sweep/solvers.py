@@ -8,7 +8,7 @@ from torch import Tensor
 
 import fredholm as fh
 
-from ..case import Case
+from ..case import Case, Forward
 from .rows import Draw, Rows, versus
 
 rows = Rows()
@@ -159,9 +159,10 @@ def _process(method: str, d: Draw) -> Case:
         posterior = process.posterior(u, mesh)
         return torch.cat([posterior.mean(query), posterior.variance(query)[:1]])[:, 0]
 
-    ours, other = {
+    forms: dict[str, tuple[Forward, Forward]] = {
         "log_prob": (partial(process.log_prob, u, mesh), log_prob),
         "posterior": (our_moments, moments),
         "sample": (partial(process.sample, d.channels, mesh), lambda: u @ _factor(x, 1e-2).T),
-    }[method]
+    }
+    ours, other = forms[method]
     return versus(ours, "Cholesky", other, same=method == "posterior")

@@ -34,6 +34,17 @@ struct pybind11::detail::type_caster<fredholm::Array> {
   }
 };
 
+template <>
+struct pybind11::detail::type_caster<fredholm::Values> {
+  PYBIND11_TYPE_CASTER(fredholm::Values, const_name("Tensor | None"));
+
+  bool load(handle source, bool /*convert*/) {
+    value = {source.cast<fredholm::Array>(),
+             !source.is_none() && source.attr("itemsize").cast<int>() == 2};
+    return true;
+  }
+};
+
 namespace fredholm {
 
 // The back end's name, is_double, threads, device, stream, Precision, an allocator of bytes, and

@@ -8,6 +8,7 @@ PYBIND11_MODULE(FH_MODULE, module) {
 #ifdef FH_CUDA
   module.attr("cuda_architectures") = FH_CUDA;
   module.def("cuda_refusal", &fredholm::cuda::refusal);
+  module.def("cuda_has_tensor_cores", &fredholm::cuda::has_tensor_cores);
   module.def("cuda_channel_limit", &fredholm::cuda::channel_limit);
 #else
   module.attr("cuda_architectures") = "";

@@ -12,11 +12,11 @@ using WaveletFields = std::tuple<Array, int, int, int>;
 using FamilyFields = std::tuple<int, WaveletFields, int, int>;
 using MeridianFields =
     std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index, bool>;
-using LayerFields = std::tuple<Array, Array, Array, Array, Array, AxisFields, Index, Index, Index,
+using LayerFields = std::tuple<Values, Array, Array, Array, Values, AxisFields, Index, Index, Index,
                                Index, int, double>;
 using TailFields =
     std::tuple<Array, Array, Array, Array, Array, Index, bool, int, double, int, double>;
-using MlpFields = std::tuple<Array, Array, Array, Array, Array, Array, Index, Index, Index, Index,
+using MlpFields = std::tuple<Values, Array, Array, Array, Array, Values, Index, Index, Index, Index,
                              Index, int, double>;
 
 int checked_rank(std::size_t rank) {
@@ -60,9 +60,9 @@ Mlp make_mlp(const MlpFields& fields) {
           slope};
 }
 
-void transform(const Call& call, Array in, Array out, Index planes, Index inner, bool expand,
-               const std::vector<AxisFields>& axes) {
-  Transform args{in, out, planes, inner, expand, checked_rank(axes.size()), {}};
+void transform(const Call& call, Values in, Values out, Index planes, Index inner, bool expand,
+               bool adds, const std::vector<AxisFields>& axes) {
+  Transform args{in, out, planes, inner, expand, adds, checked_rank(axes.size()), {}};
   for (int a = 0; a < args.rank; ++a) args.axes[a] = make<Axis>(axes[a]);
   invoke(call, args);
 }
@@ -82,7 +82,7 @@ void mix(const Call& call, const MatrixFields& a, const MatrixFields& b, Array o
 
 void layer(const Call& call, const LayerFields& fields) { invoke(call, make_layer(fields)); }
 
-void layer_backward(const Call& call, const LayerFields& fields, Array u, Array weight, Array bias,
+void layer_backward(const Call& call, const LayerFields& fields, Values u, Array weight, Array bias,
                     Array term) {
   invoke(call, LayerBackward{make_layer(fields), u, weight, bias, term});
 }
@@ -91,7 +91,7 @@ void block(const Call& call, const LayerFields& head, const TailFields& tail) {
   invoke(call, LayerBlock{make_layer(head), make_tail(tail)});
 }
 
-void block_backward(const Call& call, const LayerFields& head, const TailFields& tail, Array u,
+void block_backward(const Call& call, const LayerFields& head, const TailFields& tail, Values u,
                     Array weight, Array bias, Array term, const TailFields& grad_tail) {
   invoke(call,
          LayerBlockBackward{
@@ -100,7 +100,7 @@ void block_backward(const Call& call, const LayerFields& head, const TailFields&
 
 void mlp(const Call& call, const MlpFields& fields) { invoke(call, make_mlp(fields)); }
 
-void mlp_backward(const Call& call, const MlpFields& fields, Array u, Array w1, Array b1, Array w2,
+void mlp_backward(const Call& call, const MlpFields& fields, Values u, Array w1, Array b1, Array w2,
                   Array b2) {
   invoke(call, MlpBackward{make_mlp(fields), u, w1, b1, w2, b2});
 }

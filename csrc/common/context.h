@@ -16,6 +16,11 @@ struct Array {
   FH_INLINE explicit operator bool() const { return data != nullptr; }
 };
 
+// An array of a function's values, which for kernels on tensor cores may hold bfloat16.
+struct Values : Array {
+  bool is_narrow = false;
+};
+
 // Tells the CPU kernels, on any of their threads, that the user wants the call to end.
 struct Interrupt {
   bool (*poll)(void* state) = nullptr;
@@ -28,7 +33,7 @@ struct Interrupt {
 };
 
 // What a float call may round the factors of its matrix products to, in order to use tensor cores.
-// Arrays and sums stay in float. In the order of PRECISIONS in ops/dispatch/precision.py.
+// Sums stay in float. In the order of PRECISIONS in ops/dispatch/precision.py.
 enum class Precision : std::uint8_t { kFull, kTf32, kBfloat16, kFloat16 };
 
 FH_INLINE bool is_half(Precision precision) {

@@ -8,6 +8,7 @@
 #include <cuda_runtime.h>
 
 #include "common/context.h"
+#include "cuda/device.h"
 
 #define FH_DEVICE __device__ __forceinline__
 
@@ -38,10 +39,6 @@ Index wave_size(const Context& context, int resident, int shared_bytes);
 
 // The most shared memory that a block can have on the card.
 int shared_limit(int device);
-
-// Whether the code that the card runs was compiled for sm_80 or later. A new card may be running
-// code for an old one.
-bool has_tensor_cores(int device);
 
 // Whether a float call's products go to the tensor cores.
 inline bool uses_tensor_cores(const Context& context) {

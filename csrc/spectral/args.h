@@ -24,10 +24,11 @@ struct Axis {
 // Applies each axis's table, from (planes, *nodes, inner) to (planes, *modes, inner), or with
 // `expand` its transpose, the other way.
 struct Transform {
-  Array in, out;
+  Values in, out;  // only the one on the nodes may be narrow
   Index planes = 0;
   Index inner = 1;
   bool expand = false;
+  bool adds = false;  // an expansion, to what `out` holds
   int rank = 0;
   Axis axes[kMaxAxes];
 
@@ -96,7 +97,9 @@ struct Mix {
 // With a table, term is (batch, rows, axis.modes, out_channels) and is expanded along the last axis
 // on the way. Without one it has the shape of out.
 struct Layer {
-  Array u, weight, bias, term, out;
+  Values u;
+  Array weight, bias, term;
+  Values out;
   Axis axis;
   Index batch = 0;
   Index in_channels = 0;
@@ -109,7 +112,8 @@ struct Layer {
 // Here `layer.out` holds the gradient of the output. grad_u may be null.
 struct LayerBackward {
   Layer layer;
-  Array grad_u, grad_weight, grad_bias, grad_term;
+  Values grad_u;
+  Array grad_weight, grad_bias, grad_term;
 };
 
 // What follows a Layer in an FNO's block. If `inner` is the layer's output, the block's is
@@ -137,7 +141,9 @@ struct LayerBlockBackward {
 
 // out = weight2 activation(weight1 u + bias1) + bias2, on (batch, channels, points).
 struct Mlp {
-  Array u, weight1, bias1, weight2, bias2, out;
+  Values u;
+  Array weight1, bias1, weight2, bias2;
+  Values out;
   Index batch = 0;
   Index in_channels = 0;
   Index hidden = 0;
@@ -150,7 +156,8 @@ struct Mlp {
 // Here `mlp.out` holds the gradient of the output. grad_u may be null.
 struct MlpBackward {
   Mlp mlp;
-  Array grad_u, grad_weight1, grad_bias1, grad_weight2, grad_bias2;
+  Values grad_u;
+  Array grad_weight1, grad_bias1, grad_weight2, grad_bias2;
 };
 
 // A basis names these by its `_code`.

@@ -55,19 +55,30 @@ FH_INLINE void project_folded(const Axis& axis, Index first, Index count, const 
 //
 // `count` is a multiple of the lanes or reaches the middle of the axis. A vector that crosses the
 // middle is still right, because the table holds the whole axis.
-template <class T>
+template <bool kAdds = false, class T>
 void expand_rows(const Axis& axis, Index first, Index count, Index length, Index rows, const T* in,
                  Index in_row, Index in_step, T* out, Index out_pitch) {
   constexpr int L = kLanes<T>;
   const T* table = axis.table.as<T>() + first;
   const Factors<T> even{axis.even, in, in_row, in_step, table, axis.pitch};
-  if (!axis.mirrored) return gemm_into(out, out_pitch, rows, count, even, kOverwrite);
+  if (!axis.mirrored) return gemm_into(out, out_pitch, rows, count, even, kAdds);
   Factors<T> odd = even;
   odd.depth = axis.modes - axis.even;
   odd.a += axis.even * in_step;
   odd.b += axis.even * axis.pitch;
   gemm_pair(rows, count, even, odd, [=](Index r, Index j, Vec<T> e, Vec<T> o) FH_LAMBDA {
     T* row = out + r * out_pitch;
+    if constexpr (kAdds) {  // where no node may be written twice
+      if (2 * (j + L) <= length) {
+        store(row + j, load(row + j) + (e + o));
+        return store(row + length - j - L, load(row + length - j - L) + reversed<T>(e - o));
+      }
+      for (Index l = 0; l < L && 2 * (j + l) < length; ++l) {
+        row[j + l] += e[l] + o[l];
+        if (2 * (j + l) + 1 < length) row[length - 1 - j - l] += e[l] - o[l];
+      }
+      return;
+    }
     store(row + j, e + o, length - j);
     // A vector that passes the row's end has itself written the nodes that its image would.
     if (j + L <= length) store(row + length - j - L, reversed<T>(e - o));

@@ -16,7 +16,7 @@ struct LayerBackwardKernel {
   static constexpr int kResident = 3;
 
   LayerTiling<T, kCores> tiles;
-  Array grad_u;
+  Values grad_u;
   Split runs;
   Index jobs, blocks;
   LinearSums<T, kCores> sums;
@@ -27,14 +27,14 @@ struct LayerBackwardKernel {
   FH_DEVICE void differentiate(T* dz, LayerSlots<T>& slots, const LayerTile<T, kCores>& tile,
                                int o) const {
     const Layer& layer = tiles.layer;
-    const Window<T> grad = tile.window(layer.out, tiles.linear.outputs, o);
-    stage<kWidth<T>>(dz, kPitch<T>, grad);
+    tile.load(dz, layer.out, tiles.linear.outputs, o);
     if (layer.activation == Activation::kIdentity) return;
     Patch<T> z = tiles.preactivate(slots, tile, o);
-    if (!tile.occupies(grad.rows)) return;
+    const int rows = tiles.linear.rows(o);
+    if (!tile.occupies(rows)) return;
     activate(z, layer.activation, layer.slope, [&](int i, const Quad<T>&, const Quad<T>& slopes) {
       T* own = own_quad<kCores>(dz, i);
-      store_quad(own, tile.masked(times(load_quad(own), slopes), i, grad.rows));
+      store_quad(own, tile.masked(times(load_quad(own), slopes), i, rows));
       return slopes;
     });
   }

@@ -27,8 +27,7 @@ struct LayerKernel {
       activate(z, layer.activation, layer.slope,
                [](int, const Quad<T>& values, const Quad<T>&) { return values; });
     }
-    write_patches<T, kCores>(tile.window(layer.out, tiles.linear.outputs, o), z, /*add=*/false,
-                             slots.input.data);
+    tile.store(layer.out, tiles.linear.outputs, o, z, /*add=*/false, slots.input.data);
   }
 };
 

@@ -7,6 +7,7 @@
 
 #include "cuda/cores.h"
 #include "cuda/math.h"
+#include "cuda/narrow.h"
 #include "cuda/reduce.h"
 
 namespace fredholm::cuda {
@@ -20,9 +21,30 @@ struct PointTile {
   Columns columns;
 
   // The 32 channels from `first` on.
-  [[nodiscard]] FH_DEVICE Window<T> window(Array array, int channels, int first) const {
-    return {array.as<T>() + (sample * channels + first) * points + start, points,
+  template <class Stored = T>
+  [[nodiscard]] FH_DEVICE Window<Stored> window(Array array, int channels, int first) const {
+    return {array.as<Stored>() + (sample * channels + first) * points + start, points,
             min(kHeight, channels - first), columns};
+  }
+
+  // Starts to copy them to a tile.
+  FH_DEVICE void load(T* to, const Values& array, int channels, int first) const {
+    if constexpr (kCores == Cores::kTensor) {
+      if (array.is_narrow) return stage_narrow(to, window<Narrow>(array, channels, first));
+    }
+    stage<kWidth<T>>(to, kPitch<T>, window(array, channels, first));
+  }
+
+  // `write_patches` for them.
+  FH_DEVICE bool store(const Values& array, int channels, int first, const Patch<T>& patch,
+                       bool add, T* scratch) const {
+    if constexpr (kCores == Cores::kTensor) {
+      if (array.is_narrow) {
+        write_narrow(window<Narrow>(array, channels, first), patch, add);
+        return false;
+      }
+    }
+    return write_patches<T, kCores>(window(array, channels, first), patch, add, scratch);
   }
 
   // Tile `index`, when each sample is cut into `per_sample` full tiles.
@@ -97,8 +119,9 @@ struct Slot {
   FH_DEVICE void forget() { holds = -1; }
 
   template <Cores kCores>
-  FH_DEVICE void fetch(const PointTile<T, kCores>& tile, Array array, int channels, int first) {
-    if (claim(first)) stage<kWidth<T>>(data, kPitch<T>, tile.window(array, channels, anew(first)));
+  FH_DEVICE void fetch(const PointTile<T, kCores>& tile, const Values& array, int channels,
+                       int first) {
+    if (claim(first)) tile.load(data, array, channels, anew(first));
   }
 };
 
@@ -151,7 +174,7 @@ struct Linear {
   }
 
   // The whole of y, from x in global memory.
-  FH_DEVICE Patch<T> evaluate(const PointTile<T, kCores>& tile, Array x, Slot<T>& input,
+  FH_DEVICE Patch<T> evaluate(const PointTile<T, kCores>& tile, const Values& x, Slot<T>& input,
                               Slot<T>& weights, int o) const {
     Patch<T> y = biases(o);
     for (int i = 0; i < inputs; i += kHeight) {
@@ -166,11 +189,11 @@ struct Linear {
 
   // Adds the share of these outputs to the gradient of x in global memory. Returns whether that
   // overwrote the tile `scratch`.
-  FH_DEVICE bool add_input_gradient(const PointTile<T, kCores>& tile, Array grad_x, T* scratch,
-                                    const T* weights, const T* dy, int o, int i) const {
+  FH_DEVICE bool add_input_gradient(const PointTile<T, kCores>& tile, const Values& grad_x,
+                                    T* scratch, const T* weights, const T* dy, int o, int i) const {
     Patch<T> dx{};
     pull_back(dx, tile, weights, dy, o, i);
-    return write_patches<T, kCores>(tile.window(grad_x, inputs, anew(i)), dx, o > 0, scratch);
+    return tile.store(grad_x, inputs, anew(i), dx, o > 0, scratch);
   }
 };
 

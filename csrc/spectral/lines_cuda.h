@@ -6,13 +6,13 @@
 // every axis.
 #pragma once
 
-#include "cuda/tile.h"
+#include "cuda/narrow.h"
 
 namespace fredholm::cuda {
 
 constexpr int kStrip = 16;
 
-template <class T, int kLines>
+template <class T, int kLines, class Stored = T>
 class Lines {
  public:
   static constexpr int kEach = kStrip * kLines / kTileThreads<T>;
@@ -20,12 +20,13 @@ class Lines {
 
   // This thread's way along the lines, a strip at a time.
   struct Walk {
-    T* at;
+    Stored* at;
     int left;  // positions from this thread's first to the end
   };
 
   // Lines `first` to `first + kLines` of the array's `total`.
-  FH_DEVICE Lines(T* array, Index first, Index total, Index size, Index inner) : inner_(inner) {
+  FH_DEVICE Lines(Stored* array, Index first, Index total, Index size, Index inner)
+      : inner_(inner) {
     const bool last = inner == 1;
     const int thread = thread_index();
     const int line = last ? thread / kStrip : thread % kLines;
@@ -55,7 +56,7 @@ class Lines {
     const int down = (walk.left + kPositionStep - 1) / kPositionStep;
     const int count = inner_ == 1 ? (walk.left > 0 ? lines_ : 0) : (lines_ > 0 ? down : 0);
     const Index step = inner_ == 1 ? step_ : kDirection * step_;
-    T* at = walk.at;
+    Stored* at = walk.at;
     FH_UNROLL
     for (int i = 0; i < kEach; ++i, at += step) body(i, at, i < count);
     walk = {walk.at + kDirection * kStrip * inner_, walk.left - kStrip};
@@ -64,8 +65,9 @@ class Lines {
   // Reads the next strip, with zeros past its end.
   template <int kDirection>
   FH_DEVICE void read(Walk& walk, T (&values)[kEach]) const {
-    advance<kDirection>(
-        walk, [&](int i, const T* at, bool exists) { values[i] = exists ? __ldg(at) : T(0); });
+    advance<kDirection>(walk, [&](int i, const Stored* at, bool exists) {
+      values[i] = exists ? read_number(at) : T(0);
+    });
   }
 
   // Starts to copy `count` positions to a tile. Zeros fill the last strip.
@@ -80,17 +82,18 @@ class Lines {
   }
 
   template <int kDirection = 1>
-  FH_DEVICE void write(const T* tile, Index from, int count) const {
+  FH_DEVICE void write(const T* tile, Index from, int count, bool add = false) const {
     Walk way = walk(from, count, kDirection);
 #pragma unroll 1
     for (; count > 0; count -= kStrip, tile += kStrip * kLinePitch) {
       // All loads first: the compiler would not move one past a store.
       T values[kEach];
       Walk ahead = way;
-      advance<kDirection>(
-          ahead, [&](int i, T*, bool exists) { values[i] = exists ? tile[in_tile(i)] : T(0); });
-      advance<kDirection>(way, [&](int i, T* at, bool exists) {
-        if (exists) *at = values[i];
+      advance<kDirection>(ahead, [&](int i, const Stored* at, bool exists) {
+        values[i] = exists ? tile[in_tile(i)] + (add ? widened(*at) : T(0)) : T(0);
+      });
+      advance<kDirection>(way, [&](int i, Stored* at, bool exists) {
+        if (exists) assign(*at, values[i]);
       });
     }
   }
@@ -99,7 +102,7 @@ class Lines {
   static constexpr int kLineStep = kTileThreads<T> / kStrip;
   static constexpr int kPositionStep = kTileThreads<T> / kLines;
 
-  T* start_;
+  Stored* start_;
   Index inner_, step_;
   int position_, in_tile_;
   int lines_;  // how many of this thread's lines exist

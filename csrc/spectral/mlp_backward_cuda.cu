@@ -39,7 +39,7 @@ struct MlpBackwardKernel {
 
   Layout<T> layout;
   Mlp mlp;
-  Array grad_u;
+  Values grad_u;
   Linear<T, kCores> first, second;
   LinearSums<T, kCores> first_sums, second_sums;
   Index per_sample, blocks;

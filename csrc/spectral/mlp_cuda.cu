@@ -46,8 +46,7 @@ struct MlpKernel {
           await_tiles();
           second.apply(y, tile, weights.data, panel + (h - begin) * kPitch<T>, o, h);
         }
-        const Window<T> out = tile.window(mlp.out, second.outputs, o);
-        if (write_patches<T, kCores>(out, y, begin > 0, input.data)) input.forget();
+        if (tile.store(mlp.out, second.outputs, o, y, begin > 0, input.data)) input.forget();
       }
     }
   }

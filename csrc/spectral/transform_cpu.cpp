@@ -95,7 +95,7 @@ void project_rows(const Axis& axis, const T* in, T* out, Index rows, const T* ne
   transpose(out, axis.modes, result, kPitch, axis.modes, rows, kUnpadded);
 }
 
-template <class T>
+template <bool kAdds, class T>
 void expand_columns(const Axis& axis, const T* in, T* out, Index inner, Index columns,
                     const T* next, T* scratch) {
   const Index pitch = tile_pitch<T>(columns);
@@ -103,7 +103,7 @@ void expand_columns(const Axis& axis, const T* in, T* out, Index inner, Index co
   const T* table = axis.table.as<T>();
   Lookahead ahead(next, next == nullptr ? 0 : axis.nodes, columns, inner);
   const FetchingFactors<T> even{{axis.even, table, 1, axis.pitch, scratch, pitch}, &ahead};
-  if (!axis.mirrored) return gemm_into(out, inner, axis.nodes, columns, even, kOverwrite);
+  if (!axis.mirrored) return gemm_into(out, inner, axis.nodes, columns, even, kAdds);
   FetchingFactors<T> odd = even;
   odd.depth = axis.modes - axis.even;
   odd.a += axis.even * axis.pitch;
@@ -111,8 +111,10 @@ void expand_columns(const Axis& axis, const T* in, T* out, Index inner, Index co
   T* last = out + (axis.nodes - 1) * inner;
   gemm_pair(half_length(axis, axis.nodes), columns, even, odd,
             [=](Index j, Index c, Vec<T> e, Vec<T> o) FH_LAMBDA {
-              store(out + j * inner + c, e + o, columns - c);
-              store(last - j * inner + c, e - o, columns - c);
+              T *own = out + j * inner + c, *image = last - j * inner + c;
+              const Vec<T> sum = kAdds ? load(own, columns - c) + (e + o) : e + o;
+              store(image, kAdds ? load(image, columns - c) + (e - o) : e - o, columns - c);
+              store(own, sum, columns - c);
             });
 }
 
@@ -122,8 +124,8 @@ Index count_tiles(const Step& step, Index planes) {
 }
 
 template <class T>
-void run_tiles(const Step& step, bool expand, Index planes, const T* in, T* out, Index begin,
-               Index end, bool cold, T* scratch) {
+void run_tiles(const Step& step, bool expand, bool adds, Index planes, const T* in, T* out,
+               Index begin, Index end, bool cold, T* scratch) {
   const Axis& axis = step.axis;
   const Index in_size = (expand ? axis.modes : axis.nodes) * step.inner;
   const Index out_size = (expand ? axis.nodes : axis.modes) * step.inner;
@@ -142,14 +144,16 @@ void run_tiles(const Step& step, bool expand, Index planes, const T* in, T* out,
     const Index rows = smaller(kRows, planes * step.outer - outer);
     const Index columns = smaller(kColumns, step.inner - column);
     if (step.inner > 1 && expand) {
-      expand_columns(axis, from, to, step.inner, columns, next, scratch);
+      (adds ? expand_columns<true, T> : expand_columns<false, T>)(axis, from, to, step.inner,
+                                                                  columns, next, scratch);
     } else if (step.inner > 1) {
       project_columns(axis, from, to, step.inner, columns, next, scratch);
     } else if (expand) {
       const Index half = half_length(axis, axis.nodes);
       for (Index j = 0; j < half; j += kSegment) {
-        expand_rows(axis, j, smaller(kSegment, half - j), axis.nodes - 2 * j, rows, from,
-                    axis.modes, 1, to + j, axis.nodes);
+        (adds ? expand_rows<true, T> : expand_rows<false, T>)(axis, j, smaller(kSegment, half - j),
+                                                              axis.nodes - 2 * j, rows, from,
+                                                              axis.modes, 1, to + j, axis.nodes);
       }
     } else {
       project_rows(axis, from, to, rows, next, scratch);
@@ -195,17 +199,18 @@ void transform(const Transform& t, Context& context) {
       for (Index first = begin; first < end && !context.interrupted(); first += group) {
         const Index planes = smaller(group, end - first);
         through_axes(first, buffers[worker], [&](const Step& step, bool cold, const T* in, T* out) {
-          run_tiles(step, t.expand, planes, in, out, 0, count_tiles(step, planes), cold,
-                    scratch[worker]);
+          run_tiles(step, t.expand, t.adds && cold, planes, in, out, 0, count_tiles(step, planes),
+                    cold, scratch[worker]);
         });
       }
     });
   } else {
     through_axes(0, buffers[0], [&](const Step& step, bool cold, const T* in, T* out) {
-      parallel_for(
-          context, workers, count_tiles(step, t.planes), [&](int worker, Index begin, Index end) {
-            run_tiles(step, t.expand, t.planes, in, out, begin, end, cold, scratch[worker]);
-          });
+      parallel_for(context, workers, count_tiles(step, t.planes),
+                   [&](int worker, Index begin, Index end) {
+                     run_tiles(step, t.expand, t.adds && cold, t.planes, in, out, begin, end, cold,
+                               scratch[worker]);
+                   });
     });
   }
 }

@@ -13,15 +13,14 @@ namespace fredholm::cuda {
 namespace {
 
 // One axis over all planes.
-template <class T>
 struct Pass {
   Axis axis;
-  T* in;
+  Array in;
   Index lines, inner;
   Index half;      // the nodes that stand for all of them
   Index mirrored;  // those of them that have an image other than themselves
 
-  Pass(const Step& step, Index planes, T* from)
+  Pass(const Step& step, Index planes, Array from)
       : axis(step.axis),
         in(from),
         lines(planes * step.outer * step.inner),
@@ -39,7 +38,7 @@ FH_INLINE Index padded_modes(const Axis& axis) {
 // A block takes kModes functions on 128 * 32 / kModes lines (half as many in double), 16 folded
 // nodes a step. The next step's numbers travel to registers, where they are folded, during the
 // product. Long lines, or too few of them to fill the card, are split among blocks.
-template <class T, int kModes>
+template <class T, int kModes, class In>
 struct Project {
   static constexpr int kThreads = kTileThreads<T>;
   static constexpr int kResident = 3;
@@ -51,7 +50,7 @@ struct Project {
   static constexpr int kShared = kModes * kLinePitch + 2 * kTableSize;
   static constexpr int kCopies = kModes * kStrip / kThreads;  // of the table, per thread and step
 
-  Pass<T> pass;
+  Pass pass;
   Index mode_tiles;
   Split split;
   Partials<T> out;
@@ -97,7 +96,7 @@ struct Project {
     const Index node = split.begin(part) * kStrip;
     const int most = static_cast<int>(split.length) * kStrip;
     const int nodes = clip(pass.half - node, most);
-    const Tile in(pass.in, first_line, pass.lines, axis.nodes, pass.inner);
+    const Lines<T, kLines, In> in(pass.in.as<In>(), first_line, pass.lines, axis.nodes, pass.inner);
     auto front = in.walk(node, nodes);
     auto back = in.walk(axis.nodes - 1 - node, clip(pass.mirrored - node, most), -1);
 
@@ -156,16 +155,17 @@ struct Project {
 
 // A block takes 32 nodes and their images on 128 lines (64 in double), with up to 32 even and 32
 // odd functions a step. The results leave through the tiles that the coefficients came in.
-template <class T>
+template <class T, class Out>
 struct Expand {
   static constexpr int kThreads = kTileThreads<T>;
   static constexpr int kResident = sizeof(T) == 4 ? 4 : 3;
   static constexpr int kShared = kCursorSize<T> + 2 * (kTileSize<T> + kSquareSize<T>);
   using Tile = Lines<T, kWidth<T>>;
 
-  Pass<T> pass;
-  T* out;
+  Pass pass;
+  Out* out;
   Index node_tiles;
+  bool adds;
 
   struct Job {
     Index node, first_line;
@@ -189,7 +189,7 @@ struct Expand {
       return clip((odd == 0 ? axis.even : axis.modes - axis.even) - done, kHeight);
     };
     for (int done = 0; count(0, done) + count(1, done) > 0; done += kHeight) {
-      const Tile in(pass.in, first_line, pass.lines, axis.modes, pass.inner);
+      const Tile in(pass.in.as<T>(), first_line, pass.lines, axis.modes, pass.inner);
 #pragma unroll 1
       for (int odd = 0; odd < 2; ++odd) {
         const Index mode = odd * axis.even + done;
@@ -220,17 +220,20 @@ struct Expand {
                 values);
     }
     __syncthreads();
-    const Tile result(out, first_line, pass.lines, axis.nodes, pass.inner);
-    result.write(tiles, node, nodes);
+    const Lines<T, kWidth<T>, Out> result(out, first_line, pass.lines, axis.nodes, pass.inner);
+    result.write(tiles, node, nodes, adds);
     result.template write<-1>(tiles + kTileSize<T>, axis.nodes - 1 - node,
-                              clip(pass.mirrored - node, kHeight));
+                              clip(pass.mirrored - node, kHeight), adds);
   }
 };
 
+template <class Stored, class Kernel>
+using For = std::conditional_t<std::is_same_v<Stored, Narrow>, OnTensorCores<Kernel>, Kernel>;
+
 // These take their workspace, and launch only if `go`.
-template <class T, int kModes>
-void project(const Pass<T>& pass, T* out, Context& context, bool go) {
-  using Kernel = Project<T, kModes>;
+template <class T, int kModes, class In>
+void project(const Pass& pass, T* out, Context& context, bool go) {
+  using Kernel = Project<T, kModes, In>;
   const int shared_bytes = bytes_of<T>(Kernel::kShared);
   const Index mode_tiles = ceil_div(padded_modes(pass.axis), kModes);
   const Index tiles = mode_tiles * ceil_div(pass.lines, Kernel::kLines);
@@ -242,32 +245,36 @@ void project(const Pass<T>& pass, T* out, Context& context, bool go) {
                     larger(kLongestSum / kStrip, 2 * shortest));
   const Partials<T> sums(context, {out}, pass.lines * pass.axis.modes, split.parts);
   if (!go) return;
-  launch(context, Kernel{pass, mode_tiles, split, sums}, tiles * split.parts, shared_bytes);
+  launch(context, For<In, Kernel>{Kernel{pass, mode_tiles, split, sums}}, tiles * split.parts,
+         shared_bytes);
   reduce(context, {sums});
 }
 
-template <class T>
-void expand(const Pass<T>& pass, T* out, Context& context, bool go) {
+// `Stored` is the type on the side of the nodes.
+template <class T, class Stored>
+void along_axis(const Pass& pass, Array out, bool expand, bool adds, Context& context, bool go) {
+  if (!expand) {
+    return padded_modes(pass.axis) <= kHeight
+               ? project<T, kHeight, Stored>(pass, out.as<T>(), context, go)
+               : project<T, 2 * kHeight, Stored>(pass, out.as<T>(), context, go);
+  }
   if (!go) return;
+  using Kernel = Expand<T, Stored>;
   const Index node_tiles = ceil_div(pass.half, kHeight);
-  launch(context, Expand<T>{pass, out, node_tiles}, node_tiles * ceil_div(pass.lines, kWidth<T>),
-         bytes_of<T>(Expand<T>::kShared));
+  launch(context, For<Stored, Kernel>{Kernel{pass, out.as<Stored>(), node_tiles, adds}},
+         node_tiles * ceil_div(pass.lines, kWidth<T>), bytes_of<T>(Kernel::kShared));
 }
 
 template <class T>
 void through_axes(const Transform& t, Context& context, bool go) {
-  T* in = t.in.as<T>();
+  using Half = std::conditional_t<sizeof(T) == 4, Narrow, T>;
+  Values in = t.in;
   for (int s = 0; s < t.rank; ++s) {
     const Step step(t, s);
-    const Pass<T> pass(step, t.planes, in);
-    T* out = s + 1 == t.rank ? t.out.as<T>() : context.take<T>(t.planes * step.out_size);
-    if (t.expand) {
-      expand(pass, out, context, go);
-    } else if (padded_modes(step.axis) <= kHeight) {
-      project<T, kHeight>(pass, out, context, go);
-    } else {
-      project<T, 2 * kHeight>(pass, out, context, go);
-    }
+    const bool is_last = s + 1 == t.rank;
+    const Values out = is_last ? t.out : Values{{context.take<T>(t.planes * step.out_size)}};
+    const auto run = in.is_narrow || out.is_narrow ? along_axis<T, Half> : along_axis<T, T>;
+    run(Pass(step, t.planes, in), out, t.expand, t.adds && is_last, context, go);
     in = out;
   }
 }

@@ -439,8 +439,8 @@ OPS = {
         [(2, 2, 5, 4), (2, 1, 3, 3), (2, 2, 3, 3), *CASES["operator_layer"][2]],
         ["gelu", 0.0, *SPECS, BOTH],
     ),
-    "mlp": (CASES["mlp"][2], ["silu", 0.0, "float32"]),
-    "mlp_backward": ([(2, 2, 3), *CASES["mlp"][2]], ["silu", 0.0, "float32", True]),
+    "mlp": (CASES["mlp"][2], ["silu", 0.0, "float32", False]),
+    "mlp_backward": ([(2, 2, 3), *CASES["mlp"][2]], ["silu", 0.0, "float32", False, True]),
 }
 
 

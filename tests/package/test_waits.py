@@ -162,6 +162,16 @@ def test_a_search_for_the_nearest_waits_once(count, radius):
     assert taken == [("nearest", "native")]
 
 
+@pytest.mark.parametrize("kernel", [fh.kernels.Laplace(), fh.kernels.Matern(0.1, 1.5)], ids=str)
+def test_a_repeated_fast_sum_waits_twice(kernel):
+    points, u = torch.rand(1500, 2, device="cuda"), torch.randn(1, 1, 1500, device="cuda")
+    operator = fh.IntegralOperator(kernel, fh.Points(points, points.new_ones(1500)), tol=1e-3)
+    with fh.force_path("multipole"), fh.record_paths() as taken:
+        operator(u)
+        assert len(waits_in(lambda: operator(u))) == 2
+    assert taken[-1] == ("summation", "multipole")
+
+
 def test_a_compact_kernel_orders_its_points_without_waiting():
     points, u = torch.rand(300, 2, device="cuda"), torch.randn(1, 1, 300, device="cuda")
     domain, kernel = fh.Points(points, points.new_ones(300)), fh.kernels.Wendland(0.1)

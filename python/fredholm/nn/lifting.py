@@ -1,6 +1,7 @@
 """The pointwise ends of a model: its input with the coordinates, and the networks that follow."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from .._common.checks import check_count, check_flag, check_parameter, holds, wi
 from .._common.module import Module, State
 from .._common.user_code import is_exactly
 from ..domains import Domain
-from ..ops.dispatch.precision import requested_precision
+from ..ops.dispatch.narrow import is_narrow
+from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.pointwise.mlp import mlp
 from .conditioning import checked_condition, embedded, embedding
 from .inputs import check_input, first_parameter, no_channels
@@ -27,12 +29,15 @@ class PointwiseNetwork(nn.Module):
         self.first = nn.Linear(in_channels, hidden_channels)
         self.second = nn.Linear(hidden_channels, out_channels)
 
-    def forward(self, u: Tensor) -> Tensor:
+    def forward(self, u: Tensor, *, narrows: bool = False) -> Tensor:
+        """With `narrows`, its result is in bfloat16."""
         if (tensors := self._plain_parameters()) is None:
             return self._as_written(u)
         check_parameter(u, tensors[0], "the layer")
         weight1, bias1, weight2, bias2 = map(widened, tensors)
-        return mlp(u, weight1, bias1, weight2, bias2, "gelu", 0.0, requested_precision(u))
+        options = ("gelu", 0.0, requested_precision(u), narrows)
+        with without_autocast(u.device) if is_narrow(u) else nullcontext():
+            return mlp(u, weight1, bias1, weight2, bias2, *options)
 
     def _plain_parameters(self) -> tuple[Tensor, ...] | None:
         """Both weights with their biases, unless a layer must be called as written."""
@@ -108,14 +113,14 @@ class LiftedModel(Module):
             check_flag("scale_coordinates", value)
         self._scales, self._is_given = value, value is not None
 
-    def _lifted(self, u: Tensor, domain: Domain) -> Tensor:
+    def _lifted(self, u: Tensor, domain: Domain, **options: bool) -> Tensor:
         if domain._dimension != self.dimension:
             raise ValueError(
                 f"domain has {domain._dimension} dimensions but the model was built for "
                 f"{self.dimension}. Build it with dimension={domain._dimension}."
             )
         if not self.coordinates:
-            return self.lifting(domain._masked(widened(u)))
+            return self.lifting(domain._masked(widened(u)), **options)
         scales = self._scales
         if scales is None:
             scales = domain.bounds is not None and not self._reads_directions
@@ -128,7 +133,7 @@ class LiftedModel(Module):
                 self._scales = scales
         coordinates = points.mT.unflatten(2, domain.shape)
         v = torch.cat([widened(u), coordinates.expand(u.shape[0], *coordinates.shape[1:])], 1)
-        return self.lifting(domain._masked(v))
+        return self.lifting(domain._masked(v), **options)
 
     def _meaning(self) -> dict[str, Any]:
         return {

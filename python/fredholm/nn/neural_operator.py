@@ -6,13 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._common.checks import check_count, check_flag
+from .._common.user_code import is_exactly
 from ..bases import Basis, Harmonics
 from ..domains import Domain
 from ..ops.coefficients.analysis import check_basis, checked_domain
+from ..ops.dispatch.precision import requested_precision
 from .finite_rank import FiniteRank
 from .lifting import LiftedModel, PointwiseNetwork
 from .operator_block import OperatorBlock
 from .operator_layer import OperatorLayer
+
+_WIDEST_NARROW = 128  # hidden channels, beyond which the products outweigh the traffic
 
 
 class NeuralOperator(LiftedModel):
@@ -116,12 +120,23 @@ class NeuralOperator(LiftedModel):
     ) -> Tensor:
         u = self._given(u, domain, condition)
         domain = checked_domain(u, self.basis, domain)
-        v, named = self._lifted(u, domain), self._embedded(condition, u)
+        is_plain = query is None and condition is None and requested_precision(u) == "bfloat16"
+        options = {"narrows": True} if is_plain and self._is_bound_by_memory(domain) else {}
+        v, named = self._lifted(u, domain, **options), self._embedded(condition, u)
         *earlier, last = self.layers
         for layer in earlier:
             v = layer(v, domain, None, **named)
         out = self.projection(last(v, domain, query, **named))
         return (domain if query is None else query)._masked(out).to(u.dtype)
+
+    def _is_bound_by_memory(self, domain: Domain) -> bool:
+        """Whether all its steps are passes that read and write bfloat16 as it is."""
+        ends = (self.lifting, self.projection)
+        if not all([is_exactly(end, PointwiseNetwork) and end._plain_parameters() for end in ends]):
+            return False
+        return self.lifting.second.out_features <= _WIDEST_NARROW and all(
+            [is_exactly(layer, OperatorLayer) and layer._specs(domain) for layer in self.layers]
+        )
 
 
 def _dimension(basis: Basis, given: int | None) -> int:

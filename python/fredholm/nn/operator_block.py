@@ -42,6 +42,7 @@ class OperatorBlock(OperatorLayer):
         condition: Tensor | None = None,
     ) -> Tensor:
         x, domain, modulation = self._checked(u, domain, query, {}, condition)
+        x = widened(x)
         assert domain is not None
         skip, target = x if query is None else resample(x, domain, query), query or domain
         given, own = x, skip

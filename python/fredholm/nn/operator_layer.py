@@ -1,6 +1,7 @@
 """One layer of a neural operator."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from ..domains import Domain
 from ..domains.domain import check_function, check_query
 from ..ops.coefficients.analysis import checked_domain
 from ..ops.coefficients.groups import groups_of
-from ..ops.dispatch.precision import requested_precision
+from ..ops.dispatch.narrow import is_narrow
+from ..ops.dispatch.precision import requested_precision, without_autocast
 from ..ops.integral import Neighbors
 from ..ops.pointwise.activation import activate, activation_code
 from ..ops.resampling import resample
@@ -120,14 +122,17 @@ class OperatorLayer(Module):
     ) -> Tensor:
         graph = {"neighbors": neighbors, "edge_values": edge_values}
         x, domain, modulation = self._checked(u, domain, query, graph, condition)
-        target, weight, fused = domain if query is None else query, self.weight, self._fused
-        if fused is not None and query is None and modulation is None:
-            assert domain is not None and isinstance(weight, Tensor)
-            if specs := fused._specs(domain, domain):
-                tensors = (x, widened(fused.weight), widened(weight), self._constant(self.bias, x))
-                pointwise = (self._fused_activation, self.negative_slope)
-                out = operator_layer(*tensors, *pointwise, Specs(*specs, requested_precision(x)))[0]
-                return self._finished(out, u, domain)
+        target = domain if query is None else query
+        if query is None and modulation is None and (specs := self._specs(domain)):
+            assert isinstance(self.weight, Tensor) and isinstance(self.integral, FiniteRank)
+            precision, weight = requested_precision(x), widened(self.weight)
+            stays_narrow = precision == "bfloat16" and is_narrow(x)
+            tensors = (widened(self.integral.weight), weight, self._constant(self.bias, weight))
+            options = (self._fused_activation, self.negative_slope, Specs(*specs, precision))
+            with without_autocast(x.device) if stays_narrow else nullcontext():
+                out = operator_layer(x if stays_narrow else widened(x), *tensors, *options)[0]
+            return self._finished(out, u, domain)
+        x = widened(x)
         skip = x if domain is None or query is None else resample(x, domain, query)
         term, spec = self._term(x, u.dtype, domain, query, graph, modulation)
         return self._finished(self._combine(skip, term, spec, target), u, target)
@@ -142,6 +147,11 @@ class OperatorLayer(Module):
         integral = self.integral
         return integral if is_exactly(integral, FiniteRank) and not self._has_fields else None
 
+    def _specs(self, domain: Domain | None) -> tuple[str, str] | None:
+        """Those of its transforms, if it is one op on that domain."""
+        fused = self._fused
+        return None if fused is None or domain is None else fused._specs(domain, domain)
+
     def _checked(
         self,
         u: Tensor,
@@ -150,7 +160,7 @@ class OperatorLayer(Module):
         graph: dict[str, Any],
         condition: Tensor | None,
     ) -> tuple[Tensor, Domain | None, Tensor | None]:
-        """u as the ops take it, its domain, and the scales and shifts."""
+        """u without its absent points, its domain, and the scales and shifts."""
         integral, weight = self.integral, self.weight
         names = [name for name, given in graph.items() if given is not None]
         if names and isinstance(integral, FiniteRank):
@@ -168,7 +178,7 @@ class OperatorLayer(Module):
             check_query(u, domain, query)
         condition = checked_condition(condition, self.condition_features, u)
         modulation = None if condition is None else modulation_of(self.modulation, condition)
-        return widened(u if domain is None else domain._masked(u)), domain, modulation
+        return u if domain is None else domain._masked(u), domain, modulation
 
     def _term(
         self,

@@ -15,7 +15,7 @@ from fredholm.ops.formula.lowering import COMPOSITE
 from fredholm.ops.summation import direct, passes, polynomials
 from fredholm.ops.summation.gap_kernel import gap, kernel_of, reflected, values_at
 from fredholm.ops.summation.roughness import _Cells
-from fredholm.ops.summation.tree import DEEPEST, cube_around, tree_of
+from fredholm.ops.summation.tree import DEEPEST, trees_of
 from oracles import assert_close
 from summation_cases import F64, KERNELS, SETS, exact, fast, mesh_of, points_of, relative
 
@@ -54,7 +54,8 @@ def test_sums_over_blocks(recipe, dimension, parameters, channels, device, dtype
         ]
     out = torch.ones_like(expected, dtype=dtype, device=device)
     moved = [t if t is None else t.to(device) for t in (x, y, scale, values, *blocks)]
-    direct.add_blocks(kernel, *moved[:4], [Blocks(*moved[4:])], out)
+    numbers = [] if moved[2] is None else moved[2][0].tolist()
+    direct.add_blocks(kernel, *moved[:3], numbers, moved[3], [Blocks(*moved[4:])], out)
     assert_close(out, expected)
 
 
@@ -127,7 +128,7 @@ def test_channels_beyond_the_budget_go_in_turns(monkeypatch):
 def test_boxes_hold_their_points_on_every_level(kind, dimension, count, shift):
     torch.manual_seed(count)
     points = points_of(kind, count, dimension) + shift
-    tree = tree_of(points, cube_around([points]))
+    (tree,), _ = trees_of(points, points, points.new_empty(0))
     assert torch.equal(tree.restored(tree.points), points)
     assert tree.summed(torch.ones(count, 1)).sum() == count
     boxes = tree.root()

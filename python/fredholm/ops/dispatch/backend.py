@@ -53,6 +53,12 @@ def takes_channels(like: Tensor, *channels: int) -> bool:
     )
 
 
+def takes_narrow(like: Tensor, precision: str) -> bool:
+    """Whether the kernels read and write bfloat16."""
+    is_asked = precision == "bfloat16" and name_for(like) == "cuda"
+    return is_asked and module.cuda_has_tensor_cores(max(0, like.get_device()))
+
+
 def precision_for(like: Tensor, precision: str) -> str:
     """One of `PRECISIONS`, for an op's argument of that name. The CPU kernels round nothing."""
     return card_precision(precision, like.dtype) if name_for(like) == "cuda" else "full"

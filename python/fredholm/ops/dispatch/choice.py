@@ -3,6 +3,7 @@
 On the CPU, a fixed order decides. On a card, the first call of each kind tries the paths.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic
 
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from . import backend, faults, paths, trial
+from .narrow import Rule, in_single, is_narrow
 from .probe import Probe
-from .signature import Arguments
+from .signature import Arguments, leaves
 
 
 class Choice(Generic[Arguments]):
@@ -22,6 +24,7 @@ class Choice(Generic[Arguments]):
         candidates: per path, it gives the output, or None to decline.
         probe: how a trial cuts the arguments down.
         order: it gives the paths worth trying, the likely best first. By default, all.
+        narrow: the rule of narrow.py, if the op takes or gives bfloat16.
     """
 
     def __init__(
@@ -31,8 +34,9 @@ class Choice(Generic[Arguments]):
         candidates: Mapping[str, Callable[[Arguments], Any]],
         probe: Probe | None = None,
         order: Callable[[Arguments], Sequence[str]] | None = None,
+        narrow: Rule | None = None,
     ) -> None:
-        self.name, self.probe = name, probe or Probe(lambda a: a)
+        self.name, self.probe, self.narrow = name, probe or Probe(lambda a: a), narrow
         self._reference, self._candidates, self._order = reference, candidates, order
         if candidates.keys() - {"matmul"}:
             faults.names.add(name)
@@ -56,6 +60,17 @@ class Choice(Generic[Arguments]):
 
     def run(self, path: str, a: Arguments) -> Any:
         """An op's output may neither alias an input, nor be a view, nor have other strides."""
+        if self.narrow is None or not (is_narrow(a[0]) or self.narrow(a)):
+            return self._run(path, a)
+        precision = dict(leaves(a)).get("precision", "bfloat16")
+        if path == "native" and backend.takes_narrow(a[0], precision):
+            return self._run(path, a)
+        return in_single(functools.partial(self._run, path), self.narrow, a)
+
+    def prefers_native(self, a: Arguments) -> bool:
+        return next(iter(self._paths(a)), None) == "native"
+
+    def _run(self, path: str, a: Arguments) -> Any:
         if path == "reference":
             with torch.autocast(a[0].device.type, enabled=False):
                 out = self._reference(a)

@@ -1,7 +1,7 @@
 """The precision of matrix products.
 
 An op with a `precision` argument may round the factors of its products to that dtype: float32,
-bfloat16 or float16. Its tensors and sums stay in float32. The argument is fixed when the op is
+bfloat16 or float16. Its sums stay in float32. The argument is fixed when the op is
 called, so backward and compiled graphs keep it. Whether float32 means TF32 is read when it runs.
 """
 

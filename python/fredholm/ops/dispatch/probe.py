@@ -38,7 +38,11 @@ class Probe(NamedTuple):
     def kind(self, a: NamedTuple) -> tuple[Hashable, ...]:
         """Equal for calls that one trial serves."""
         described = [
-            _size_class(v.shape) if isinstance(v, Tensor) else tuple(v) if type(v) is list else v
+            (_size_class(v.shape), v.dtype)
+            if isinstance(v, Tensor)
+            else tuple(v)
+            if type(v) is list
+            else v
             for name, v in leaves(a)
             if name not in self.free
         ]

@@ -1,5 +1,6 @@
 """Makes a computation a torch op that is right under every transform."""
 
+import functools
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ... import _torch_private as private
-from ..._common.checks import WAITING, is_exporting_to_onnx
+from ..._common.checks import WAITING, is_exporting_to_onnx, working_dtype
 from ..._common.nested import with_each
 from .autograd import Derivatives, Gradients, autograd_kernel
 from .choice import Choice
+from .narrow import FIELDS, Rule, in_single, is_narrow
 from .precision import without_autocast
 from .replay import replayed
 from .signature import Arguments, converters, declared
@@ -55,6 +57,7 @@ def define(
     kept: Sequence[int] = (),
     replays: bool = False,
     waits: bool = False,
+    narrow: Rule | None = None,
 ) -> Op[Fields]:
     """Registers fredholm::`name`. Each function gets the `arguments`, as in signature.py, first.
 
@@ -77,6 +80,7 @@ def define(
         kept: the outputs that `vjp` gets.
         replays: whether `replay` may repeat the native calls of `compute`.
         waits: whether it reads values on the host, so that a compiler keeps it out of CUDA graphs.
+        narrow: the rule of narrow.py. By default it is that of the `Choice`.
     """
     types = dict(declared(cast(type, arguments)))
     (leaves, packed), tensors = converters(arguments), [n for n in types if "Tensor" in types[n]]
@@ -90,16 +94,25 @@ def define(
     op, count = getattr(torch.ops.fredholm, name).default, len(tensors)
     required = [i for i, field in enumerate(tensors) if types[field] == "Tensor"]
     in_torch = joins or twin or cast("Choice[Arguments]", compute).twin
+    if (narrow := compute.narrow if isinstance(compute, Choice) else narrow) is not None:
+        in_torch = functools.partial(in_single, in_torch, narrow)
     passed: set[tuple[Any, ...]] = set()  # recent calls that need no second check
 
     def checked_shapes(flat: Sequence[Any]) -> Any:
-        _check_alike(name, tensors, flat)
+        _check_alike(name, tensors, flat, may_be_narrow=narrow is not None)
         return shapes(packed(flat))
+
+    def allocated(new: Callable[..., Tensor], flat: Sequence[Any], sizes: Any) -> Any:
+        usual = working_dtype(flat[0].dtype)
+        first = torch.bfloat16 if narrow is not None and narrow(packed(flat)) else usual
+        if not isinstance(sizes, list):
+            return new(sizes, dtype=first)
+        return tuple(new(size, dtype=usual if k else first) for k, size in enumerate(sizes))
 
     def zeros_if_empty(flat: Sequence[Any]) -> Any:
         sizes = checked_shapes(flat)
         is_empty = any(flat[i].numel() == 0 for i in required)
-        return _by_shapes(flat[0].new_zeros, sizes) if is_empty else None
+        return allocated(flat[0].new_zeros, flat, sizes) if is_empty else None
 
     def as_twin(flat: Sequence[Any]) -> Any:
         if (out := zeros_if_empty(flat)) is not None:
@@ -149,7 +162,9 @@ def define(
     autograd, undispatched = autograd_kernel(name, op, kernel, derivatives)
     _library.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(
-        op, lambda *args: _by_shapes(args[0].new_empty, checked_shapes(args[:-1])), lib=_library
+        op,
+        lambda *args: allocated(args[0].new_empty, args[:-1], checked_shapes(args[:-1])),
+        lib=_library,
     )
     if joins is not None:
         _library.impl(name, lambda *args: joins(packed(args[:-1])), "FuncTorchBatched")
@@ -161,13 +176,20 @@ def define(
     return cast("Op[Fields]", call)
 
 
-def _check_alike(name: str, tensors: Sequence[str], flat: Sequence[Any]) -> None:
-    dtype, device = flat[0].dtype, flat[0].device
+def _check_alike(
+    name: str, tensors: Sequence[str], flat: Sequence[Any], *, may_be_narrow: bool
+) -> None:
+    def dtype_of(field: str, t: Tensor) -> torch.dtype:
+        return torch.float32 if may_be_narrow and field in FIELDS and is_narrow(t) else t.dtype
+
+    dtype, device = dtype_of(tensors[0], flat[0]), flat[0].device
     usable = dtype in (torch.float32, torch.float64)
     for field, t in zip(tensors, flat, strict=False):
         if t is None:
             continue
-        if not usable or t.dtype != (torch.int64 if field in ("offsets", "indices") else dtype):
+        if not usable or dtype_of(field, t) != (
+            torch.int64 if field in ("offsets", "indices") else dtype
+        ):
             raise TypeError(
                 f"fredholm::{name} needs all float32 or all float64, with int64 indices, not "
                 f"{dtype} and {t.dtype}."
@@ -203,10 +225,6 @@ def _without_traced_sizes(argument: Any) -> Any:
     if not isinstance(argument, tuple | list):
         return argument
     return [int(entry) if isinstance(entry, Tensor) else entry for entry in argument]
-
-
-def _by_shapes(function: Callable[[Any], Tensor], outputs: Any) -> Any:
-    return tuple(map(function, outputs)) if isinstance(outputs, list) else function(outputs)
 
 
 def expect(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._common import constants
@@ -21,7 +22,7 @@ _ALIGNMENT = 256  # of torch's allocations on a card
 
 class _Replay(NamedTuple):
     recording: Any
-    shapes: list[tuple[int, ...]]  # of the outputs
+    shapes: list[tuple[tuple[int, ...], torch.dtype]]  # of the outputs
     is_single: bool  # whether the op returns one tensor rather than a tuple
     taken: list[tuple[str, str]]
     tables: list[Tensor]  # those of the plans, which the recording points at
@@ -61,7 +62,7 @@ def replayed(kind: Hashable, compute: Callable[..., Any], args: Sequence[Any], c
     replay = known.get(kind, _Unrecorded.NEW)
     if type(replay) is _Replay:
         constants.use(replay.entries, like.device)
-        outputs = [like.new_empty(size=shape) for shape in replay.shapes]
+        outputs = [like.new_empty(shape, dtype=dtype) for shape, dtype in replay.shapes]
         backend.call("replay", like, replay.recording, [None, *tensors, *outputs])
         paths.record_all(replay.taken)
         return outputs[0] if replay.is_single else tuple(outputs)
@@ -92,7 +93,7 @@ def _record(
         if _place(calls.recording, tensors, outputs, passed):
             for address, _ in calls.recording.uses:
                 passed.pop(address, None)
-            shapes = [tuple(t.shape) for t in outputs]
+            shapes = [(tuple(t.shape), t.dtype) for t in outputs]
             is_single, tables = isinstance(out, Tensor), [*passed.values()]
             entries = constants.used_since(start, tensors[0].device)
             known[kind] = _Replay(calls.recording, shapes, is_single, taken, tables, entries)

@@ -23,7 +23,8 @@ _DIFFERENCES, _PRODUCTS = set(named("sub __sub__")), set(named("mul __mul__ __rm
 _QUOTIENTS, _POWERS = set(named("div __truediv__")), set(named("pow __pow__"))
 _SQUARES, _SUMS, _MEANS = (set(named(name)) for name in ("square", "sum", "mean"))
 _NORMS = {Tensor.norm, torch.norm, torch.linalg.norm, torch.linalg.vector_norm}
-_QUESTIONS = {Tensor.dim, Tensor.size, Tensor.shape.__get__, Tensor.dtype.__get__}  # type: ignore[attr-defined]
+_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "requires_grad")
+_QUESTIONS = {Tensor.dim, Tensor.size, *[getattr(Tensor, name).__get__ for name in _ATTRIBUTES]}
 
 
 class Unrecognised(Exception):

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..dispatch import backend
 from ..dispatch.autograd import Gradients, Needs
 from ..dispatch.choice import Choice
+from ..dispatch.narrow import is_narrow
 from ..dispatch.precision import check_precision
 from ..dispatch.probe import Probe, fitting
 from ..dispatch.registration import Shape, define, expect
@@ -32,6 +33,7 @@ class _Network(NamedTuple):
     activation: str
     slope: float
     precision: str
+    narrows: bool = False  # its output
 
     @property
     def parameters(self) -> tuple[Tensor, ...]:
@@ -81,7 +83,8 @@ def _fields(a: _Network, out: Tensor) -> tuple[Any, ...]:
 def _native(a: _Network) -> Tensor | None:
     if not backend.takes_channels(a.u, *a.channels):
         return None
-    out = a.u.new_empty(a.shape)
+    is_direct = a.narrows and backend.takes_narrow(a.u, a.precision)
+    out = a.bias2.new_empty(a.shape, dtype=torch.bfloat16 if is_direct else None)
     backend.call("mlp", out, _fields(a, out), precision=backend.precision_for(out, a.precision))
     return out
 
@@ -90,8 +93,8 @@ def _backward_native(b: _Backward) -> tuple[Tensor, ...] | None:
     grad, a, need_u = b
     if not backend.takes_channels(a.u, *a.channels):
         return None
-    grad_u = grad.new_empty(a.u.shape if need_u else 0)
-    grads = [grad.new_empty(t.shape) for t in a.parameters]
+    grad_u = a.u.new_empty(a.u.shape if need_u else 0)
+    grads = [t.new_empty(t.shape) for t in a.parameters]
     backend.call(
         "mlp_backward",
         grad,
@@ -176,7 +179,11 @@ mlp = define(
     _Network,
     shapes=_shape,
     compute=Choice(
-        "mlp", _reference, {"native": _native, "matmul": _matmul}, Probe(_cut, data=_TENSORS)
+        "mlp",
+        _reference,
+        {"native": _native, "matmul": _matmul},
+        Probe(_cut, data=_TENSORS),
+        narrow=lambda a: a.narrows,
     ),
     vjp=_vjp,
     batched=("u",),
@@ -196,6 +203,7 @@ _backward = define(
             data=("grad", *_TENSORS),
             jumps=lambda b: has_kink(b.of.activation),
         ),
+        narrow=lambda b: is_narrow(b.of.u),
     ),
     replays=True,
 )

@@ -15,6 +15,7 @@ from ...domains.axes.rules import coarser_count
 from ..dispatch import backend
 from ..dispatch.autograd import Gradients, Needs
 from ..dispatch.choice import Choice
+from ..dispatch.narrow import is_narrow
 from ..dispatch.precision import check_precision
 from ..dispatch.probe import Probe, fitting
 from ..dispatch.registration import Shape, define, expect, expect_shape
@@ -122,7 +123,7 @@ def _backward_native(path: str, b: _Backward) -> tuple[Tensor, ...] | None:
         return None
     (plan, term), u = found, a.u
     grad_u = u.new_empty(u.shape if need_u else 0)
-    grad_weight, grad_bias, grad_term = [u.new_empty(t.shape) for t in (a.weight, a.bias, term)]
+    grad_weight, grad_bias, grad_term = [t.new_empty(t.shape) for t in (a.weight, a.bias, term)]
     backend.call(
         "layer_backward",
         u,
@@ -239,6 +240,7 @@ layer = define(
         _candidates(_native, _matmul),
         Probe(_cut, data=_TENSORS, exact=_grid),
         order=_order,
+        narrow=lambda a: is_narrow(a.u),
     ),
     vjp=_vjp,
     batched=("u", "term"),
@@ -259,5 +261,6 @@ layer_backward = define(
             jumps=lambda b: has_kink(b.of.activation),
         ),
         order=lambda b: _order(b.of),
+        narrow=lambda b: is_narrow(b.of.u),
     ),
 )

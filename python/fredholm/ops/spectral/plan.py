@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._common.checks import working_dtype
 from ..._common.constants import cached_constants
 from ...bases.wavelet import decompose, is_dyadic, reconstruct
 from .plan_dct import DctPlan, has_dct
@@ -89,7 +90,7 @@ def _filters(sampling: Sampling, nodes: Sequence[int]) -> list[str]:
 
 def plan_for(path: str, spec: str, nodes: Sequence[int], like: Tensor) -> Plan | None:
     """None if that path cannot compute this transform."""
-    return _plan(path, spec, tuple(nodes), like.dtype, like.device)
+    return _plan(path, spec, tuple(nodes), working_dtype(like.dtype), like.device)
 
 
 @cached_constants

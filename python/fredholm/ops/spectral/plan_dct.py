@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from ...bases.trigonometric import Cosine, Sine
 from .sampling import Sampling
 
-_PAIRS = {Cosine: (fft.dct, fft.idct), Sine: (fft.dst, fft.idst)}
+_PAIRS: dict[type, Any] = {Cosine: (fft.dct, fft.idct), Sine: (fft.dst, fft.idst)}
 
 
 def has_dct(sampling: Sampling, nodes: Sequence[int]) -> bool:
@@ -31,6 +32,7 @@ class DctPlan:
             zip(sampling.basis._families(), nodes, strict=True)
         ):
             (there, back), modes = _PAIRS[type(family)], family.shape[own]
+            assert isinstance(family, Cosine | Sine)
             places, weights = sampling.nodes(axis, count)
             gains = family._gains(own, "midpoint", count, sampling.measuring)
             at_first = (family._values(own, places[:1], 0)[0] * gains * weights[0]).numpy()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._common.checks import working_dtype
 from ...bases.trigonometric import Trigonometric
 from ..dispatch import backend
 from .remap import Remap, Sparse, kronecker, real_rows
@@ -117,10 +118,11 @@ class DirectPlan:
         core = _transform(u, (*u.shape[:2], *self.modes), self.axes, 2, expand=False)
         return self.to_basis(core, (*u.shape[:2], *self.coefficient_shape))
 
-    def expand(self, coefficients: Tensor) -> Tensor:
+    def expand(self, coefficients: Tensor, onto: Tensor | None = None) -> Tensor:
+        """It may add its result to a contiguous tensor, in place."""
         leading = coefficients.shape[:2]
         core = self.from_basis(coefficients, (*leading, *self.modes))
-        return _transform(core, (*leading, *self.nodes), self.axes, 2, expand=True)
+        return _transform(core, (*leading, *self.nodes), self.axes, 2, expand=True, onto=onto)
 
     def expand_leading(self, coefficients: Tensor) -> Tensor:
         """Expands all axes but the last: (batch, *leading nodes, last modes, channels)."""
@@ -142,12 +144,21 @@ class DirectPlan:
 
 
 def _transform(
-    x: Tensor, shape: Sequence[int], axes: Sequence[Any], first: int, *, expand: bool
+    x: Tensor,
+    shape: Sequence[int],
+    axes: Sequence[Any],
+    first: int,
+    *,
+    expand: bool,
+    onto: Tensor | None = None,
 ) -> Tensor:
     """Transforms the axes of `x` from `first` on, one per table."""
     if not axes:
         return x
-    x, out = x.contiguous(), x.new_empty(shape)
+    x, out = (
+        x.contiguous(),
+        x.new_empty(shape, dtype=working_dtype(x.dtype)) if onto is None else onto,
+    )
     planes, inner = math.prod(shape[:first]), math.prod(shape[first + len(axes) :])
-    backend.call("transform", x, x, out, planes, inner, expand, axes)
+    backend.call("transform", x, x, out, planes, inner, expand, onto is not None, axes)
     return out

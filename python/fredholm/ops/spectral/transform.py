@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..dispatch import backend, faults, paths, trial
 from ..dispatch.choice import Choice
+from ..dispatch.narrow import is_narrow
 from ..dispatch.probe import Probe, fitting
 from ..dispatch.registration import Op, Shape, define, expect_shape
 from ..dispatch.signature import Size
 from .plan import PLAN_PATHS, paths_for, plan_for
+from .plan_direct import DirectPlan
 from .sampling import expand_reference, parse, project_reference
 
 
@@ -100,6 +103,13 @@ def define_transforms(
     return project, expand
 
 
+_EXPANDING: Choice[Expansion] = Choice(
+    "expand",
+    lambda a: expand_reference(a.coefficients, a.spec, list(a.nodes)),
+    {path: functools.partial(_expand_by, path) for path in PLAN_PATHS},
+    EXPANSION_PROBE,
+    order=lambda a: paths_for(a.spec, a.nodes),
+)
 project, expand = define_transforms(
     Choice(
         "project",
@@ -107,14 +117,30 @@ project, expand = define_transforms(
         {path: functools.partial(_project_by, path) for path in PLAN_PATHS},
         PROJECTION_PROBE,
         order=lambda a: paths_for(a.spec, a.u.shape[2:]),
+        narrow=lambda _: False,
     ),
-    Choice(
-        "expand",
-        lambda a: expand_reference(a.coefficients, a.spec, list(a.nodes)),
-        {path: functools.partial(_expand_by, path) for path in PLAN_PATHS},
-        EXPANSION_PROBE,
-        order=lambda a: paths_for(a.spec, a.nodes),
-    ),
+    _EXPANDING,
     lambda a: project_shape(a.u, a.spec),
     _expand_shape,
 )
+
+
+def expand_onto(total: Tensor, coefficients: Tensor, spec: str) -> Tensor:
+    """total + expand.direct(...). The kernels take one pass, and overwrite `total`."""
+    a = Expansion(coefficients, spec, list(total.shape[2:]))
+    is_served = not is_narrow(total) or backend.takes_narrow(total, "bfloat16")
+    if is_served and _EXPANDING.prefers_native(a):
+        plan = plan_for("native", spec, a.nodes, coefficients)
+        assert isinstance(plan, DirectPlan)
+
+        def agrees() -> bool:
+            some = EXPANSION_PROBE.stirred(EXPANSION_PROBE.sliced(a), seed=0).coefficients
+            once = plan.expand(some)
+            miss = plan.expand(some, once.to(total.dtype, copy=True)) - 2 * once
+            return not miss.abs().amax() > 0.05 * once.abs().amax()
+
+        if trial.verified("expand", total, agrees):
+            paths.record("expand", "native")
+            with faults.Blaming("expand", total.device):
+                return plan.expand(coefficients, total)
+    return (total + _EXPANDING(a)).to(total.dtype)  # in place, a replay would miss the sum

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..dispatch.autograd import Gradients, Needs
+from ..dispatch.narrow import is_narrow
 from ..dispatch.precision import check_precision
 from ..dispatch.registration import Op, Shape, define, expect
 from ..dispatch.signature import Size
@@ -21,7 +22,7 @@ from ..pointwise.activation import activation_code
 from .layer import Layer, layer, layer_backward, layer_shape
 from .mix import mix, mixed_shape
 from .sampling import parse
-from .transform import check_coefficients, expand, project, project_shape
+from .transform import check_coefficients, expand, expand_onto, project, project_shape
 
 
 class _Steps(NamedTuple):
@@ -30,6 +31,7 @@ class _Steps(NamedTuple):
     expand: Callable[..., Any]
     layer: Callable[..., Any]
     layer_backward: Callable[..., Any]
+    expand_onto: Callable[[Tensor, Tensor, str], Tensor]
 
     def mixed(self, a: Tensor, b: Tensor, specs: "Specs", conjugated: str = "") -> Tensor:
         is_complex = parse(specs.analysis).is_complex
@@ -37,7 +39,8 @@ class _Steps(NamedTuple):
 
 
 _OPS: tuple[Op[...], ...] = (project, mix, expand, layer, layer_backward)
-_AS_OPS, _DIRECT = _Steps(*_OPS), _Steps(*[op.direct for op in _OPS])
+_AS_OPS = _Steps._make([*_OPS, lambda t, c, spec: (t + expand(c, spec, t.shape[2:])).to(t.dtype)])
+_DIRECT = _Steps._make([*[op.direct for op in _OPS], expand_onto])
 
 
 class Specs(NamedTuple):
@@ -89,17 +92,22 @@ def _total(a: Tensor | None, b: Tensor | None) -> Any:
 
 
 def _pull_mixing(
-    steps: _Steps, b: _RankBackward, of_mixed: Tensor | None, of_coefficients: Tensor | None = None
+    steps: _Steps,
+    b: _RankBackward,
+    of_mixed: Tensor | None,
+    of_coefficients: Tensor | None = None,
+    of_u: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of u and of the matrices."""
-    need_u, need_matrices = b.needs
-    of_u = of_matrices = None
+    (need_u, need_matrices), of_matrices = b.needs, None
     if of_mixed is not None and need_u:
         pulled = steps.mixed(of_mixed, b.matrices.transpose(0, 1), b.specs, conjugated="b")
         of_coefficients = _total(pulled, of_coefficients)
     if of_mixed is not None and need_matrices:
         of_matrices = steps.mixed(b.coefficients.transpose(0, 1), of_mixed, b.specs, conjugated="a")
-    if of_coefficients is not None and need_u:
+    if of_coefficients is not None and of_u is not None:
+        of_u = steps.expand_onto(of_u, of_coefficients, b.specs.analysis)
+    elif of_coefficients is not None and need_u:
         of_u = steps.expand(of_coefficients, b.specs.analysis, list(b.nodes))
     return of_u, of_matrices
 
@@ -171,7 +179,6 @@ def _pull_layer(
     of_coefficients: Tensor | None = None,
     of_mixed: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of u through the integral and through the weight, then the parameters'."""
     a, (need_u, _) = b.of, b.needs
     skipped = of_weight = of_bias = None
     if b.grad is not None:
@@ -180,8 +187,8 @@ def _pull_layer(
         )
         of_mixed = _total(pulled, of_mixed)
     rank = _RankBackward(b.grad, b.coefficients, a.matrices, a.u.shape[2:], b.needs, a.specs)
-    of_u, of_matrices = _pull_mixing(steps, rank, of_mixed, of_coefficients)
-    return of_u, skipped if need_u else None, of_matrices, of_weight, of_bias
+    skipped = skipped if need_u else None
+    return *_pull_mixing(steps, rank, of_mixed, of_coefficients, skipped), of_weight, of_bias
 
 
 def _layer_backward_shapes(b: _WholeBackward) -> list[Shape]:
@@ -189,7 +196,7 @@ def _layer_backward_shapes(b: _WholeBackward) -> list[Shape]:
     for name, shape in zip(("grad", "coefficients", "mixed"), _layer_shapes(a), strict=True):
         expect(name, getattr(b, name), shape)
     return [
-        *[a.u.shape if need_u else (0,)] * 2,
+        a.u.shape if need_u else (0,),
         a.matrices.shape if need_matrices else (0,),
         a.weight.shape,
         a.bias.shape,
@@ -197,7 +204,8 @@ def _layer_backward_shapes(b: _WholeBackward) -> list[Shape]:
 
 
 def _layer_backward(steps: _Steps, b: _WholeBackward) -> tuple[Tensor, ...]:
-    return _filled(b.grad, _pull_layer(steps, b))
+    of_u, *others = _pull_layer(steps, b)
+    return *_filled(b.of.u, [of_u]), *_filled(b.mixed, others)
 
 
 def _layer_vjp(
@@ -211,12 +219,10 @@ def _layer_vjp(
 ) -> Gradients:
     b = _WholeBackward(grad, coefficients, mixed, a, [needs.u, needs.matrices])
     if grad is not None and of_coefficients is of_mixed is None and is_plain_backward():
-        of_u, skipped, *others = _layer_backward_op(*b)
-        of_u.add_(skipped)
+        pulled = _layer_backward_op(*b)
     else:
-        of_u, skipped, *others = _pull_layer(_AS_OPS, b, of_coefficients, of_mixed)
-        of_u = _total(of_u, skipped)
-    return dict(zip(needs._fields, (of_u, *others), strict=True))
+        pulled = _pull_layer(_AS_OPS, b, of_coefficients, of_mixed)
+    return dict(zip(needs._fields, pulled, strict=True))
 
 
 def _in_steps(formula: Callable[[_Steps, Any], Any]) -> dict[str, Any]:
@@ -248,12 +254,14 @@ operator_layer = define(
     shapes=_layer_shapes,
     vjp=_layer_vjp,
     kept=(1, 2),
+    narrow=lambda a: is_narrow(a.u),
     **_in_steps(_layer),
 )
 _layer_backward_op = define(
     "operator_layer_backward",
     _WholeBackward,
-    outputs=5,
+    outputs=4,
     shapes=_layer_backward_shapes,
+    narrow=lambda b: is_narrow(b.of.u),
     **_in_steps(_layer_backward),
 )

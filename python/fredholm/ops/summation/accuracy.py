@@ -92,33 +92,36 @@ class Check:
         self._usual = sizes.random * _root_mean_square(values)
         self._uncancelled = functools.cache(lambda: with_random_signs(kernel, values, exact))
 
-    def shortfall(self, out: Tensor, *, enough: float) -> float:
-        """How many times smaller the result is than the layout has assumed, as it is far from a
-        localised source. It counts where a few queries hold most of it, which the probes may miss.
-        """
-        size = _root_mean_square(out).clamp(min=torch.finfo(out.dtype).tiny)
-        usual = self._usual.where(2 * _median(self._lengths) < size, 0)
-        if (ratio := float((usual / size).nan_to_num(0, 0).max())) <= enough:
-            return ratio
-        return float((usual / size.fmax(self._uncancelled())).nan_to_num(0, 0).max())
+    def excess(
+        self, out: Tensor, probes: Tensor, *, error: float, shortfall: float, least: float
+    ) -> float:
+        """The larger of two measures, each in units of what it may be.
 
-    def error(self, out: Tensor, probes: Tensor, *, enough: float, least: float) -> float:
-        """The largest relative one. A sum that has cancelled counts as at least `least` times that
-        with random signs.
+        The error is the largest relative one, where a sum that has cancelled counts as at least
+        `least` times that with random signs. The shortfall is how many times smaller the result is
+        than the layout has assumed, as it is far from a localised source. It counts where a few
+        queries hold most of the result, which the probes may miss.
         """
-        errors = (out[probes] - self._expected).norm(dim=1)
+        errors, whole = (out[probes] - self._expected).norm(dim=1), _root_mean_square(out)
         # This is never above the whole result's size. It stays far below that where nearly
         # coincident points make a few entries huge.
-        size = _median(self._lengths).maximum(self._usual).fmin(_root_mean_square(out))
-        if (error := self._relative(errors, size)) <= enough:
-            return error
-        return self._relative(errors, size.fmax(least * self._uncancelled()))
+        size = (typical := _median(self._lengths)).maximum(self._usual).fmin(whole)
+        whole = whole.clamp(min=torch.finfo(out.dtype).tiny)
+        usual = self._usual.where(2 * typical < whole, 0)
 
-    def _relative(self, errors: Tensor, size: Tensor) -> float:
+        def measured(size: Tensor, whole: Tensor) -> float:
+            ratio = (usual / whole).nan_to_num(0, 0).max()
+            return float((self._relative(errors, size) / error).maximum(ratio / shortfall))
+
+        if (found := measured(size, whole)) <= 1:
+            return found
+        return measured(size.fmax(least * self._uncancelled()), whole.fmax(self._uncancelled()))
+
+    def _relative(self, errors: Tensor, size: Tensor) -> Tensor:
         """A channel whose exact sum is not finite has no error."""
         shares = torch.where(errors == 0, 0, errors / self._lengths.fmax(size))
         found = shares.square().mean(0).sqrt().nan_to_num(math.inf, math.inf)
-        return float(found.where(self._lengths.isfinite().all(0), 0).max())
+        return found.where(self._lengths.isfinite().all(0), 0).max()
 
 
 def _root_mean_square(rows: Tensor) -> Tensor:

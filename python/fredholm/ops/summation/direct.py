@@ -83,17 +83,17 @@ def add_blocks(
     x: Tensor,
     y: Tensor,
     parameters: Tensor | None,
+    numbers: Sequence[float],
     values: Tensor,
     waves: Sequence[Blocks],
     out: Tensor,
 ) -> None:
-    """On one mesh, without its axis. All tensors are contiguous."""
+    """On one mesh, without its axis. All tensors are contiguous. `numbers` repeats `parameters`."""
     if kernel.native is not None:
         for blocks in waves:
             _add_native(kernel, x, y, parameters, values, blocks, out)
         return
     text = program_of(kernel, reads_rows=False)
-    numbers = [] if parameters is None else parameters[0].tolist()
     length = _longest_block(text, x) or values.shape[2]
     for part, sums in zip(values.split(length, 2), out.split(length, 2), strict=True):
         rows = torch.cat([y, part.flatten(1)], 1)

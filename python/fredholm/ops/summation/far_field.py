@@ -93,7 +93,9 @@ class _FarField:
         )
         width = basis.shape[1] * self.out.shape[1]
         ranked = ranked.flatten(2).contiguous()
-        return passes.translated(level.families, level.table, ranked, level.queries.boxes, width)
+        return passes.translated(
+            level.families, level.table, ranked, level.queries.boxes, width, level.products
+        )
 
     def _basis(self, level: Level) -> Tensor:
         """With a row for each of the layout's terms."""

@@ -20,7 +20,7 @@ from .direct import add_blocks
 from .far_field import add_far_field
 from .gap_kernel import GapKernel
 from .layout import Problem, kept, layout_of
-from .tree import cube_around, tree_of
+from .tree import Tree
 
 # (x, y, kernel, values), with the mesh's parameters
 ExactSum = Callable[[Tensor, Tensor, GapKernel, Tensor], Tensor]
@@ -45,8 +45,8 @@ class Summed(NamedTuple):
 
 def fast_sum(
     problem: Problem,
-    x: Tensor,
-    y: Tensor,
+    queries: Tree,
+    sources: Tree,
     parameters: Tensor | None,
     values: Tensor,
     exact: ExactSum,
@@ -54,20 +54,17 @@ def fast_sum(
     least: float,
 ) -> Summed:
     """From (sources, inputs, channels) to (queries, outputs, channels)."""
-    is_one_set = (x.data_ptr(), len(x)) == (y.data_ptr(), len(y))
-    if (cube := cube_around([y] if is_one_set else [x, y])) is None:
-        raise Declined("a point is not finite")
-    sources = tree_of(y, cube)
-    queries = sources if is_one_set else tree_of(x, cube)
-    kernel, trees, device = problem.kernel, (queries.name, sources.name), x.device
-    direct_cost = len(x) * len(y) * problem.prices.pair
+    kernel, trees, device = problem.kernel, (queries.name, sources.name), values.device
+    direct_cost = len(queries.given) * len(sources.given) * problem.prices.pair
     x, y, values = queries.points, sources.points, sources.summed(values)
 
     probes = accuracy.probes_among(len(x), device)
     at_probes = functools.partial(exact, x[probes], y)
 
     def measured() -> accuracy.Sizes:
-        least = accuracy.least_size(kernel, problem.parameters, cube.side, max(len(x), len(y)))
+        least = accuracy.least_size(
+            kernel, problem.parameters, sources.cube.side, max(len(x), len(y))
+        )
         return accuracy.sizes_of(kernel, y, at_probes, least)
 
     sizes = kept(("sizes", *trees, kernel, problem.parameters), measured, device)
@@ -85,12 +82,9 @@ def fast_sum(
         out = x.new_zeros(len(x), kernel.outputs, values.shape[2])
         with contextlib.nullcontext() if aim.tol >= _LEAST_FOR_TF32 else full_precision(device):
             add_far_field(layout, x, y, values, out)
-        add_blocks(kernel, x, y, parameters, values, layout.waves, out)
+        add_blocks(kernel, x, y, parameters, problem.parameters, values, layout.waves, out)
         allowed = _SHORTFALL * problem.tol / aim.tol
-        excess = max(
-            check.error(out, probes, enough=enough, least=least) / enough,
-            check.shortfall(out, enough=allowed) / allowed,
-        )
+        excess = check.excess(out, probes, error=enough, shortfall=allowed, least=least)
         if excess <= 1:
             return Summed(queries.restored(out), layout.name)
         tol = math.ldexp(aim.tol, -math.ceil(math.log2(min(excess, 1e60))) - 1)

@@ -23,7 +23,7 @@ from ..formula.graph import ONE
 from .accuracy import Sizes
 from .costs import Prices, affordable_degree
 from .gap_kernel import GapKernel
-from .passes import Leaves
+from .passes import Leaves, Product, products_of
 from .polynomials import HIGHEST_DEGREE, count_terms
 from .routes import Families, at, is_touching
 from .tables import Request, Survey, Table, surveyed, table_of, usual_degree
@@ -61,6 +61,7 @@ class Level(NamedTuple):
     gain: float  # of the table
     queries: Tier
     sources: Tier
+    products: list[Product]  # on a card, where listing them is a wait
 
 
 class Layout(NamedTuple):
@@ -153,7 +154,8 @@ class _Descent:
         for step, table, gain in reversed(self.steps):
             own = step.queries.tier(None if below is None else below.queries)
             other = step.sources.tier(None if below is None else below.sources)
-            levels.append(Level(step.families, table, gain, own, other))
+            products = products_of(step.families, table) if table and table.matrices.is_cuda else []
+            levels.append(Level(step.families, table, gain, own, other, products))
             below = step
         return Layout(self.waves, levels[::-1], self.cost)
 

@@ -19,6 +19,7 @@ from . import costs, direct
 from .fast import Declined, fast_sum
 from .gap_kernel import GRADIENT, TRANSPOSED, GapKernel, in_parameter, kernel_of
 from .layout import Problem
+from .tree import trees_of
 
 LEAST_TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-13}
 FEW_POINTS = "that is faster for so few points"
@@ -137,15 +138,19 @@ def _on_mesh(call: _Call, mesh: int) -> Tensor:
     def exact(x: Tensor, y: Tensor, kernel: GapKernel, values: Tensor) -> Tensor:
         return _exact(_Exact(x[None], y[None], parameters, values[None], kernel))[0]
 
-    numbers = () if parameters is None else tuple(parameters[0].tolist())
     prices = costs.prices_of(call.kernel, x, values.shape[2], call.tol, call.uses)
     # The exact sum cancels no better than rounding allows. An iteration adds its sums to u, so it
     # has no use for the digits of a small one.
     least = 1 / 8 if call.uses > 1 else min(1 / 8, 4 * LEAST_TOLERANCE[x.dtype] / call.tol)
     try:
         with paths.unrecorded(), faults.Blaming("summation", x.device):
-            problem = Problem(call.kernel, numbers, call.tol, prices)
-            out, plan = fast_sum(problem, x, y, parameters, values, exact, least=least)
+            trees, numbers = trees_of(x, y, x.new_empty(0) if parameters is None else parameters[0])
+            if trees is None:
+                raise Declined("a point is not finite")
+            problem = Problem(call.kernel, tuple(numbers), call.tol, prices)
+            out, plan = fast_sum(
+                problem, trees[0], trees[-1], parameters, values, exact, least=least
+            )
     except Declined as reason:
         paths.record("summation", "exact", str(reason))
     else:

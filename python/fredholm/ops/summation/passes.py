@@ -4,7 +4,7 @@ They have no derivatives of their own, so they are not registered with torch. cs
 says what they compute. Each has a form in torch's products beside it, which is its twin.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -65,11 +65,38 @@ def _bases(leaves: Leaves, degree: int, points: Tensor) -> Iterator[tuple[int, s
         yield box, slice(begin, end), polynomials.basis_at(inside, degree).to(points.dtype)
 
 
-def translated(families: Families, table: Table, moments: Tensor, boxes: int, width: int) -> Tensor:
+class Product(NamedTuple):
+    """The matrices of one rank lie end to end. So one product takes all their offsets, boxes and
+    channels, and its long sums suit tensor cores.
+    """
+
+    start: int  # among the table's numbers
+    depth: int
+    width: int
+    sources: Tensor  # (query boxes, offsets)
+
+
+def products_of(families: Families, table: Table) -> list[Product]:
+    (starts, depths, widths), found = table.places.unbind(1), []
+    for depth in sorted(set(depths.tolist()) - {0}):
+        offsets = (depths == depth).nonzero()[:, 0]
+        sources = families.sources_at(offsets.to(table.matrices.device)).int()
+        found.append(Product(int(starts[offsets[0]]), depth, int(widths[offsets[0]]), sources))
+    return found
+
+
+def translated(
+    families: Families,
+    table: Table,
+    moments: Tensor,
+    boxes: int,
+    width: int,
+    products: Sequence[Product] = (),
+) -> Tensor:
     """From (source boxes, channels, rank * inputs) to (boxes, channels, width) at the queries."""
     out = moments.new_zeros(boxes, moments.shape[1], width)
     if backend.name_for(moments) == "cuda" or paths.forced == "matmul":
-        _add_by_products(families, table, moments, out)
+        _add_by_products(products or products_of(families, table), table, moments, out)
         return out
     routes = routes_in(families.dimension, moments.device)
     arrays = (moments, out, *families, routes, table.places, table.matrices)
@@ -78,17 +105,12 @@ def translated(families: Families, table: Table, moments: Tensor, boxes: int, wi
     return out
 
 
-def _add_by_products(families: Families, table: Table, moments: Tensor, out: Tensor) -> None:
-    """The matrices of one rank lie end to end. So one product takes all their offsets, boxes and
-    channels, and its long sums suit tensor cores.
-    """
-    starts, depths, widths = table.places.unbind(1)
+def _add_by_products(
+    products: Sequence[Product], table: Table, moments: Tensor, out: Tensor
+) -> None:
     padded = torch.cat([moments, moments.new_zeros(1, *moments.shape[1:])]).transpose(0, 1)
-    for depth in set(depths.tolist()) - {0}:
-        offsets = (depths == depth).nonzero()[:, 0]
-        start, width = int(starts[offsets[0]]), int(widths[offsets[0]])
-        stacked = table.matrices[start : start + len(offsets) * depth * width].view(-1, width)
-        sources = families.sources_at(offsets.to(out.device))
+    for start, depth, width, sources in products:
+        stacked = table.matrices[start : start + sources.shape[1] * depth * width].view(-1, width)
         for boxes in chunks(len(out), len(padded) * len(stacked), out):
             gathered = padded[:, sources[boxes], :depth].flatten(2)
             out[boxes, :, :width] += (gathered @ stacked).transpose(0, 1)

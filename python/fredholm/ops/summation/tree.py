@@ -5,6 +5,7 @@ corner and side have few bits, so the centres of all boxes are exact in float64.
 """
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -110,16 +111,41 @@ def _ends(coordinates: Tensor) -> Tensor:
     return torch.stack(coordinates.contiguous().aminmax())
 
 
-def tree_of(points: Tensor, cube: Cube) -> Tree:
-    """For contiguous (n, d). It is kept by the points' values, so a fixed mesh builds it once."""
+def trees_of(x: Tensor, y: Tensor, numbers: Tensor) -> tuple[list[Tree] | None, list[float]]:
+    """For contiguous (n, d), in one cube. None if a point is not finite.
+
+    They are kept by the points' values, so a fixed mesh builds them once. If those are the latest
+    points of their shapes, one wait confirms that and also reads the `numbers`.
+    """
+    sets = [y] if (x.data_ptr(), len(x)) == (y.data_ptr(), len(y)) else [x, y]
+    latest = ("latest trees", *[t.shape for t in sets], x.dtype, x.device)
+    trees = [constants.recall(key) for key in constants.recall(latest) or [None] * len(sets)]
+    if all(tree is not None for tree in trees):
+        are_same = [_equals(tree.given, t) for tree, t in zip(trees, sets, strict=True)]
+        read = torch.cat([torch.stack(are_same), numbers]).tolist()
+        if all(read[: len(sets)]):
+            return trees, read[len(sets) :]
+    if (cube := cube_around(sets)) is None:
+        return None, []
+    keys, built = zip(*[_kept_tree(points, cube) for points in sets], strict=True)
+    constants.forget(latest)
+    constants.remember(latest, keys, x.device)
+    return list(built), numbers.tolist()
+
+
+def _equals(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b).all() if a.is_cuda else torch.tensor(torch.equal(a, b), device=a.device)
+
+
+def _kept_tree(points: Tensor, cube: Cube) -> tuple[Hashable, Tree]:
     fingerprint = int(points.view(torch.int32).sum(dtype=torch.int32))
     key = ("tree", points.shape, points.dtype, points.device, cube, fingerprint)
     if (kept := constants.recall(key)) is not None and torch.equal(kept.given, points):
-        return kept
+        return key, kept
     constants.forget(key)
     tree = _sorted(points, cube)
     constants.remember(key, tree, points.device)
-    return tree
+    return key, tree
 
 
 def _places(points: Tensor, cube: Cube) -> Tensor:

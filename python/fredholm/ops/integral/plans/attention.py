@@ -38,8 +38,13 @@ class AttentionPlan(Plan):
         assert self.description.attention is not None
         grid = self.geometry.grid
         is_even = grid is not None and set(grid._rules) <= {"left", "midpoint"}
-        options = {"pairs": pairs, "precision": self.precision, "is_even": is_even}
-        fused = partial(_attend, self.description.attention, **options)
+        fused = partial(
+            _attend,
+            self.description.attention,
+            pairs=pairs,
+            precision=self.precision,
+            is_even=is_even,
+        )
         if pairs.offsets is not None:  # whose op reads no pair that is left out
             return fused(queries, sources)
         return contained(fused, queries, sources, pairs, mixes_channels=True)
