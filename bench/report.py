@@ -74,11 +74,15 @@ def failure(entry: dict[str, str]) -> str:
 
 
 def geometric_means(rows: Sequence[Row]) -> list[str]:
+    """For each baseline. The sweep has another in each row, and a mean for each size."""
     ratios: dict[str, list[float]] = {}
     for row in rows:
-        ratios.setdefault(f"{row.baseline} in {row.precision}", []).append(row.ratio)
+        name = f"against {row.baseline}"
+        if row.group == "sweep":
+            name = "on large inputs" if "; large, " in row.case else "on small inputs"
+        ratios.setdefault(f"{name} in {row.precision}", []).append(row.ratio)
     return [
-        f"  geometric mean against {name}: {statistics.geometric_mean(values):.2f}"
+        f"  geometric mean {name}: {statistics.geometric_mean(values):.2f}"
         for name, values in ratios.items()
         if len(values) > 1
     ]

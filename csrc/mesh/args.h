@@ -28,7 +28,7 @@ struct Stencil {
 };
 
 // sums[p, i, c] = sum_k weights[i, k] values[p, indices[i] + k, c], or with `is_transposed` the
-// transpose, which reads `sums`.
+// transpose, which reads `sums`. A weight of 0 is left out.
 struct Band {
   Array values;   // (outer, nodes, inner)
   Array sums;     // (outer, outputs, inner)

@@ -23,7 +23,7 @@ struct Plane {
       for (Index c = 0; c < columns; c += kLanes<T>) {
         Vec<T> sum{};
         for (Index k = 0; k < b.width; ++k)
-          sum += weights[k] * load(from + k * pitch + c, columns - c);
+          if (weights[k] != 0) sum += weights[k] * load(from + k * pitch + c, columns - c);
         store(sums + i * pitch + c, sum, columns - c);
       }
     }
@@ -38,7 +38,7 @@ struct Plane {
         const Vec<T> sum = load(sums + i * pitch + c, columns - c);
         for (Index k = 0; k < b.width; ++k) {
           T* own = to + k * pitch + c;
-          store(own, load(own, columns - c) + weights[k] * sum, columns - c);
+          if (weights[k] != 0) store(own, load(own, columns - c) + weights[k] * sum, columns - c);
         }
       }
     }
@@ -84,7 +84,7 @@ void gather_line(const Band& b, const Plane<T>& line, Index begin, Index end) {
   for (Index i = begin; i < end; ++i) {
     const T *weights = b.weights.as<T>() + i * b.width, *from = line.values + b.first(i);
     T sum = 0;
-    for (Index k = 0; k < b.width; ++k) sum += weights[k] * from[k];
+    for (Index k = 0; k < b.width; ++k) sum += weights[k] == 0 ? 0 : weights[k] * from[k];
     line.sums[i] = sum;
   }
 }
@@ -96,7 +96,7 @@ void scatter_line(const Band& b, const Plane<T>& line) {
     const T *weights = b.weights.as<T>() + i * b.width, sum = line.sums[i];
     T* to = line.values + b.first(i);
     FH_ROLLED
-    for (Index k = 0; k < b.width; ++k) to[k] += weights[k] * sum;
+    for (Index k = 0; k < b.width; ++k) to[k] += weights[k] == 0 ? 0 : weights[k] * sum;
   }
 }
 

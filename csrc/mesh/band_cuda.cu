@@ -23,6 +23,7 @@ struct BandKernel {
     T* value = b.values.as<T>() + (plane * b.nodes + b.first(i)) * b.inner + column;
     T sum = b.is_transposed ? b.sums.as<T>()[place] : T(0);
     for (Index k = 0; k < b.width; ++k, value += b.inner) {
+      if (weights[k] == 0) continue;
       if (b.is_transposed) {
         atomicAdd(value, weights[k] * sum);
       } else {

@@ -267,9 +267,6 @@ class Sphere(FixedDomain):
 
     def _interpolated(self, u: Tensor, query: Domain, method: str) -> Tensor:
         own, u, device = self._open(), self._opened(u), u.device
-        if method == "conservative":
-            assert isinstance(query, Sphere)
-            return query._closed(own._cell_means(u, query._open()))
         if isinstance(query, Sphere):
             if method == "auto":
                 return own._around_to(query, own._down_to(query, u))
@@ -309,21 +306,26 @@ class Sphere(FixedDomain):
         at = [colatitudes, turns - turns.detach().floor()]
         return u, [bounded.line_of(nodes, u.shape[2]), around], at
 
-    def _cell_means(self, u: Tensor, query: "Sphere") -> Tensor:
+    def _cells_beside(
+        self, query: "Sphere", axis: int, device: torch.device
+    ) -> tuple[bounded.Line, bounded.Line]:
+        """Its own cells and the query's, along the meridians or around the circles."""
+
         def bands(sphere: Sphere) -> bounded.Line:
             count = sphere.shape[0]
             line = bounded.line_of(
-                sphere._table("edges", torch.float64, u.device, (count + 1,)), count
+                sphere._table("edges", torch.float64, device, (count + 1,)), count
             )
             return line if sphere._runs_north else bounded.Line(line.places, line.owners.flip(0))
 
-        u = bounded.cell_means(u, 2, bands(self), bands(query), query.shape[0])
+        if axis == 0:
+            return bands(self), bands(query)
         way, count = -1 if self._runs_west else 1, query.shape[1]
         start = way * (query._start - self._start) / 360
-        places, owners = bounded.periodic_line(count, 0, count - 1, u.device, edges=True)
+        places, owners = bounded.periodic_line(count, 0, count - 1, device, edges=True)
         owners = owners if query._runs_west == self._runs_west else -owners % count
-        cells = bounded.periodic_edges(self.shape[1], start - 1 / count, start + 1, u.device)
-        return bounded.cell_means(u, 3, cells, bounded.Line(start + places, owners), count)
+        cells = bounded.periodic_edges(self.shape[1], start - 1 / count, start + 1, device)
+        return cells, bounded.Line(start + places, owners)
 
     def _calculus(self, like: Tensor) -> sphere_calculus.Calculus:
         """For opened functions."""

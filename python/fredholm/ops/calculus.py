@@ -10,6 +10,7 @@ from .._common.checks import check_real, holds, is_readable, widened
 from ..domains import Domain, Sharded, Sphere
 from ..domains.axes.rules import POLYNOMIAL_RULES
 from ..domains.domain import Sums, check_domain, check_function, rescaled
+from .dispatch.precision import without_autocast
 from .dispatch.torch_state import outside_graph
 from .fitting import entry, opaque
 from .fitting.polynomials import Exponents, multi_indices
@@ -121,7 +122,7 @@ def _slopes(v: Tensor, domain: Domain, pairs: list[tuple[int, int]]) -> list[Ten
 def _on_sphere(v: Tensor, sphere: Sphere, *, is_curl: bool) -> Tensor:
     if v.numel() == 0:
         return v.sum(2)
-    with torch.autocast(v.device.type, enabled=False):
+    with without_autocast(v.device):
         own = sphere._opened(_in_working_precision(v, sphere))
         out = sphere._calculus(own).divergence_or_curl(own, is_curl=is_curl)
     return sphere._closed(out).to(v.dtype)
@@ -173,7 +174,7 @@ def _as_function(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
 def _in_any_layout(u: Tensor, domain: Domain, sums: Sums) -> Tensor:
     if u.numel() == 0:
         return u[:, :, None].expand(*u.shape[:2], len(sums), *domain.shape).clone()
-    with torch.autocast(u.device.type, enabled=False):
+    with without_autocast(u.device):
         out = _sums(_in_working_precision(u, domain), domain, sums)
     return out.to(u.dtype).unflatten(3, domain.shape)
 

@@ -13,6 +13,7 @@ from ..domains import Domain, Sharded
 from ..domains.collectives import joined_norms
 from ..domains.domain import check_function, rescaled
 from .calculus import derivatives, meets_tf32
+from .dispatch.precision import without_autocast
 from .fitting.polynomials import multi_indices
 from .integral.sides import extreme_volume
 from .lengths import fused_lebesgue
@@ -121,7 +122,7 @@ def _norm(u: Tensor, domain: Domain, norm: Norm) -> Tensor:
     k, p = order_and_exponent(norm)
     if u.numel() == 0:
         return u.flatten(1).sum(1)
-    with torch.autocast(u.device.type, enabled=False):
+    with without_autocast(u.device):
         weights, root = domain._scaled_measure(u, p)
         # On a card, TF32 could round the products that differentiate. On a scaled domain, the
         # derivatives may leave the range of a precision in which their norm still fits.

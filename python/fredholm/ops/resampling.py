@@ -1,15 +1,16 @@
 """Moving functions from one domain to another."""
 
-import torch
 from torch import Tensor
 
 from .._common.checks import holds, is_fixed, widened
 from .._torch_private import is_in_dual_level
 from ..domains import Domain, Sphere
 from ..domains.domain import check_function, check_query
+from .dispatch.precision import without_autocast
 from .dispatch.torch_state import outside_graph
 from .fitting.opaque import interpolated
 from .grids import torus
+from .grids.cell_means import cell_means
 from .grids.interpolation import grid_interpolated
 
 _METHODS = ("auto", "linear", "nearest", "conservative")
@@ -57,12 +58,14 @@ def _resampled(u: Tensor, domain: Domain, query: Domain, method: str) -> Tensor:
         return u
     if 0 in u.shape[:2]:
         return u.reshape(*u.shape[:2], *query.shape)
-    with torch.autocast(u.device.type, enabled=False):
+    with without_autocast(u.device):
         out = _interpolated(widened(u), domain, query, method)
     return query._masked(out.reshape(*u.shape[:2], *query.shape)).to(u.dtype).contiguous()
 
 
 def _interpolated(u: Tensor, domain: Domain, query: Domain, method: str) -> Tensor:
+    if isinstance(domain, Sphere) and isinstance(query, Sphere) and method == "conservative":
+        return query._closed(cell_means(domain._opened(u), domain._open(), query._open()))
     if isinstance(domain, Sphere) and method == "auto" and not query._has_circles:
         points = query._precise_points(u.device)
         # The angles have no derivatives at a pole.

@@ -238,7 +238,9 @@ HIDDEN = {
 @pytest.mark.parametrize("dimension", [1, 2])
 @pytest.mark.parametrize("name", HIDDEN)
 def test_a_narrow_feature_is_found_without_the_probes(name, dimension, monkeypatch):
-    monkeypatch.setattr(accuracy.Check, "_relative", lambda _, errors, size: errors.new_zeros(()))
+    monkeypatch.setattr(
+        fast_module.accuracy.Check, "_relative", lambda _, errors, size: errors.new_zeros(())
+    )
     mesh, kernel = mesh_of("cube", 3000, dimension), Linear(lambda x, y: HIDDEN[name](x - y))
     u = torch.rand(1, 1, 3000, dtype=F64)
     found, expected = fast(kernel, u, mesh, 1e-4)[0], fh.kernel_integral(kernel, u, mesh)

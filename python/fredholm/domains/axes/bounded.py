@@ -66,8 +66,11 @@ def at_points(u: Tensor, lines: Sequence[Line], at: Sequence[Tensor], method: st
     return cat_tiles(some, at[0].shape[1], u.shape[0] * u.shape[1] * 2 ** len(lines), 2)
 
 
-def cell_means(u: Tensor, axis: int, cells: Line, wanted: Line, count: int) -> Tensor:
-    """Along one axis, for `count` wanted cells. The outermost given cells have no end."""
+def overlaps(cells: Line, wanted: Line, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each piece's given cell, its wanted one of `count`, and its share of that.
+
+    The outermost given cells have no end.
+    """
     walls = torch.cat([cells.places[1:-1], wanted.places]).sort().values
     middles, lengths = (walls[1:] + walls[:-1]) / 2, walls.diff()
     sources = cells.owners[torch.bucketize(middles, cells.places[1:-1].contiguous())]
@@ -77,10 +80,7 @@ def cell_means(u: Tensor, axis: int, cells: Line, wanted: Line, count: int) -> T
     is_used &= lengths > _ROUNDING * wanted.places.diff()[own].clamp(max=cells.places.diff().min())
     targets = wanted.owners[own].where(is_used, count)
     totals = lengths.new_zeros(count + 1).index_add(0, targets, lengths)
-    shares = (lengths / totals[targets].clamp(min=1e-300)).view(-1, *[1] * (u.dim() - axis - 1))
-    terms = u.index_select(axis, sources) * shares  # in float64, so that rounding keeps the bounds
-    out = terms.new_zeros(*u.shape[:axis], count + 1, *u.shape[axis + 1 :])
-    return out.index_add(axis, targets, terms).narrow(axis, 0, count)
+    return sources, targets, lengths / totals[targets].clamp(min=1e-300)
 
 
 def _bracket(line: Line, x: Tensor, method: str) -> tuple[Tensor, Tensor]:

@@ -33,7 +33,8 @@ def mesh_weights(vertices: Tensor, blocks: list[Block]) -> Tensor:
 
 def offsets_in_cells(vertices: Tensor, indices: Tensor) -> Tensor:
     """From each cell's first node to its others: (..., count, nodes - 1, d)."""
-    offsets = vertices[..., indices[:, 1:], :] - vertices[..., indices[:, :1], :]
+    nodes = vertices.index_select(-2, indices.flatten()).unflatten(-2, indices.shape)
+    offsets = nodes[..., 1:, :] - nodes[..., :1, :]
     return offsets if offsets.is_mps else offsets.double()  # or a tiny length's square vanishes
 
 

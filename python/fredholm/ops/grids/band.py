@@ -1,6 +1,6 @@
 """A band matrix along one axis: out[p, i, c] = sum_k weights[i, k] x[p, indices[i] + k, c].
 
-The band is a constant, which gets no gradient.
+The band is a constant, which gets no gradient. A weight of 0 reads nothing, so a NaN stays local.
 """
 
 import math
@@ -47,9 +47,9 @@ def _reference(a: _Band) -> Tensor:
     out = a.x.new_zeros(_shape(a))
     for k, weights in enumerate(a.weights.detach()[..., None].unbind(1)):
         if a.is_transposed:
-            out = out.index_add(1, a.indices + k, a.x * weights)
+            out = out.index_add(1, a.indices + k, a.x.where(weights != 0, 0) * weights)
         else:
-            out = out + a.x.index_select(1, a.indices + k) * weights
+            out = out + a.x.index_select(1, a.indices + k).where(weights != 0, 0) * weights
     return out
 
 

@@ -92,11 +92,18 @@ def _differences(
 
 def _periodic(u: Tensor, place: int, order: int, length: float) -> Tensor:
     count = u.shape[place]
-    frequency = torch.arange(count // 2 + 1, dtype=u.dtype, device=u.device)
+    factors = _factors(count, order, length, u.dtype, u.device)
+    return torch.fft.irfft(torch.fft.rfft(u.movedim(place, -1)) * factors, count).movedim(-1, place)
+
+
+@cached_unless_traced
+def _factors(
+    count: int, order: int, length: float, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    frequency = torch.arange(count // 2 + 1, dtype=dtype, device=device)
     if order % 2 == 1:  # odd derivatives of the Nyquist cosine vanish at the nodes
         frequency = torch.where(2 * frequency == count, 0, frequency)
-    factors = (2 * math.pi * frequency) ** order * (1j**order / length)
-    return torch.fft.irfft(torch.fft.rfft(u.movedim(place, -1)) * factors, count).movedim(-1, place)
+    return (2 * math.pi * frequency) ** order * (1j**order / length)
 
 
 def _polynomial(u: Tensor, axis: Axis, order: int) -> Tensor:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ..._common.checks import holds, holds_without_waiting
+from ..._common.checks import holds, holds_without_waiting, is_readable
 from ..._common.constants import cached_unless_traced
 from ..._common.tiles import cat_tiles
 from ...domains import Domain
@@ -18,6 +17,7 @@ from ...domains.grid import axes_of, unit_grid
 from ..spectral.scattered import by_mesh
 from . import refinement, torus
 from .band import along
+from .cell_means import cell_means
 from .cubics import cubics
 
 _LONG = 512
@@ -26,6 +26,9 @@ _MOST_OUTSIDE = 2  # mean cells beyond the bounds
 
 def grid_interpolated(u: Tensor, grid: Domain, query: Domain, method: str) -> Tensor:
     if query._rules:
+        _check_reach(axes_of(grid), axes_of(query))
+        if method == "conservative":
+            return cell_means(u, grid, query)
         return _between_grids(u, axes_of(grid), axes_of(query), method)
     axes, points = axes_of(grid), query._precise_points(u.device)
     if method == "auto" and set(grid._rules) == {"left"} and torus.pays(grid.shape, query):
@@ -34,23 +37,24 @@ def grid_interpolated(u: Tensor, grid: Domain, query: Domain, method: str) -> Te
     return _grid_at_points(u, axes, points, query._presence(), method)
 
 
-def _between_grids(u: Tensor, axes: Sequence[Axis], queries: Sequence[Axis], method: str) -> Tensor:
-    pairs = list(zip(axes, queries, strict=True))
-    for number, (axis, query) in enumerate(pairs):
+def _check_reach(axes: Sequence[Axis], queries: Sequence[Axis]) -> None:
+    for number, (axis, query) in enumerate(zip(axes, queries, strict=True)):
         margin = 0 if query.rule != "midpoint" else (query.high - query.low) / (2 * query.size)
         low, high = _reach(axis)
         if axis.rule != "left" and (query.low + margin < low or query.high - margin > high):
             raise ValueError(_outside(number, axis, f"the bounds ({query.low:g}, {query.high:g})"))
+
+
+def _between_grids(u: Tensor, axes: Sequence[Axis], queries: Sequence[Axis], method: str) -> Tensor:
+    pairs = list(zip(axes, queries, strict=True))
     if method in ("linear", "nearest"):
         at = [_wrapped(axis, _places(axis, query, u.device)) for axis, query in pairs]
         return bounded.on_products(u, [_nodes(axis, u.device) for axis in axes], at, method)
     for place in _cheapest_order(pairs):
         axis, query = pairs[place - 2]
-        if method == "conservative":
-            u = _cell_means(u, place, axis, query)
-        elif axis[:4] == query[:4]:
+        if axis[:4] == query[:4]:
             continue
-        elif not axis.is_global:
+        if not axis.is_global:
             u = along(u, place, *_band_of_cubics(axis[:4], query[:4], u.dtype, u.device))
         else:
             u = _along_axis(u.movedim(place, -1), axis, query).movedim(-1, place)
@@ -64,20 +68,24 @@ def _grid_at_points(
     unit = []
     for number, (axis, x) in enumerate(zip(axes, points.unbind(2), strict=True)):
         if axis.rule != "left":
-            low, high = _reach(axis)
-            is_far = (x < low) | (x > high)
-            if (
-                holds_without_waiting(~(is_bad := is_far if present is None else is_far & present))
-                is False
-            ):
-                place = x.expand_as(is_bad)[is_bad][0].item()
-                raise ValueError(_outside(number, axis, f"a point at {place:g}"))
-            x = x.masked_fill(is_far if present is None else is_far & present.any(), math.nan)
+            x = _without_far(number, axis, x.contiguous(), present)
         unit.append((x - axis.low) / (axis.high - axis.low))
     if method == "auto":
         return _at_points(u, axes, [_held(*pair) for pair in zip(axes, unit, strict=True)])
     unit = [_wrapped(*pair) for pair in zip(axes, unit, strict=True)]
     return bounded.at_points(u, [_nodes(axis, u.device) for axis in axes], unit, method)
+
+
+def _without_far(number: int, axis: Axis, x: Tensor, present: Tensor | None) -> Tensor:
+    low, high = _reach(axis)
+    if x.is_cpu and is_readable(x) and x.numel() > 0 and low <= x.amin() and x.amax() <= high:
+        return x
+    is_far = (x < low) | (x > high)
+    is_bad = is_far if present is None else is_far & present
+    if holds_without_waiting(~is_bad) is False:
+        place = x.expand_as(is_bad)[is_bad][0].item()
+        raise ValueError(_outside(number, axis, f"a point at {place:g}"))
+    return x.masked_fill(is_far if present is None else is_far & present.any(), math.nan)
 
 
 def _reach(axis: Axis) -> tuple[float, float]:
@@ -114,21 +122,6 @@ def _nodes(axis: Axis, device: torch.device) -> bounded.Line:
     if axis.rule == "left":
         return bounded.periodic_line(axis.size, 0, axis.size, device, edges=False)
     return bounded.line_of(axis.nodes(device), axis.size)
-
-
-def _cell_means(u: Tensor, place: int, axis: Axis, query: Axis) -> Tensor:
-    """A node's cell is as long as its weight, so that `fh.integrate` gives the same on both."""
-
-    def edges(own: Axis, low: float, high: float) -> bounded.Line:
-        if own.rule == "left":
-            return bounded.periodic_edges(own.size, low, high, u.device)
-        weights = own.unit._measure(u.new_empty(0, dtype=torch.float64)).flatten()
-        return bounded.line_of(pad(weights.cumsum(0), (1, 0)), own.size)
-
-    low, high = [(end - axis.low) / (axis.high - axis.low) for end in (query.low, query.high)]
-    places, owners = edges(query, 0, 1)
-    wanted = bounded.Line(low + (high - low) * places.clamp(0, 1), owners)
-    return bounded.cell_means(u, place, edges(axis, low, high), wanted, query.size)
 
 
 def _cheapest_order(pairs: Sequence[tuple[Axis, Axis]]) -> list[int]:
