@@ -48,7 +48,8 @@ def _relative_error(d: Draw) -> Case:
         out: Tensor = (u - truth).flatten(1).norm(dim=1) / truth.flatten(1).norm(dim=1)
         return out
 
-    return versus(partial(fh.relative_error, u, truth, grid), "Tensor.norm", other, trained=[u])
+    ours = partial(fh.relative_error, u, truth, grid)
+    return versus(ours, "Tensor.norm", other, does_less=True, trained=[u])
 
 
 def _differences(u: Tensor, *axes: int) -> tuple[Tensor, ...]:

@@ -115,10 +115,13 @@ def _messages(reduce: str, d: Draw) -> Case:
 
 @rows.add("MeshTransformer", (200, 10_000), covers="SliceAttention", channels=(16, 128))
 def _transformer(d: Draw) -> Case:
+    """Some gradients nearly cancel here, so the group `slices` compares the values."""
     mesh, u = d.cloud(3), d.randn(1, 1, d.nodes)
     model = _nn.MeshTransformer(1, 1, d.channels, dimension=3, n_layers=2).to(d.device)
     other = partial(slices.plain_model, model, u, mesh, slices.plain_block)
-    return versus(partial(model, u, mesh), "plain torch", other, trained=[u, *model.parameters()])
+    return versus(
+        partial(model, u, mesh), "plain torch", other, same=False, trained=[u, *model.parameters()]
+    )
 
 
 @rows.add("LatentOperator", (100, 5000), channels=_WIDTHS)

@@ -96,7 +96,11 @@ def _nonuniform(d: Draw) -> Case:
     import finufft
 
     u, basis = d.function(mesh := d.cloud(), 1), fh.bases.Fourier((d.side // 3,) * 2)
-    own = {"eps": 5e-6, "dtype": "complex64", "nthreads": torch.get_num_threads()}
+    own = {
+        "eps": max(5e-6, 1e-7 * basis.shape[0]),
+        "dtype": "complex64",
+        "nthreads": torch.get_num_threads(),
+    }
     count = max(1, d.channels // 2)
     plans = [finufft.Plan(kind, basis.shape, count, isign=2 * kind - 3, **own) for kind in (1, 2)]
     for plan in plans:

@@ -8,20 +8,40 @@ namespace fredholm::FH_ISA {
 namespace {
 
 // In double precision, no square of a float overflows or vanishes, and no long sum drifts.
-template <int kPower, class T>
-double weighted(const T* x, const T* weights, Index count) {
-  const auto term = [](double own) {
-    return kPower == 2 ? own * own : kPower == 1 ? std::abs(own) : own;
-  };
+template <class T>
+double squares(const T* x, const T* weights, Index count) {
   constexpr Index kSums = 16;
   double sums[kSums] = {}, total = 0;
   Index j = 0;
   for (; j + kSums <= count; j += kSums) {
 #pragma omp simd
-    for (Index l = 0; l < kSums; ++l) sums[l] += term(x[j + l]) * weights[j + l];
+    for (Index l = 0; l < kSums; ++l) {
+      const double own = x[j + l];
+      sums[l] += own * own * weights[j + l];
+    }
   }
-  for (; j < count; ++j) total += term(x[j]) * weights[j];
+  for (; j < count; ++j) total += static_cast<double>(x[j]) * x[j] * weights[j];
   for (const double sum : sums) total += sum;
+  return total;
+}
+
+// Each lane sums only a few terms in T.
+template <bool kAbsolute, class T>
+double weighted(const T* x, const T* weights, Index count) {
+  constexpr Index kVectors = 4, kRun = 16 * kVectors * kLanes<T>;
+  double total = 0;
+  for (Index first = 0; first < count; first += kRun) {
+    Vec<T> sums[kVectors] = {};
+    for (Index j = first; j < smaller(count, first + kRun); j += kVectors * kLanes<T>) {
+      FH_UNROLL
+      for (Index v = 0; v < kVectors; ++v) {
+        const Index at = smaller(count, j + v * kLanes<T>);
+        const Vec<T> own = load(x + at, count - at);
+        sums[v] += (kAbsolute ? (own < 0 ? -own : own) : own) * load(weights + at, count - at);
+      }
+    }
+    total += sum_lanes<T>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
   return total;
 }
 
@@ -31,7 +51,9 @@ void lengths(const Lengths& a, Context& context) {
   const Index pieces = ceil_div(a.points, kPiece), each = a.rows * pieces;
   auto* sums = context.take<double>(a.batch * each);
   if (!context.ready()) return;
-  const auto sum = a.power == 2 ? weighted<2, T> : a.power == 1 ? weighted<1, T> : weighted<0, T>;
+  const auto sum = a.power == 2   ? squares<T>
+                   : a.power == 1 ? weighted<true, T>
+                                  : weighted<false, T>;
   const int workers = count_workers(context, a.batch * each, a.batch * a.rows * a.points);
   parallel_for(context, workers, a.batch * each, [&](int, Index begin, Index end) {
     for (Index task = begin; task < end; ++task) {

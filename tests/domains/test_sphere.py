@@ -115,9 +115,9 @@ def test_derivatives_of_float32_data_stay_accurate_near_the_poles():
 def test_a_small_change_on_a_large_constant_keeps_its_slope_at_the_poles_too(lon):
     sphere = fh.Sphere.from_coordinates(np.linspace(-90, 90, 37), lon)
     normals = sphere.points.T.reshape(3, *sphere.shape)
-    pressure = (1e5 + 64 * normals[0]).float()[None, None]
+    pressure = (1e5 + 640 * normals[0]).float()[None, None]
     assert_close(fh.gradient(pressure, sphere), fh.gradient(pressure.double(), sphere), 1e-5)
-    expected = 64 * (torch.eye(3)[0, :, None, None] - normals[0] * normals)
+    expected = 640 * (torch.eye(3)[0, :, None, None] - normals[0] * normals)
     assert_close(fh.gradient(pressure, sphere)[0, 0], expected, 5e-3)
 
 

@@ -202,9 +202,12 @@ class Sphere(FixedDomain):
         if kind == "edges":  # in height, ascending, of cells whose areas are the weights
             weights = self._circles()[2][:: 1 if self._runs_north else -1]
             return np.r_[0, weights.cumsum()] / weights.sum()
+        if kind.startswith("torus"):
+            turns = torch.arange(count := int(kind.split()[1]), dtype=torch.float64) / count
+            return self._series(cpu).down_to(2 * math.pi * turns).numpy()
         if kind.startswith(("down", "around")):  # to the sphere that the kind describes
-            way, rings, count, options = kind.split(" ", 3)
-            other, series = self._described((int(rings), int(count)), options), self._series(cpu)
+            way, rings, size, options = kind.split(" ", 3)
+            other, series = self._described((int(rings), int(size)), options), self._series(cpu)
             if way == "down":
                 return series.down_to(other._colatitudes(cpu)).numpy()
             like = torch.empty(0, 0, 0, self.shape[1], dtype=torch.float64)
@@ -220,9 +223,8 @@ class Sphere(FixedDomain):
             return np.stack(np.broadcast_arrays(*ways)).reshape(2, 3, *self.shape)
         if kind == "meridians":
             return sphere_calculus.meridian_matrices(self._series(cpu), heights, radii)
-        if kind.startswith("waves"):
-            given = (self._series(cpu), heights, radii, self.shape[1], float(kind.split()[1]))
-            return sphere_calculus.wave_factors(*given)
+        if kind == "waves":
+            return sphere_calculus.wave_factors(self._series(cpu), heights, radii, self.shape[1])
         colatitudes = np.arctan2(radii, heights)
         if kind == "colatitudes":
             return colatitudes
@@ -282,7 +284,7 @@ class Sphere(FixedDomain):
     def _on_torus(self, u: Tensor, points: Tensor) -> tuple[Tensor, list[Tensor]]:
         """u on a periodic grid whose meridians go over both poles, and the points' turns on it."""
         series, count = self._open()._series(u.device), 2 * self._terms() + 2
-        down = series.down_to(torch.arange(count, device=u.device).double() * (2 * math.pi / count))
+        down = self._table(f"torus {count}", u.dtype, u.device, (2, count, self.shape[0]))
         colatitudes, longitudes = (t / (2 * math.pi) for t in sphere_series.angles_of(points))
         turns = [colatitudes, series.direction * (longitudes - series.start)]
         return sphere_series.along_meridians(self._opened(u), down), turns
@@ -333,7 +335,7 @@ class Sphere(FixedDomain):
         kinds = {
             "meridians": (2, 2, rings, rings),
             "frame": (2, 3, rings, count),
-            f"waves {1e-13 if like.dtype == torch.float64 else 1e-8}": (5, rings, count // 2 + 1),
+            "waves": (5, rings, count // 2 + 1),
         }
         matrices, frame, waves = [
             own._table(k, like.dtype, like.device, s) for k, s in kinds.items()

@@ -14,6 +14,7 @@ from .domain import Sums
 from .sphere_series import Series
 
 LAPLACIAN: Sums = [[(2, 0, 0), (0, 2, 0), (0, 0, 2)]]
+_NEGLIGIBLE = 1e-13
 
 
 def meridian_matrices(series: Series, heights: np.ndarray, radii: np.ndarray) -> np.ndarray:
@@ -24,14 +25,12 @@ def meridian_matrices(series: Series, heights: np.ndarray, radii: np.ndarray) ->
     return np.stack([first, second + np.where(is_pole[:, None], second, turning)])
 
 
-def wave_factors(
-    series: Series, heights: np.ndarray, radii: np.ndarray, count: int, negligible: float
-) -> np.ndarray:
+def wave_factors(series: Series, heights: np.ndarray, radii: np.ndarray, count: int) -> np.ndarray:
     """The fields of `Calculus` from `kept` on."""
     orders, is_pole = np.arange(count // 2 + 1), (radii == 0)[:, None]
     # Near a pole, high orders hold nothing but rounding, which 1 / radius would magnify.
     reach = max(series.matrices.shape[1], count // 2) * radii[:, None] / 2
-    kept = xlogy(orders, reach) - gammaln(orders + 1) > math.log(negligible)
+    kept = xlogy(orders, reach) - gammaln(orders + 1) > math.log(_NEGLIGIBLE)
     speeds = orders / np.where(is_pole, np.inf, radii[:, None])
     way = series.direction * (2 * orders < count)
     sloping = ~is_pole | (orders == 1)

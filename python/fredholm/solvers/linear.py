@@ -18,6 +18,7 @@ from ..ops.integral.binding import Binding
 from ..ops.integral.geometry import Tolerance
 from ..ops.integral.options import checked_reach
 from ..ops.integral.plans.base import Plan
+from ..ops.integral.select import stored_if_small
 from ..ops.modules import doubled
 from .operator import Map, transposed
 
@@ -66,6 +67,7 @@ class Whitened:
 
         with torch.no_grad():
             self._fixed = self._binding.plan(self._kernel, self._like.flatten(2), self._tolerance)
+            self._fixed = stored_if_small(self._fixed, self._like.flatten(2))
         self.is_corrected = self._fixed.geometry.correction is not None
 
     def __call__(self, v: Tensor) -> Tensor:

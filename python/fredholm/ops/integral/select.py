@@ -24,6 +24,7 @@ from .gap_forms import gap_form
 from .geometry import Geometry, Reach, Tolerance, has_equal_steps
 from .inspection import findings, is_due
 from .lattices import lattice_of
+from .matrices import kernel_matrix, row_shape
 from .options import may_be_singular
 from .plans.attention import AttentionPlan
 from .plans.base import Plan
@@ -363,6 +364,18 @@ def select_repeated(plan: Plan, like: Tensor, error: float) -> Plan:
     if error > 0 and _why_exact(type(plan), description, geometry, like, tolerance) is None:
         return _fast(description, geometry, plan.precision, tolerance)
     return LaidOutPlan(plan, like) if keeps_layout else plan
+
+
+def stored_if_small(plan: Plan, like: Tensor) -> Plan:
+    """For many sums of a linear kernel in float64, where even a native one is slower than that."""
+    geometry = plan.geometry
+    if isinstance(plan, FFTPlan) or geometry.neighbors is not None or paths.forced is not None:
+        return plan
+    if not 0 < _count_pairs(geometry) <= _MOST_STORED_AT_ONCE * 2:
+        return plan
+    if math.prod(row_shape(plan, like)) * geometry.shape[1] > _MOST_STORED_AT_ONCE * 2:
+        return plan
+    return StoredPlan(plan, kernel_matrix(plan, like))
 
 
 def sums_before_storing(plan: Plan, like: Tensor, entries: int) -> float:
