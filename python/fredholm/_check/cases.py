@@ -80,8 +80,8 @@ def small() -> Iterator[Case]:
     yield Case("Softmax", nn.KernelIntegral(kernels.Softmax(kernels.Gaussian(0.2))), few)
     local = nn.KernelIntegral(kernels.Attention(2), count=9, periodic=True)
     yield Case("Attention over the nearest", local, cloud)
-    yield Case("messages", _Messages("sum"), few)
-    yield Case("the largest message", _Messages("max"), few)
+    yield Case("messages", _Messages(), few)
+    yield Case("the largest message", _Largest(), few)
     for dimension, (count, radius) in itertools.product((1, 2, 3), ((5, None), (60, 0.6))):
         name = f"the {count} nearest in {dimension} dimensions with radius={radius}"
         points = Points(torch.rand(70, dimension), torch.rand(70) / 35)
@@ -226,11 +226,11 @@ class _Nearest(torch.nn.Module):
 
 
 class _Messages(torch.nn.Module):
-    def __init__(self, reduce: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
         linear, norm = torch.nn.Linear, torch.nn.LayerNorm
         net = torch.nn.Sequential(linear(7, 20), norm(20), torch.nn.SiLU(), linear(20, 9), norm(9))
-        self.layer = nn.KernelIntegral(kernels.MLP(net, ("x-y", "edge", "u_y")), reduce=reduce)
+        self.layer = nn.KernelIntegral(kernels.MLP(net, ("x-y", "edge", "u_y")))
         self.values = torch.nn.Parameter(torch.randn(1, 3, 300))
 
     def forward(self, u: Tensor, domain: Domain) -> Tensor:
@@ -238,6 +238,18 @@ class _Messages(torch.nn.Module):
         graph = Neighbors.from_edges(torch.stack([steps, steps * steps]) % u.shape[2], domain)
         out: Tensor = self.layer(u, domain, neighbors=graph, edge_values=self.values)
         return out
+
+
+class _Largest(_Messages):
+    """Without products, whose rounding could change a winner."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        kernel = kernels.MLP(torch.nn.Sequential(torch.nn.Tanh()), ("edge", "u_y"))
+        self.layer = nn.KernelIntegral(kernel, reduce="max")
+
+    def forward(self, u: Tensor, domain: Domain) -> Tensor:
+        return super().forward(u, domain).clamp(min=-2)  # for the queries without an edge
 
 
 class _Blending(torch.nn.Module):

@@ -89,7 +89,7 @@ def test_a_model_under_autocast_saves_half_the_bytes(has_hook):
     assert states == [torch.float32 if has_hook else BF16] * 5
     assert out.dtype == torch.float32
     for result in (out, exact(u)):
-        result.square().sum().backward()
+        (result - u - 2).square().sum().backward()
     assert_close(out, exact(u), 3e-2)
     for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, 5e-2)
