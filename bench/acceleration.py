@@ -14,14 +14,14 @@ from .case import Baseline, Case, Cases, Mode, Options, Source, both_ways
 from .spectral import FNO_PRECISIONS
 
 
-def _case(model: nn.Module, call: Callable[[nn.Module], Tensor], target: float | None) -> Case:
+def _case(model: nn.Module, call: Callable[[nn.Module], Tensor]) -> Case:
     faster = fh.interop.accelerate(copy.deepcopy(model))
     with warnings.catch_warnings(), torch.no_grad():
         warnings.filterwarnings("ignore", "When it changes the resolution")
         grad = torch.randn_like(call(faster))
     own, theirs = (both_ways(list(m.parameters()), grad) for m in (faster, model))
     original = Baseline(
-        "before", partial(call, model), target, source=Source.PEER, modes=Mode.EAGER, use=theirs
+        "before", partial(call, model), source=Source.PEER, modes=Mode.EAGER, use=theirs
     )
     return Case(partial(call, faster), own, [original], precisions=FNO_PRECISIONS)
 
@@ -46,8 +46,7 @@ def _on_grid(name: str, options: Options) -> Case:
     else:
         model = {"FNO": FNO, "TFNO": TFNO}[name]((modes, modes), 1, 1, width)
     u = torch.randn(batch, 1, nodes, nodes, device=options.device)
-    target = options.target(cpu=2 if name == "UNO" else 2.5)
-    return _case(model.to(options.device), lambda m: m(u), target)
+    return _case(model.to(options.device), lambda m: m(u))
 
 
 def _gino(options: Options) -> Case:
@@ -65,7 +64,7 @@ def _gino(options: Options) -> Case:
             warnings.filterwarnings("ignore", module="neuralop")
             return model(surface, latent.view(1, nodes, nodes, nodes, 3), surface, f)
 
-    case = _case(model, call, options.target(cpu=6))
+    case = _case(model, call)
     case.precisions = FNO_PRECISIONS[:1]  # under TF32, the original finds other neighbours
     return case
 

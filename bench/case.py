@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .precision import FLOAT32, PRECISIONS, Precision
+from .precision import PRECISIONS, Precision
 
 Forward = Callable[..., Any]  # the part that is compiled, and that runs under autocast
 Values = Sequence[Tensor | None]
@@ -30,13 +30,6 @@ class Options:
 
     def sized(self, *, quick: Any, cpu: Any, gpu: Any) -> Any:
         return quick if self.quick else cpu if self.on_cpu else gpu
-
-    def target(self, *, cpu: float | None = None, gpu: float | None = None) -> float | None:
-        return cpu if self.on_cpu else gpu
-
-    def stand_in(self, target: float | None) -> float | None:
-        """A target against neuraloperator passes to its plain-torch stand-in in its absence."""
-        return None if self.has_neuralop else target
 
 
 class Source(enum.Enum):
@@ -66,9 +59,6 @@ class Loop:
 class Baseline:
     name: str
     forward: Forward
-    target: float | None = None  # the ratio that we aim for against its eager form
-    compiled_target: float | None = None
-    target_precision: Precision = FLOAT32
     source: Source = Source.TORCH
     modes: Mode = Mode.BOTH
     precisions: Sequence[Precision] = PRECISIONS
@@ -83,7 +73,6 @@ class Entrant:
     name: str
     work: Work
     source: Source
-    target: float | None = None
     calls: int = 1  # per timing
     times: list[float] = field(default_factory=list)  # seconds per call, one for each round
     megabytes: float | None = None

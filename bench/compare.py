@@ -17,8 +17,6 @@ from .report import BEST, Row
 from .results import Results
 from .timing import Machine, on_threads, peak_megabytes, seconds, summary
 
-# On a GPU, a call that takes longer than this must keep up with the best plain torch.
-_GPU_FLOOR_MS, _GPU_TARGET = 0.2, 0.95
 # Waiting for a GPU takes some ten microseconds, which is a thousandth of this.
 _GPU_LEAST_SECONDS = 0.01
 _RIVALS = {"matmul", "fft", "filter_bank", "reference"}  # to which a kernel can lose its trial
@@ -64,7 +62,7 @@ class Comparison:
         elif not self.options.on_cpu and _RIVALS.isdisjoint(path for _, path in taken):
             native_ms = 1e3 * statistics.median(ours.times)
         rows = [self._row(ours, other, _distinct(taken), native_ms) for other in others]
-        return rows + self._against_best(rows, others)
+        return rows + self._against_best(rows)
 
     def _in_float32(self) -> Values:
         """Our own values, which check a lower precision even where no baseline can."""
@@ -86,14 +84,10 @@ class Comparison:
     def _admitted(self, values: Values) -> Iterator[Entrant]:
         for name, baseline, mode in self._forms():
             with self._guard(name):
-                forward, target = baseline.forward, baseline.target
-                if mode is Mode.COMPILED:
-                    forward, target = _compiled(forward), baseline.compiled_target
+                forward = _compiled(baseline.forward) if mode is Mode.COMPILED else baseline.forward
                 use = baseline.use or self.case.use
                 work = use(self.precision.lowered(forward, self.options.device))
                 entrant = Entrant(name, work, baseline.source)
-                if self.precision is baseline.target_precision:
-                    entrant.target = target
                 theirs = work()
                 if baseline.compared:
                     entrant.difference = _difference(values, theirs, self.precision, name)
@@ -156,7 +150,7 @@ class Comparison:
             self.name,
             other.name,
             *summary(ours.times, other.times),
-            target=other.target,
+            source=other.source.name.lower(),
             ours_mb=ours.megabytes,
             baseline_mb=other.megabytes,
             matmul_share=self.case.operations / own / self.machine.matmul_rates[self.precision]
@@ -169,20 +163,17 @@ class Comparison:
             native_ms=native_ms,
         )
 
-    def _against_best(self, rows: list[Row], others: list[Entrant]) -> list[Row]:
-        plain = [row for row, it in zip(rows, others, strict=True) if it.source is Source.TORCH]
+    def _against_best(self, rows: list[Row]) -> list[Row]:
+        plain = [row for row in rows if row.source == "torch"]
         if not plain:
             return []
         best = min(plain, key=lambda row: row.ratio)
         failed = sum(it.source is Source.TORCH for _, it, _ in self._forms()) - len(plain)
-        # A baseline that failed may have been the best, so the target is then left open.
-        is_judged = not self.options.on_cpu and best.ours_ms > _GPU_FLOOR_MS and not failed
         return [
             dataclasses.replace(
                 best,
                 baseline=BEST,
                 best=best.baseline,
-                target=_GPU_TARGET if is_judged else None,
                 details={"plain baselines that failed": failed} if failed else {},
             )
         ]

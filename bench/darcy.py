@@ -113,13 +113,12 @@ def _call(model: nn.Module, x: Tensor) -> Tensor:
 
 def _case(directory: Path, epochs: int, options: Options) -> Case:
     data, *tests = [(x.to(options.device), y.to(options.device)) for x, y in load(directory)]
-    target = options.target(cpu=4)
     fft, matmul = (
         baselines.fno(transform, data[0].shape[2:], _MODES, options.device)
         for transform in (baselines.whole_fft, baselines.truncated_matmul)
     )
     others = [
-        Baseline("torch FNO", fft, options.stand_in(target)),
+        Baseline("torch FNO", fft),
         Baseline("torch FNO by matmul", matmul),
     ]
     if options.has_neuralop:
@@ -128,7 +127,6 @@ def _case(directory: Path, epochs: int, options: Options) -> Case:
         peer = Baseline(
             "FNO",
             _call,
-            target,
             source=Source.PEER,
             modes=Mode.EAGER,
             precisions=FNO_PRECISIONS,

@@ -95,7 +95,7 @@ def _batch(gain: float, grid: fh.Grid, batch: int, options: Options) -> Case:
     if find_spec("scipy") and options.on_cpu:
         others += [
             Baseline(
-                f"SciPy {m}", _scipy(m, matrix, f, sizes), 5, source=Source.PEER, modes=Mode.EAGER
+                f"SciPy {m}", _scipy(m, matrix, f, sizes), source=Source.PEER, modes=Mode.EAGER
             )
             for m in _METHODS
         ]

@@ -120,10 +120,10 @@ def _against_peers(formula: _Formula, count: int, options: Options) -> Case:
         k = formula.lazy(gap, LazyTensor(problem.parameter.flatten()))
         return (k * LazyTensor(problem.values()[None])).sum(1).T[None]
 
-    others = [Baseline("chunked torch", problem.chunked(formula.of_gaps), compiled_target=3)]
+    others = [Baseline("chunked torch", problem.chunked(formula.of_gaps))]
     if find_spec("pykeops") and not options.quick:  # it compiles for a minute
         peer = {"source": Source.PEER, "modes": Mode.EAGER, "precisions": [FLOAT32]}
-        others.append(Baseline("KeOps", keops, options.target(cpu=8), **peer))  # type: ignore[arg-type]
+        others.append(Baseline("KeOps", keops, **peer))  # type: ignore[arg-type]
     return Case(problem.integral(problem.kernel(formula.function)), problem.use, others)
 
 
@@ -132,7 +132,6 @@ def _against_built_in(count: int, options: Options) -> Case:
     built_in = Baseline(
         "fh.kernels.Gaussian",
         problem.integral(fh.kernels.Gaussian(problem.parameter)),
-        options.target(cpu=1 / 3),
         source=Source.FREDHOLM,
         modes=Mode.EAGER,
     )
@@ -191,7 +190,6 @@ def _slopes(kind: str, count: int, options: Options) -> Case:
     on_values = Baseline(
         "our loss on the values",
         lambda: torch.autograd.grad(fused(x.detach()).square().sum(), inputs),
-        None if kind == "network" else options.target(cpu=0.1),
         source=Source.FREDHOLM,
         modes=Mode.EAGER,
         compared=False,

@@ -67,11 +67,11 @@ def _reduction(name: str, count: int, options: Options) -> Case:
         ours = partial(fh.kernel_integral, kernel, u, mesh, reduce="logsumexp")
         summed = fh.kernels.Urysohn(lambda x, y, v: (score(x, y) + v).exp())
     others = [
-        Baseline("chunked torch", Loop(drive, rows), None, options.target(cpu=3, gpu=2)),
-        Baseline("our plain sum", partial(fh.kernel_integral, summed, u, mesh), 1 / 1.5, **_OWN),
+        Baseline("chunked torch", Loop(drive, rows)),
+        Baseline("our plain sum", partial(fh.kernel_integral, summed, u, mesh), **_OWN),
     ]
     if find_spec("pykeops") and not options.quick:  # it compiles for a minute
-        others.append(Baseline("KeOps", keops, options.target(cpu=10), **_PEER))
+        others.append(Baseline("KeOps", keops, **_PEER))
     return Case(ours, both_ways([u, rate], torch.rand_like(u)), others)
 
 
@@ -116,11 +116,8 @@ def _attention(count: int, nearest: int, channels: int, is_layer: bool, options:
         precision = requested_precision(inputs[0])
         return attention(*given, graph.offsets, graph.indices, None, precision)[0][0].flatten(1)
 
-    target = options.target(cpu=2 if is_layer else 4, gpu=2)
     # Eager gathers would hold 13 GB.
-    others = [
-        Baseline("compiled gathers", Loop(drive, _gathered), None, target, modes=Mode.COMPILED)
-    ]
+    others = [Baseline("compiled gathers", Loop(drive, _gathered), modes=Mode.COMPILED)]
     if not is_layer:
         return Case(
             core, both_ways(inputs, torch.randn(count, channels, device=options.device)), others
@@ -137,9 +134,7 @@ def _attention(count: int, nearest: int, channels: int, is_layer: bool, options:
             own.weight = weight
         edges = graph.edges
         others.append(
-            Baseline(
-                "TransformerConv", lambda: peer(inputs[0][0].T, edges).T[None], target, **_PEER
-            )
+            Baseline("TransformerConv", lambda: peer(inputs[0][0].T, edges).T[None], **_PEER)
         )
     ours = partial(fh.kernel_integral, kernel, inputs[0], mesh, neighbors=graph)
     return Case(ours, both_ways([*inputs, *weights], grad), others)
@@ -170,9 +165,7 @@ def _messages(count: int, width: int, options: Options) -> Case:
 
     ours = partial(fh.kernel_integral, kernel, u, mesh, neighbors=graph, edge_values=values)
     others = [
-        Baseline(
-            "gather and index_add", partial(gathered, False), None, options.target(cpu=2.5, gpu=2)
-        ),
+        Baseline("gather and index_add", partial(gathered, False)),
         Baseline("with a split first layer", partial(gathered, True), modes=Mode.COMPILED),
     ]
     return Case(ours, both_ways([u, *net.parameters()], torch.randn_like(u)), others)

@@ -19,7 +19,7 @@ def _steady(case: Case) -> Case:
     return dataclasses.replace(case, traffic=0, threads=1, least_seconds=0.1)
 
 
-def _integral(options: Options, form: str, target: float, *, is_trained: bool) -> Case:
+def _integral(options: Options, form: str, *, is_trained: bool) -> Case:
     x, weights = (torch.rand(shape, device=options.device) for shape in ((60, 2), (60,)))
     u = torch.randn(4, 3, 60, device=options.device, requires_grad=True)
     trained = [torch.tensor(0.3, device=options.device, requires_grad=True)] * is_trained
@@ -32,9 +32,7 @@ def _integral(options: Options, form: str, target: float, *, is_trained: bool) -
     ours = partial(fh.kernel_integral, kernel, u, mesh)
     if form == "a bound formula":
         ours = partial(fh.IntegralOperator(kernel, mesh), u)
-    dense = Baseline(
-        "dense torch", lambda: (u * weights) @ bump(x[:, None], x).T, target, modes=Mode.EAGER
-    )
+    dense = Baseline("dense torch", lambda: (u * weights) @ bump(x[:, None], x).T, modes=Mode.EAGER)
     use = both_ways([u, *trained], torch.rand_like(u))
     return _steady(Case(ours, use, [dense], precisions=[FLOAT32]))
 
@@ -51,7 +49,7 @@ def _equation(options: Options) -> Case:
 
     kernel, baseline = (
         fh.kernels.Linear(bump),
-        Baseline("dense torch", dense, 0.25, modes=Mode.EAGER),
+        Baseline("dense torch", dense, modes=Mode.EAGER),
     )
     case = Case(
         lambda: fh.solve(kernel, f, grid).value, forward_only, [baseline], precisions=[FLOAT32]
@@ -64,21 +62,21 @@ def host(options: Options) -> Cases:
 
     def finite_rank() -> Case:
         problem = FiniteRankProblem(_TINY, options)
-        return _steady(problem.case([problem.matmul(), *problem.spectral_convs(1.5)]))
+        return _steady(problem.case([problem.matmul(), *problem.spectral_convs()]))
 
     def neural_operator() -> Case:
         u = torch.randn(_TINY.batch, 1, *_TINY.grid, device=options.device, requires_grad=True)
         grad = torch.rand_like(u)  # of one sign, or the few biases would get sums that cancel
         return _steady(
-            operator_case(_TINY, u, lambda m: both_ways([u, *m.parameters()], grad), 3, options)
+            operator_case(_TINY, u, lambda m: both_ways([u, *m.parameters()], grad), options)
         )
 
     yield f"FiniteRank, {_TINY}", finite_rank
     yield f"NeuralOperator, {_TINY}", neural_operator
-    for form, target in (("a bound formula", 1), ("a formula", 0.25), ("Gaussian", 0.5)):
+    for form in ("a bound formula", "a formula", "Gaussian"):
         for is_trained in (False, True):
             name = f"{form} on 60 points{', trained' * is_trained}"
-            yield name, partial(_integral, options, form, target, is_trained=is_trained)
+            yield name, partial(_integral, options, form, is_trained=is_trained)
     yield "a linear solve on 48 nodes", partial(_equation, options)
 
 

@@ -24,7 +24,7 @@ from .case import (
     both_ways,
     forward_only,
 )
-from .precision import BFLOAT16, FLOAT32
+from .precision import FLOAT32
 
 
 def cloud(count: int, dimension: int, device: torch.device) -> fh.Points:
@@ -87,22 +87,19 @@ def _gaussian(queries: int, sources: int, passes: str, options: Options) -> Case
         return torch.stack([(pairs * values).sum(1) for values in u[0] * weights])[None]
 
     others = [
-        Baseline(
-            "chunked torch", Loop(chunked, gaussian_rows), compiled_target=options.target(gpu=2)
-        ),
+        Baseline("chunked torch", Loop(chunked, gaussian_rows)),
         # Only a compiler can run this without several tensors of all pairs.
         Baseline("broadcast, compiled", broadcast, modes=Mode.COMPILED),
     ]
     # Per pair: 3 differences, 3 products, 3 + 4 multiply-adds and an exponential counted as one.
-    use, target, operations = {
-        "forward": (forward_only, 20, 14),
-        "forward and backward": (both_ways([u, length], grad), 15, 2 * 14 + 27),
+    use, operations = {
+        "forward": (forward_only, 14),
+        "forward and backward": (both_ways([u, length], grad), 2 * 14 + 27),
     }[passes]
     if find_spec("pykeops") and not options.quick:  # it compiles for a minute
         peer = Baseline(
             "KeOps",
             keops,
-            options.target(cpu=target) if query is domain else None,
             source=Source.PEER,
             modes=Mode.EAGER,
             precisions=[FLOAT32],  # it ignores torch's settings
@@ -202,15 +199,8 @@ def mlp_sizes(options: Options) -> tuple[int, int]:
 
 def mlp_case(count: int, options: Options) -> Case:
     problem = _Network(4, count, 2, options.device)
-    precision = FLOAT32 if options.on_cpu else BFLOAT16
-    split = Baseline(
-        "split, chunked torch",
-        Loop(problem.chunked, problem.rows),
-        options.target(cpu=2),
-        compiled_target=options.target(gpu=3),
-        target_precision=precision,
-    )
-    dense = Baseline("dense torch", problem.dense, compiled_target=3, target_precision=precision)
+    split = Baseline("split, chunked torch", Loop(problem.chunked, problem.rows))
+    dense = Baseline("dense torch", problem.dense)
     # At the larger size the dense form needs 100 GB, and a CPU a minute for the chunks.
     others = [] if options.on_cpu else [split]
     if count == mlp_sizes(options)[0]:
@@ -269,7 +259,6 @@ def graph(options: Options) -> Cases:
         plain = Baseline("gather and index_add", partial(problem.gathered, rows, found.indices))
         if how == "searched":
             return Case(partial(problem.ours, radius=radius), problem.use, [plain])
-        plain.target = options.target(cpu=3)
         return Case(
             partial(problem.ours, neighbors=found),
             problem.use,

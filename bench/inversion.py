@@ -33,7 +33,7 @@ def _closed_form(build: Callable[[], Any], batch: int, domain: fh.Domain, option
         return u
 
     others = [
-        _own("its forward pass", forward, 1 / 1.5),
+        _own("its forward pass", forward),
         Baseline("torch.matmul", partial(plain_inverses.inverse(layer, domain, v), v)),
     ]
     return Case(partial(layer.inverse, v, domain), forward_only, others, precisions=[FLOAT32])
@@ -104,7 +104,7 @@ def _example(batch: int, points: int, options: Options) -> Case:
         return x
 
     others = [
-        _own(f"descent, {count} steps", descent, 50, use=as_written),
+        _own(f"descent, {count} steps", descent, use=as_written),
         Baseline("torch.matmul", plain),
     ]
     return Case(partial(model.inverse, v), forward_only, others, precisions=[FLOAT32])
@@ -156,7 +156,7 @@ def _atlas(problem: _Hammerstein | _Ridge, batch: int, points: int, options: Opt
     matrix = problem.matrix(grid, v)
     damping = 2 / (2 + problem.steepest * float(torch.linalg.matrix_norm(matrix, 2)))
     others = [
-        _own("cold Newton", partial(solved, "newton"), 3),
+        _own("cold Newton", partial(solved, "newton")),
         _own("fh.solve", partial(solved, "auto")),
         equations.picard(-matrix, problem.pointwise, v, v.norm(dim=(1, 2)), damping),
     ]

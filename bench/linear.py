@@ -17,9 +17,9 @@ from .precision import FLOAT32
 _WAVE, _CONTRAST, _DISC = 12.0, 0.3, 0.9
 
 
-def _peer(name: str, forward: Any, target: float, *, compared: bool = True) -> Baseline:
+def _peer(name: str, forward: Any, *, compared: bool = True) -> Baseline:
     own: Any = {"source": Source.PEER, "modes": Mode.EAGER, "precisions": [FLOAT32]}
-    return Baseline(name, forward, target, compared=compared, **own)
+    return Baseline(name, forward, compared=compared, **own)
 
 
 def _at(x: Tensor) -> fh.Points:
@@ -50,7 +50,7 @@ def _gaps(count: int, options: Options) -> Case:
         )
         return torch.from_numpy(np.stack([found["mu"], found["var"]]))[None]
 
-    others = [_peer("GPBoost", boosted, 3, compared=False)] if find_spec("gpboost") else []
+    others = [_peer("GPBoost", boosted, compared=False)] if find_spec("gpboost") else []
     return Case(ours, forward_only, others, precisions=[FLOAT32])
 
 
@@ -81,7 +81,7 @@ def _convolution(shape: tuple[int, ...], options: Options) -> Case:
         return torch.from_numpy(out.copy())[None, None]
 
     ours = partial(fh.kernel_integral, kernel, u, grid, causal=is_causal and "strict")
-    return Case(ours, forward_only, [_peer("fftconvolve", scipy, 1.5)], precisions=[FLOAT32])
+    return Case(ours, forward_only, [_peer("fftconvolve", scipy)], precisions=[FLOAT32])
 
 
 def _hankel(x: Tensor, y: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ def _scattering(n: int, options: Options) -> Case:
     def ours() -> Tensor:
         return fh.solve(kernel, f, grid, singular=True).value
 
-    others = [_peer("FFT and SciPy's GMRES", scipy, 0.5, compared=False)]
+    others = [_peer("FFT and SciPy's GMRES", scipy, compared=False)]
     return Case(ours, forward_only, others, precisions=[FLOAT32])
 
 

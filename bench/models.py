@@ -23,7 +23,7 @@ def _conditioned(build: Callable[..., nn.Module], shape: tuple[int, ...], option
     u, condition = (torch.randn(s, device=options.device) for s in (shape, (shape[0], _FEATURES)))
     grid, own = fh.Grid(shape[2:], rule="left"), partial(training_step, target=u, fused=True)
     same: Any = {"source": Source.FREDHOLM, "modes": Mode.EAGER, "compared": False}
-    without = Baseline("no condition", partial(plain, u, grid), 0.91, use=own(plain), **same)
+    without = Baseline("no condition", partial(plain, u, grid), use=own(plain), **same)
     return Case(partial(model, u, grid, condition=condition), own(model), [without])
 
 
@@ -84,7 +84,7 @@ def _latent(count: int, nodes: int, options: Options) -> Case:
 
         use = training_step(peer.to(options.device), target)
         own: Any = {"source": Source.PEER, "modes": Mode.EAGER, "compared": False}
-        others.append(Baseline("GINO", gino, 8, use=use, **own))
+        others.append(Baseline("GINO", gino, use=use, **own))
     return Case(ours, training_step(model, target), others, precisions=[FLOAT32])
 
 

@@ -69,10 +69,9 @@ def _elementwise(p: float, passes: str, options: Options) -> Case:
 
     # The first is one library call, and only a compiler keeps the second from storing every term.
     # At a tie for the maximum, cdist gives each place the whole gradient, and we a share.
-    target, fused_target = options.target(cpu=12, gpu=2), options.target(gpu=2)
     others = [
-        Baseline("cdist", cdist, target, modes=Mode.EAGER, compared=is_forward or p == 1),
-        Baseline("compiled torch", broadcast, compiled_target=fused_target, modes=Mode.COMPILED),
+        Baseline("cdist", cdist, modes=Mode.EAGER, compared=is_forward or p == 1),
+        Baseline("compiled torch", broadcast, modes=Mode.COMPILED),
     ]
     grad = torch.randn(len(u), len(centers), device=options.device)
     return Case(
@@ -84,14 +83,14 @@ def _elementwise(p: float, passes: str, options: Options) -> Case:
     )
 
 
-def _euclidean(data: Callable[[], tuple[Tensor, Tensor, fh.Grid]], target: float | None) -> Case:
+def _euclidean(data: Callable[[], tuple[Tensor, Tensor, fh.Grid]]) -> Case:
     u, centers, grid = data()
 
     def cdist(mode: str) -> Tensor:
         return torch.cdist(u[:, 0], centers[:, 0], compute_mode=mode) / u.shape[2] ** 0.5
 
     others = [
-        Baseline("cdist, matmul mode", partial(cdist, _MATMUL), target, compared=False),
+        Baseline("cdist, matmul mode", partial(cdist, _MATMUL), compared=False),
         Baseline("centred matmul", partial(_centred_distances, u, centers), compared=False),
         # One library call, with nothing to compile.
         Baseline("cdist, accurate", partial(cdist, f"donot_{_MATMUL}"), modes=Mode.EAGER),
@@ -113,14 +112,11 @@ def distances(options: Options) -> Cases:
     for name, p in (("L1", 1.0), ("sup", math.inf)):
         for passes in ("forward", "forward and backward"):
             yield f"{name}, {passes}", partial(_elementwise, p, passes, options)
-    yield (
-        "L2, random, forward",
-        partial(_euclidean, partial(_random, options), options.target(cpu=1)),
-    )
+    yield ("L2, random, forward", partial(_euclidean, partial(_random, options)))
     _, count, _ = _sizes(options)
     for name, offset in _FAMILIES.items():
         data = partial(_covered, offset, count, options)
-        yield f"L2, {name}, forward", partial(_euclidean, data, options.target(cpu=0.7))
+        yield f"L2, {name}, forward", partial(_euclidean, data)
 
 
 def map_case(offset: float, options: Options) -> Case:
@@ -149,7 +145,7 @@ def map_case(offset: float, options: Options) -> Case:
         partial(fh.leray_schauder, u, centers, grid, radius),
         both_ways(inputs, torch.randn_like(u)),
         [
-            Baseline("cdist, hats, matmul", by_cdist, 2, compiled_target=2, compared=False),
+            Baseline("cdist, hats, matmul", by_cdist, compared=False),
             Baseline("centred matmul, hats", centred, compared=False),
         ],
         count * u.numel(),
@@ -187,7 +183,7 @@ def _mixture_case(offset: float, options: Options) -> Case:
         return torch.zeros_like(u).index_add(0, rows, weights[owners, rows, None, None] * outputs)
 
     others = [
-        Baseline("every expert", every_expert, 5),
+        Baseline("every expert", every_expert),
         # Its shapes depend on the values, so every batch would compile again.
         Baseline("active experts", active_experts, modes=Mode.EAGER),
     ]

@@ -9,7 +9,7 @@ BEST = "best plain torch"
 
 HEADER = (
     f"{'case':<48}{'precision':<10}{'baseline':<34}{'ours ms':>9}{'native':>9}{'its ms':>9}"
-    f"{'ratio (quartiles)':>21}{'target':>13}{'ours MB':>9}{'its MB':>8}{'matmul':>8}{'copy':>6}"
+    f"{'ratio (quartiles)':>21}{'ours MB':>9}{'its MB':>8}{'matmul':>8}{'copy':>6}"
 )
 
 
@@ -24,7 +24,7 @@ class Row:
     baseline_ms: float
     ratio: float
     spread: tuple[float, float]
-    target: float | None
+    source: str  # of the baseline: "torch", "peer" or "fredholm"
     ours_mb: float | None
     baseline_mb: float | None
     matmul_share: float | None
@@ -46,14 +46,9 @@ def _line(row: Row) -> str:
         return ("" if value is None else format(value, form)).rjust(width)
 
     ratio = f"{row.ratio:.2f} ({row.spread[0]:.2f}-{row.spread[1]:.2f})"
-    target = (
-        ""
-        if row.target is None
-        else f"{row.target:.3g} {'met' if row.ratio >= row.target else 'MISSED'}"
-    )
     return (
         f"{row.case:<48}{row.precision:<10}{row.baseline:<34}{_milliseconds(row.ours_ms)}"
-        f"{_milliseconds(row.native_ms)}{_milliseconds(row.baseline_ms)}{ratio:>21}{target:>13}"
+        f"{_milliseconds(row.native_ms)}{_milliseconds(row.baseline_ms)}{ratio:>21}"
         + cell(row.ours_mb, 9, ".0f")
         + cell(row.baseline_mb, 8, ".0f")
         + cell(row.matmul_share, 8, ".0%")
@@ -99,24 +94,29 @@ def overview(rows: Sequence[Row]) -> Iterator[str]:
     for case, ratios in cases.items():
         cells = (f"{ratios[name]:10.2f}" if name in ratios else " " * 10 for name in columns)
         yield f"{case:<64}{''.join(cells)}".rstrip()
-    judged = [(row.ratio, row.target) for row in rows if row.target is not None]
-    yield f"{sum(ratio >= target for ratio, target in judged)} of {len(judged)} targets met"
+
+
+def strongest(rows: Sequence[Row]) -> list[Row]:
+    """For each case and precision, the row of the fastest baseline that is not ours."""
+    cases: dict[tuple[str, str, str], list[Row]] = {}
+    for row in rows:
+        if row.source != "fredholm" and row.baseline != BEST:
+            cases.setdefault((row.group, row.case, row.precision), []).append(row)
+    return [min(rivals, key=lambda row: row.ratio) for rivals in cases.values()]
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row.target is not None or row.baseline in (BEST, "itself")]
+    rows = strongest(rows)
     figure = Figure(figsize=(10, 1.2 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
     groups = list(dict.fromkeys(row.group for row in rows))
     for y, row in enumerate(rows):
         spread = [[row.ratio - row.spread[0]], [row.spread[1] - row.ratio]]
         axes.barh(y, row.ratio, xerr=spread, color=f"C{groups.index(row.group)}")
-        if row.target is not None:
-            axes.plot(row.target, y, "k|", markersize=12)
     labels = [f"{row.group}: {row.case} vs {row.baseline}, {row.precision}" for row in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=8)
-    axes.set(xlabel="times faster than the baseline (| marks the target)", ylim=(len(rows), -1))
+    axes.set(xlabel="times faster than the strongest baseline", ylim=(len(rows), -1))
     axes.axvline(1, color="grey", linewidth=0.5)
     figure.savefig(path, dpi=120)

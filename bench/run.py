@@ -187,7 +187,7 @@ def main(args: argparse.Namespace) -> int:
     results.save()
     print(", ".join(f"{name} {value}" for name, value in results.setting.items()))
     if not options.has_neuralop:
-        print("neuraloperator is not installed, so its plain-torch stand-ins take its targets.")
+        print("neuraloperator is not installed, so only its plain-torch stand-ins run.")
 
     def run_case(group: str, name: str, build: Callable[[], Case]) -> None:
         torch.manual_seed(0)

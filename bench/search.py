@@ -52,8 +52,7 @@ def _against_scipy(
         _, indices = cKDTree(points).query(points, _COUNT, workers=torch.get_num_threads())
         return torch.from_numpy(indices).to(options.device)
 
-    target = options.target(cpu=0.9)
-    scipy = Baseline("cKDTree", by_scipy, target, source=Source.PEER, modes=Mode.EAGER)
+    scipy = Baseline("cKDTree", by_scipy, source=Source.PEER, modes=Mode.EAGER)
     return _nearest(mesh, [scipy])
 
 
@@ -86,7 +85,6 @@ def _with_outlier(
     without = Baseline(
         "ours without the outlier",
         work(_mesh(points, options), radius),
-        options.target(cpu=0.8, gpu=0.8),
         source=Source.FREDHOLM,
         modes=Mode.EAGER,
         compared=False,

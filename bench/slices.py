@@ -10,7 +10,6 @@ from torch.nn import functional
 import fredholm as fh
 
 from .case import Baseline, Case, Cases, Loop, Options, training_step
-from .precision import BFLOAT16, FLOAT32
 
 
 def _network(module: nn.Module, x: Tensor) -> Tensor:
@@ -62,9 +61,6 @@ def _training(count: int, options: Options, *, has_baseline: bool) -> Case:
     plain = Baseline(
         "plain torch",
         Loop(partial(plain_model, model, u, mesh), plain_block),
-        options.target(cpu=2.5),
-        options.target(cpu=2, gpu=1.5),
-        target_precision=FLOAT32 if options.on_cpu else BFLOAT16,
     )
     others = [plain] if has_baseline else []
     # Forward has five products over the channels and three over the slices.

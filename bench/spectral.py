@@ -52,13 +52,13 @@ class FiniteRankProblem:
         convolve = transform(self.shape.grid, weight.shape[2:-1], self.options.device)
         return lambda: convolve(u, weight)
 
-    def matmul(self, target: float | None = None) -> Baseline:
+    def matmul(self) -> Baseline:
         forward = self.plain(baselines.truncated_matmul)
-        return Baseline("torch.matmul", forward, target, compiled_target=target)
+        return Baseline("torch.matmul", forward)
 
-    def spectral_convs(self, target: float | None) -> list[Baseline]:
+    def spectral_convs(self) -> list[Baseline]:
         forward = self.plain(baselines.whole_fft)
-        stand_in = Baseline("torch SpectralConv", forward, self.options.stand_in(target))
+        stand_in = Baseline("torch SpectralConv", forward)
         if not self.options.has_neuralop:
             return [stand_in]
         from neuralop.layers.spectral_convolution import SpectralConv
@@ -68,7 +68,6 @@ class FiniteRankProblem:
         peer = Baseline(
             "SpectralConv",
             partial(conv, self.u),
-            target,
             source=Source.PEER,
             modes=Mode.EAGER,
             use=both_ways([self.u, *conv.parameters()], self.grad),
@@ -94,8 +93,8 @@ def finite_rank(options: Options) -> Cases:
 
     def build(shape: Shape) -> Case:
         problem = FiniteRankProblem(shape, options)
-        matmul = problem.matmul(options.target(cpu=1.5))
-        case = problem.case([matmul, *problem.spectral_convs(options.target(cpu=4, gpu=3))])
+        matmul = problem.matmul()
+        case = problem.case([matmul, *problem.spectral_convs()])
         return dataclasses.replace(case, operations=problem.operations())
 
     for shape in options.sized(
@@ -122,12 +121,12 @@ def modes(options: Options) -> Cases:
     """FiniteRank with up to all modes, forward and backward"""
 
     def build(shape: Shape) -> Case:
-        problem, target = FiniteRankProblem(shape, options), options.target(cpu=0.9)
+        problem = FiniteRankProblem(shape, options)
         forms: dict[str, baselines.Transform] = {"torch.fft, by axis": baselines.full_fft}
         if len(shape.grid) > 1:
             forms["torch.fft, whole"] = baselines.whole_fft
         # These are complex throughout, and inductor generates no code for complex tensors.
-        ffts = [Baseline(n, problem.plain(f), target, modes=Mode.EAGER) for n, f in forms.items()]
+        ffts = [Baseline(n, problem.plain(f), modes=Mode.EAGER) for n, f in forms.items()]
         return problem.case([*ffts, problem.matmul()])
 
     sweeps = [
@@ -144,13 +143,7 @@ def modes(options: Options) -> Cases:
 
 
 def operator_case(
-    shape: Shape,
-    u: Tensor,
-    use: Callable[[nn.Module], Use],
-    target: float | None,
-    options: Options,
-    *,
-    compiled_target: float | None = None,
+    shape: Shape, u: Tensor, use: Callable[[nn.Module], Use], options: Options
 ) -> Case:
     """A NeuralOperator against FNOs of the same layers."""
     model = fh.nn.NeuralOperator(1, 1, shape.channels, fh.bases.Fourier(shape.modes)).to(u.device)
@@ -159,7 +152,7 @@ def operator_case(
         for transform in (baselines.whole_fft, baselines.truncated_matmul)
     )
     others = [
-        Baseline("torch FNO", fft, options.stand_in(target), options.stand_in(compiled_target)),
+        Baseline("torch FNO", fft),
         Baseline("torch FNO by matmul", matmul),
     ]
     if options.has_neuralop:
@@ -169,9 +162,6 @@ def operator_case(
         peer = Baseline(
             "FNO",
             lambda: fno(u),
-            target,
-            compiled_target,
-            FLOAT32 if options.on_cpu else DEFAULT,
             source=Source.PEER,
             precisions=FNO_PRECISIONS,
             use=use(fno),
@@ -183,14 +173,7 @@ def operator_case(
 
 def training_case(shape: Shape, options: Options) -> Case:
     u, truth = torch.randn(2, shape.batch, 1, *shape.grid, device=options.device)
-    return operator_case(
-        shape,
-        u,
-        partial(training_step, target=truth),
-        options.target(cpu=3, gpu=3),
-        options,
-        compiled_target=options.target(cpu=3),
-    )
+    return operator_case(shape, u, partial(training_step, target=truth), options)
 
 
 def training_shapes(options: Options) -> list[Shape]:

@@ -39,8 +39,8 @@ def _afresh(kernel: fh.kernels.Kernel, u: Tensor, mesh: fh.Points, tol: float | 
     return fh.kernel_integral(kernel, u, mesh, tol=tol)
 
 
-def _own(name: str, forward: Callable[[], object], target: float) -> Baseline:
-    return Baseline(name, forward, target, source=Source.FREDHOLM, modes=Mode.EAGER, compared=False)
+def _own(name: str, forward: Callable[[], object]) -> Baseline:
+    return Baseline(name, forward, source=Source.FREDHOLM, modes=Mode.EAGER, compared=False)
 
 
 def _by_fmm3d(points: Tensor, u: Tensor, eps: float) -> Tensor:
@@ -58,9 +58,7 @@ def _error(out: Tensor, points: Tensor, u: Tensor) -> float:
     return float((out[..., :_CHECKED] - exact).norm() / exact.norm())
 
 
-def _laplace(
-    draw: Draw, count: int, channels: int, error: float, target: float, options: Options
-) -> Case:
+def _laplace(draw: Draw, count: int, channels: int, error: float, options: Options) -> Case:
     """The peer gets its loosest setting with that error. Ours then errs no more than it does."""
     dtype = torch.float32 if error >= 1e-4 else torch.float64
     points = draw(count).to(options.device, dtype)
@@ -72,7 +70,7 @@ def _laplace(
         eps = next(e for e in settings if _error(_by_fmm3d(few, some, e), few, some) <= error)
         peer = partial(_by_fmm3d, points, u, eps)
         error = _error(peer(), points, u)
-        others = [Baseline("fmm3dpy", peer, target, source=Source.PEER, modes=Mode.EAGER)]
+        others = [Baseline("fmm3dpy", peer, source=Source.PEER, modes=Mode.EAGER)]
         note = f" vs {error:.0e}"
     tol = max(4 * error, 1e-12)
     while (own := _error(ours(tol), points, u)) > error and tol > 1e-12:
@@ -96,7 +94,7 @@ def _with_backward(kernel_of: KernelOf, length: float, count: int, options: Opti
         out = fh.kernel_integral(kernel_of(inputs[1]), u, mesh, query=query)
         return torch.autograd.grad(out, inputs, grad[..., : out.shape[2]])
 
-    others = [_own(f"exact, on 1 query in {_SHARE}", direct, 30 / _SHARE)]
+    others = [_own(f"exact, on 1 query in {_SHARE}", direct)]
     return Case(ours, as_written, others, precisions=[FLOAT32])
 
 
@@ -111,7 +109,7 @@ def _growth(kernel: fh.kernels.Kernel, count: int, options: Options) -> Case:
     ours, tenth = (
         partial(_afresh, *_on_cube(kernel, n, options), 1e-3) for n in (count, count // 10)
     )
-    others = [_own("ours on a tenth of the points", tenth, 1 / 13)]
+    others = [_own("ours on a tenth of the points", tenth)]
     return Case(ours, forward_only, others, precisions=[FLOAT32])
 
 
@@ -125,7 +123,7 @@ def _fixed(kernel: fh.kernels.Kernel, count: int, options: Options) -> Case:
 def _against_exact(kernel: fh.kernels.Kernel, count: int, options: Options) -> Case:
     given = _on_cube(kernel, count, options)
     ours = partial(_afresh, *given, 1e-4)
-    others = [_own("ours without tol", partial(_afresh, *given, tol=None), 0.9)]
+    others = [_own("ours without tol", partial(_afresh, *given, tol=None))]
     return Case(ours, forward_only, others, precisions=[FLOAT32], least_seconds=0.05)
 
 
@@ -136,13 +134,13 @@ def _matern(lengthscale: Tensor | float) -> fh.kernels.Kernel:
 def multipole(options: Options) -> Cases:
     """Laplace's kernel in 3-D on one thread, at equal measured error"""
     many, some = options.sized(quick=(600, 300), cpu=(10**6, 10**5), gpu=(10**6, 10**5))
-    for name, draw, count, channels, error, target in (
-        (f"{many} in a cube", _cube, many, 1, 1e-4, 3),
-        (f"{many} on a sphere", _sphere, many, 1, 1e-4, 3),
-        (f"{some} x 32 channels", _cube, some, 32, 1e-4, 10),
-        (f"{many} in float64", _cube, many, 1, 1e-6, 1.5),
+    for name, draw, count, channels, error in (
+        (f"{many} in a cube", _cube, many, 1, 1e-4),
+        (f"{many} on a sphere", _sphere, many, 1, 1e-4),
+        (f"{some} x 32 channels", _cube, some, 32, 1e-4),
+        (f"{many} in float64", _cube, many, 1, 1e-6),
     ):
-        yield name, partial(_laplace, draw, count, channels, error, target, options)
+        yield name, partial(_laplace, draw, count, channels, error, options)
 
 
 def summation(options: Options) -> Cases:

@@ -54,7 +54,6 @@ def _on_sphere(batch: int, channels: int, degree: int, options: Options) -> Case
         peer = Baseline(
             "torch-harmonics",
             lambda: back(there(u)),
-            options.target(cpu=3),
             source=Source.PEER,
             modes=Mode.EAGER,
             precisions=[FLOAT32],
@@ -97,7 +96,6 @@ def _by_finufft(u: Tensor, grad: Tensor, domain: fh.Points, shape: tuple[int, ..
     return Baseline(
         "FINUFFT",
         lambda: [both(u.detach() * domain.weights), both(grad) * domain.weights],
-        1,
         source=Source.PEER,
         modes=Mode.EAGER,
         use=lambda forward: forward,

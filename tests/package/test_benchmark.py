@@ -110,14 +110,10 @@ def test_only_the_body_of_a_loop_is_compiled(bench, monkeypatch):
     compiled = []
     monkeypatch.setattr(torch, "compile", lambda f, **options: compiled.append(f) or f)
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
-    loop = Baseline("loop", Loop(lambda body: body(), one), 2, compiled_target=3)
+    loop = Baseline("loop", Loop(lambda body: body(), one))
     _, saved = bench("--compile", case=against(loop, Baseline("eager", slow, modes=Mode.EAGER)))
     assert compiled == [one]
-    assert [(row["baseline"], row["target"]) for row in saved["rows"][:3]] == [
-        ("loop", 2),
-        ("loop, compiled", 3),
-        ("eager", None),
-    ]
+    assert [row["baseline"] for row in saved["rows"][:3]] == ["loop", "loop, compiled", "eager"]
 
 
 def test_ours_is_checked_at_a_lower_precision_even_without_a_baseline_to_compare(bench):
@@ -147,7 +143,6 @@ def test_on_a_card_both_sides_run_at_each_precision(bench):
 
     def product(name):
         def forward():
-            time.sleep(0.001)  # above the time from which the target holds
             out = x @ x
             switches = (torch.backends.cuda.matmul, torch.backends.cudnn)
             seen[name].append((*[switch.allow_tf32 for switch in switches], out.dtype))
@@ -167,8 +162,8 @@ def test_on_a_card_both_sides_run_at_each_precision(bench):
         exact = [(False, False), (False, True), (True, True)]
         expected = [*[(*pair, torch.float32) for pair in exact], (True, True, torch.bfloat16)]
         assert list(dict.fromkeys(settings)) == expected
-    best = [(row["precision"], row["target"]) for row in saved["rows"] if row["best"]]
-    assert best == [(name, 0.95) for name in ("float32", "default", "tf32", "bfloat16")]
+    best = [row["precision"] for row in saved["rows"] if row["best"]]
+    assert best == ["float32", "default", "tf32", "bfloat16"]
     assert [row["precision"] for row in saved["rows"] if row["baseline"] == "exact"] == ["float32"]
     assert not torch.backends.cuda.matmul.allow_tf32
 
