@@ -9,21 +9,6 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [python]
-          options:
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
-            extensions: [".ci/site_hooks.py:FencedExamples"]
-            filters: ["!^_", "!^extra_repr$"]
-            inherited_members: true
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_source: false
 nav:
   - Overview: index.md
   - Start:

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 import fredholm as fh
 
-from .case import Baseline, Case, Cases, Mode, Options, Source, both_ways
+from . import ducc
+from .case import Baseline, Case, Cases, Mode, Options, Source, as_written, both_ways
 from .precision import FLOAT32
 
 
@@ -39,6 +40,23 @@ def _by_tables(u: Tensor, sphere: fh.Sphere) -> Callable[[], Tensor]:
     return forward
 
 
+def _by_ducc(u: Tensor, grad: Tensor, sphere: fh.Sphere) -> Baseline:
+    """It has no autograd, but the projection is its own adjoint under the weights."""
+    weights = sphere.weights.float().view(sphere.shape)
+
+    def projected(x: Tensor) -> Tensor:
+        return ducc.synthesized(ducc.analyzed(x), sphere.shape[0], sphere.shape).view(x.shape)
+
+    return Baseline(
+        "ducc0",
+        lambda: [projected(u), projected(grad / weights).mul_(weights)],
+        source=Source.PEER,
+        modes=Mode.EAGER,
+        precisions=[FLOAT32],
+        use=as_written,
+    )
+
+
 def _on_sphere(batch: int, channels: int, degree: int, options: Options) -> Case:
     domain = fh.Sphere((degree, 2 * degree), rule="gauss")
     u = torch.randn(batch, channels, *domain.shape, device=options.device, requires_grad=True)
@@ -59,8 +77,11 @@ def _on_sphere(batch: int, channels: int, degree: int, options: Options) -> Case
             precisions=[FLOAT32],
         )
         others.append(peer)
+    grad = torch.randn_like(u)
+    if find_spec("ducc0") and options.on_cpu:
+        others.append(_by_ducc(u.detach(), grad, domain))
     ours = partial(_projection, u, fh.bases.Harmonics(degree), domain)
-    return Case(ours, both_ways([u], torch.randn_like(u)), others, traffic=4 * u.nbytes)
+    return Case(ours, both_ways([u], grad), others, traffic=4 * u.nbytes)
 
 
 def sphere(options: Options) -> Cases:
@@ -98,7 +119,7 @@ def _by_finufft(u: Tensor, grad: Tensor, domain: fh.Points, shape: tuple[int, ..
         lambda: [both(u.detach() * domain.weights), both(grad) * domain.weights],
         source=Source.PEER,
         modes=Mode.EAGER,
-        use=lambda forward: forward,
+        use=as_written,
     )
 
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import fredholm as fh
 
+from .. import ducc
 from ..case import Case
-from . import ducc
 from .rows import Draw, Rows, sparse_matrix, versus
 
 rows = Rows()

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import fredholm as fh
 
+from .. import ducc
 from ..case import Case
-from . import ducc
 from .rows import Draw, Rows, versus
 
 rows = Rows()

@@ -1,4 +1,4 @@
-"""public_api.txt lists the public names and signatures, so that a change to them shows."""
+"""The API reference lists the public names and signatures, so that a change to them shows."""
 
 from pathlib import Path
 
@@ -6,11 +6,10 @@ import pytest
 
 import public_api
 
-PINNED = (Path(__file__).parents[1] / "public_api.txt").read_text("utf-8").splitlines()
 
-
-def test_names_and_signatures_are_the_pinned_ones():
-    assert public_api.signatures() == PINNED
+def test_the_reference_is_current():
+    written = (Path(__file__).parents[2] / "docs/api.md").read_text("utf-8")
+    assert public_api.page().splitlines() == written.splitlines()
 
 
 @pytest.mark.parametrize(
@@ -21,5 +20,5 @@ def test_names_and_signatures_are_the_pinned_ones():
     ],
 )
 def test_results_keep_their_fields(name, attributes):
-    fields = dict(public_api.public())[f"fh.{name}"].__dataclass_fields__
+    fields = public_api.public("fh")[name].__dataclass_fields__
     assert set(attributes.split()) <= fields.keys()

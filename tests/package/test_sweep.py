@@ -1,9 +1,8 @@
 """The benchmark's sweep has a row for each public name."""
 
-from pathlib import Path
-
 import torch
 
+import public_api
 from fredholm.bench import sweep
 from fredholm.bench.case import Options
 
@@ -14,9 +13,7 @@ OF_SEVERAL_PROCESSES = {"Sharded"}
 
 
 def test_each_public_name_has_a_row():
-    lines = (Path(__file__).parents[1] / "public_api.txt").read_text().splitlines()
-    paths = [line.partition("(")[0].split(".")[1:] for line in lines]
-    names = {path[path[0] in ("bases", "kernels", "nn", "interop")] for path in paths}
+    names = {name for prefix in public_api.MODULES for name in public_api.public(prefix)}
     covered = {name for row in sweep.ROWS for name in row.covers}
     assert covered == names - WITHOUT_WORK - OF_SEVERAL_PROCESSES
 
