@@ -209,3 +209,21 @@ def test_many_points_get_the_values_that_few_do(domain, dtype):
     assert "expand_points" in dict(taken)
     bound = 3e-5 if dtype == torch.float32 else 1e-11
     assert (found - at(x[:, :100])).norm() < bound * found.norm()
+
+
+@pytest.mark.parametrize(
+    "domain",
+    [fh.Grid(10, rule="midpoint", bounds=(0, 10)), fh.Grid(10, rule="left", bounds=(0.5, 10.5))],
+)
+def test_the_first_cell_of_a_window_does_not_wrap_around(domain):
+    u, window = torch.arange(10.0)[None, None], fh.Grid(3, rule="left", bounds=(2, 8))
+    u[..., 7] = math.nan
+    assert fh.resample(u, domain, window, method="conservative").tolist() == [[[1.5, 3.5, 5.5]]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_onto_a_sphere_that_repeats_its_first_longitude():
+    domain = fh.Sphere((8, 16), rule="gauss")
+    query = fh.Sphere.from_coordinates(np.linspace(-90, 90, 37), np.linspace(0, 360, 73))
+    u = domain.points[:, 0].view(1, 1, 8, 16)
+    assert_close(fh.resample(u, domain, query), query.points[:, 0].view(1, 1, 37, 73))

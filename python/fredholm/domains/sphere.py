@@ -255,7 +255,7 @@ class Sphere(FixedDomain):
     def _down_to(self, other: "Sphere", u: Tensor) -> Tensor:
         """An opened function at its latitudes."""
         kind, sizes = (
-            f"down {other.shape[0]} 1 {other._options}",
+            f"down {other.shape[0]} 1 {other._open()._options}",
             (2, other.shape[0], self.shape[0]),
         )
         return sphere_series.along_meridians(u, self._table(kind, u.dtype, u.device, sizes))

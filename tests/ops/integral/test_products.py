@@ -22,6 +22,7 @@ class Reversed(torch.autograd.Function):
 RECOGNISED = {
     "square": lambda x, y, s: (-(x - y).square().sum(-1) * s[0] / D).exp(),
     "scaled": lambda x, y, s: (-(((y - x) / s) ** 2).mean(dim=-1, keepdim=True)).exp(),
+    "weighted": lambda x, y, s: (-((x - y).square() * s / D).sum(-1)).exp(),
     "twice": lambda x, y, s: (lambda gap: 1 / (D + (gap * gap).sum(-1)))(2 * (x - y)) * s[0],
     "norm": lambda x, y, s: (-torch.linalg.vector_norm(s * (x - y), dim=-1) / 9).exp(),
     "dot": lambda x, y, s: ((x * y * s).sum(-1) / D) ** 3 + (x - y).norm(dim=-1),
@@ -30,6 +31,7 @@ AS_WRITTEN = {
     "sum of gaps": lambda x, y, s: ((x - y) * s).sum(-1),
     "first norm": lambda x, y, s: (x - y).norm(1, -1) * s[0],
     "a part": lambda x, y, s: ((x - y) * s)[..., :3].square().sum(-1),
+    "signed weights": lambda x, y, s: ((x - y).square() * (s - 1.5)).sum(-1),
     "shifted": lambda x, y, s: (x - y + s).square().sum(-1),
     "own derivative": lambda x, y, s: Reversed.apply(x - y) * s[0],
 }
@@ -78,3 +80,27 @@ def test_second_derivatives_at_coincident_points():
     square = RECOGNISED["square"]
     expected = bend(lambda x: u @ square(x[:, None], y, s).T)
     assert_close(bend(lambda x: summed(square, x, y, s, u)(u)), expected)
+
+
+@pytest.mark.parametrize("absent", [0, 3])
+@pytest.mark.parametrize("smoothness", [0.5, 2.5])
+def test_the_matrix_of_a_trained_radial_kernel(smoothness, absent):
+    x, weights = torch.rand(30, 60), (torch.arange(30) >= absent).float()
+
+    def matrix(x, length):
+        mesh = fh.Points(x, weights.to(x.dtype))
+        return fh.IntegralOperator(fh.kernels.Matern(length, smoothness), mesh).matrix(x.dtype)
+
+    with fh.record_paths() as taken:
+        assert_matches(matrix, matrix, [x, 3 + torch.rand(60)], torch.float32, "cpu")
+    assert absent or ("distances", "native") in taken
+
+
+def test_a_strong_equation_probes_no_single_axis(monkeypatch):
+    from fredholm.solvers.gaussian.covariance import Covariance
+
+    monkeypatch.delattr(Covariance, "variances")
+    mesh = fh.Points(torch.randn(600, 400), torch.ones(600) / 600)
+    f, kernel = torch.randn(1, 1, 600), -1000 * fh.kernels.Gaussian(20.0)
+    exact = fh.solve(kernel, f.double(), mesh, method="direct").value
+    assert_close(fh.solve(kernel, f, mesh).value, exact, 1e-3)

@@ -61,7 +61,13 @@ def _cells_of_axes(
 
     low, high = [(end - axis.low) / (axis.high - axis.low) for end in (query.low, query.high)]
     places, owners = edges(query, 0, 1)
-    return edges(axis, low, high), bounded.Line(low + (high - low) * places.clamp(0, 1), owners)
+    slack = 0.75 / axis.size
+    if query.rule == "left" and (low > slack or high < 1 - slack):
+        places, owners = places[:-1], owners[:-1]  # a window's first cell does not wrap around
+    else:
+        places = places.clamp(0, 1)
+    margin = (high - low) / query.size
+    return edges(axis, low - margin, high), bounded.Line(low + (high - low) * places, owners)
 
 
 @cached_constants

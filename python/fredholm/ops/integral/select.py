@@ -77,7 +77,7 @@ def select(
         if kind is TiledPlan
         else kind(description, geometry, precision, why)
     )
-    if geometry.dimension >= FEWEST_COORDINATES and _may_take_products(exact, like):
+    if geometry.dimension >= FEWEST_COORDINATES and _products_pay(exact, like):
         return ProductPlan.instead_of(exact, like, may_be_delicate=not _is_traceable(exact))
     if (plan := on_lattice(exact, like)) is exact and tolerance is not None and why is None:
         return _fast(description, geometry, precision, tolerance)
@@ -86,16 +86,12 @@ def select(
     return plan
 
 
-def _may_take_products(plan: Plan, like: Tensor) -> bool:
-    geometry, kernel = plan.geometry, plan.description.kernel
+def _products_pay(plan: Plan, like: Tensor) -> bool:
     if isinstance(plan, RadialPlan):
-        pays = geometry.dimension >= _WIDEST_RADIAL * (1 if like.is_cpu else 4)
+        pays = plan.geometry.dimension >= _WIDEST_RADIAL * (1 if like.is_cpu else 4)
     else:
         pays = isinstance(plan, TiledPlan) and (like.is_cpu or not _is_traceable(plan))
-    is_plain = geometry.has_all_pairs and not geometry.skip_self and geometry.box is None
-    if not (pays and is_plain and paths.forced is None and is_eager()) or torch.jit.is_tracing():
-        return False
-    return like.numel() > 0 and not any(map(has_hooks, kernel.modules()))
+    return pays and ProductPlan.may_serve(plan, like)
 
 
 def _is_traceable(plan: Plan) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._common.checks import is_readable
+from ..._common.checks import holds_without_waiting, is_readable
 from ..._common.nested import tensors_in
 from ..dispatch.torch_state import may_vary
 from ..distances.lp import lp_distances
@@ -120,7 +120,7 @@ class InProducts(TorchFunctionMode):
             raise Unrecognised
         if func in _SUMS or func in _MEANS or func in _NORMS:
             return _reduced(func, terms, rest, kwargs)
-        if kwargs or terms.kind == "square":
+        if kwargs:
             raise Unrecognised
         is_square = func in _SQUARES or (
             func in _POWERS and type(rest[0]) is not Tensor and rest == [2]
@@ -128,6 +128,8 @@ class InProducts(TorchFunctionMode):
         if terms.kind == "gap" and (is_square or (func in _PRODUCTS and rest[0] is first)):
             return terms._replace(kind="square")
         if (func in _PRODUCTS or func in _QUOTIENTS) and _is_scale(rest[0], terms.x):
+            if terms.kind == "square":
+                return terms._replace(scale=terms.scale * _root(func, rest[0], terms.x))
             return terms._replace(scale=func(terms.scale, rest[0]).flatten())
         raise Unrecognised
 
@@ -137,6 +139,14 @@ def _is_scale(value: Any, x: Tensor) -> bool:
         return type(value) in (int, float)
     is_vector = value.dim() <= 4 and value.shape[:-1].numel() == 1
     return is_vector and value.numel() in (1, x.shape[1]) and torch.result_type(x, value) == x.dtype
+
+
+def _root(func: Any, factor: Tensor | float, x: Tensor) -> Tensor:
+    """What a gap is multiplied by, where its square gets this factor or divisor."""
+    given = func(x.new_ones(()), factor).flatten()
+    if not holds_without_waiting((given > 0) & given.isfinite()):
+        raise Unrecognised
+    return given.sqrt()
 
 
 def _reduced(func: Any, terms: _Terms, rest: list[Any], kwargs: dict[str, Any]) -> Tensor:

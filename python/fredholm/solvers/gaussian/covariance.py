@@ -16,6 +16,7 @@ from ...ops.radial.blocks import Term, radial_matrices
 from ..operator import Map
 
 _SAMPLE = 192
+_MOST_PROBED = 32  # axes. Probing the kernel along each takes time and memory of their square
 _DOUBT = 1e-6  # of the variance, by which rounding may break the symmetry or the sign
 
 
@@ -98,6 +99,9 @@ class Covariance:
         extents, (n, d) = x.amax(0) - x.amin(0), x.shape
         if d == 1 or not extents.any():
             return points - x.mean(0)
+        if d > _MOST_PROBED:
+            profile = self._terms[0][2].profile
+            return (points - x.mean(0)) * (1 if profile is None else profile.scale(x))
         some, shares = x[:: -(-n // 16), None], 2 ** torch.arange(-20, 0.1, 0.25).to(x)
         steps = (shares[:, None, None] * extents.diag()).flatten(0, 1)
         moved = some + torch.where(some < x.mean(0), steps, -steps)

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._common.user_code import has_hooks
 from ...dispatch import paths
+from ...dispatch.torch_state import is_eager
 from ...formula.special import WithDerivatives
 from ..geometry import Geometry
 from ..wide_pairs import InProducts, Unrecognised
@@ -23,6 +25,14 @@ class ProductPlan(TiledPlan):
     def __init__(self, plain: Plan, geometry: Geometry, width: int) -> None:
         super().__init__(plain.description, geometry, plain.precision, plain.why_exact, _REASON)
         self._width = width
+
+    @staticmethod
+    def may_serve(plain: Plan, like: Tensor) -> bool:
+        geometry, kernel = plain.geometry, plain.description.kernel
+        is_plain = geometry.has_all_pairs and not geometry.skip_self and geometry.box is None
+        if not (is_plain and paths.forced is None and is_eager()) or torch.jit.is_tracing():
+            return False
+        return like.numel() > 0 and not any(map(has_hooks, kernel.modules()))
 
     @staticmethod
     def instead_of(plain: Plan, like: Tensor, *, may_be_delicate: bool) -> Plan:
