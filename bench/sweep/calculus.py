@@ -167,12 +167,13 @@ def _between_periodic(d: Draw) -> Case:
     return versus(partial(fh.resample, u, grid, fh.Grid((m, m), rule="left")), "torch.fft", other)
 
 
-@rows.add("resample a grid to points", (256, 90_000))
-def _from_grid(d: Draw) -> Case:
+@rows.add("resample a grid to points, {}", (256, 90_000), each=("cubic", "linear"))
+def _from_grid(kind: str, d: Draw) -> Case:
     u, query = d.function(grid := d.grid("midpoint"), 1), d.cloud()
     places = (2 * query.points - 1).flip(1)[None, None]
-    other = partial(functional.grid_sample, u, places, "bicubic", "border", align_corners=False)
-    return versus(partial(fh.resample, u, grid, query), "bicubic grid_sample", other, same=False)
+    other = partial(functional.grid_sample, u, places, f"bi{kind}", "border", align_corners=False)
+    ours = partial(fh.resample, u, grid, query, method=kind.replace("cubic", "auto"))
+    return versus(ours, f"bi{kind} grid_sample", other, same=False)
 
 
 @rows.add("resample a periodic grid to points", (256, 60_000), peer="finufft")

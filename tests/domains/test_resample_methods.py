@@ -227,3 +227,17 @@ def test_onto_a_sphere_that_repeats_its_first_longitude():
     query = fh.Sphere.from_coordinates(np.linspace(-90, 90, 37), np.linspace(0, 360, 73))
     u = domain.points[:, 0].view(1, 1, 8, 16)
     assert_close(fh.resample(u, domain, query), query.points[:, 0].view(1, 1, 37, 73))
+
+
+@pytest.mark.parametrize("meshes", [(), (2,)])
+@pytest.mark.parametrize("rule", [("midpoint", "trapezoid"), ("simpson", "midpoint", "boole")])
+def test_linear_values_at_many_points_equal_those_in_float64(rule, meshes):
+    grid = fh.Grid((9, 7, 5)[: len(rule)], rule=rule, bounds=(3, 5))
+    x = 2.9 + 2.2 * torch.rand(*meshes, 1500, len(rule))
+    u, query = torch.randn(2, 3, *grid.shape), fh.Points(x, torch.ones_like(x[..., 0]))
+    u[0, 0] = 0.1
+    for _ in range(2):
+        found, exact = (fh.resample(t, grid, query, method="linear") for t in (u, u.double()))
+        torch.testing.assert_close(found, exact.float(), equal_nan=True)
+        assert (found[0, 0] == 0.1).all()
+        u[1, 1, 4, 3] = math.nan

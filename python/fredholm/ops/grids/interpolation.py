@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grid_sample
 
-from ..._common.checks import holds, holds_without_waiting, is_readable
+from ..._common.checks import holds, holds_without_waiting, is_fixed, is_readable
 from ..._common.constants import cached_unless_traced
 from ..._common.tiles import cat_tiles
 from ...domains import Domain
@@ -21,6 +22,7 @@ from .cell_means import cell_means
 from .cubics import cubics
 
 _LONG = 512
+_FEWEST_SAMPLED = 1024
 _MOST_OUTSIDE = 2  # mean cells beyond the bounds
 
 
@@ -72,8 +74,28 @@ def _grid_at_points(
         unit.append((x - axis.low) / (axis.high - axis.low))
     if method == "auto":
         return _at_points(u, axes, [_held(*pair) for pair in zip(axes, unit, strict=True)])
+    if method == "linear" and (out := _sampled(u, axes, unit)) is not None:
+        return out
     unit = [_wrapped(*pair) for pair in zip(axes, unit, strict=True)]
     return bounded.at_points(u, [_nodes(axis, u.device) for axis in axes], unit, method)
+
+
+def _sampled(u: Tensor, axes: Sequence[Axis], unit: Sequence[Tensor]) -> Tensor | None:
+    """By torch's own op, which spreads a NaN. In float64, its rounding keeps the data's bounds."""
+    is_even = len(axes) in (2, 3) and not any(axis.is_global for axis in axes)
+    if not (is_even and u.is_cpu and u.dtype == torch.float32 and all(map(is_fixed, (u, *unit)))):
+        return None
+    if unit[0].shape[1] < max(_FEWEST_SAMPLED, u.shape[2:].numel() // 16) or u.numel() == 0:
+        return None
+    places = [
+        (2 * x - 1) * (1 if axis.rule == "midpoint" else 1 - 1 / axis.size)
+        for axis, x in zip(axes, unit, strict=True)
+    ]
+    if not all(t.sum().isfinite() for t in (u, *places)):
+        return None
+    at = torch.stack(places[::-1], -1).unflatten(1, (*[1] * (len(axes) - 1), -1))
+    out = grid_sample(by_mesh(u, unit[0]).double(), at, "bilinear", "border", False)
+    return out.to(u.dtype).view(*u.shape[:2], -1)
 
 
 def _without_far(number: int, axis: Axis, x: Tensor, present: Tensor | None) -> Tensor:
