@@ -1,45 +1,66 @@
-"""The README's chart: one ratio for each main use."""
+"""The README's chart: each main use against its strongest baseline, and then further ratios."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from .report import Row, strongest
 
 
 class _Headline(NamedTuple):
     label: str
     group: str
-    case: str  # a part of its name; the first row that has it is drawn
-    baseline: str
+    case: str = ""  # a part of its name; the first case that has it is drawn
+    baseline: str | None = None  # by default the strongest
 
 
 _HEADLINES = (
-    _Headline("spectral layer, against neuraloperator", "finite_rank", "128x128", "SpectralConv"),
-    _Headline("NeuralOperator, against an FNO", "training", "", "FNO"),
-    _Headline("FNO, after accelerate", "accelerated", "FNO", "before"),
-    _Headline("GINO, after accelerate", "accelerated", "GINO", "before"),
-    _Headline("sphere, against torch-harmonics", "sphere", "", "torch-harmonics"),
-    _Headline("Gaussian kernel, against KeOps", "gaussian", "backward", "KeOps"),
-    _Headline("your own kernel, against KeOps", "formulas", "", "KeOps"),
-    _Headline("network kernel, against compiled torch", "mlp", "", "dense torch, compiled"),
-    _Headline("a million charges, forward, against fmm3dpy", "multipole", "", "fmm3dpy"),
-    _Headline("mesh transformer, against plain torch", "slices", "", "best plain torch"),
+    _Headline("spectral layer", "finite_rank", "128x128"),
+    _Headline("training step of a NeuralOperator", "training"),
+    _Headline("FNO after accelerate", "accelerated", "FNO"),
+    _Headline("GINO after accelerate", "accelerated", "GINO"),
+    _Headline("spherical harmonics", "sphere"),
+    _Headline("Gaussian kernel", "gaussian", "backward"),
+    _Headline("your own kernel", "formulas"),
+    _Headline("network kernel", "mlp"),
+    _Headline("a million charges in float64, forward", "multipole", "float64"),
+    _Headline("Gaussian process, fit and prediction", "processes"),
+    _Headline("mesh transformer", "slices"),
+    _Headline("spectral layer", "finite_rank", "128x128", "SpectralConv"),
+    _Headline("training step of a NeuralOperator", "training", "", "FNO"),
+    _Headline("spherical harmonics", "sphere", "", "ducc0"),
+    _Headline("spherical harmonics", "sphere", "", "torch-harmonics"),
+    _Headline("Gaussian kernel", "gaussian", "backward", "KeOps"),
+    _Headline("your own kernel", "formulas", "", "KeOps"),
+    _Headline("a million charges, ours in float32, forward", "multipole", "cube", "fmm3dpy"),
 )
 
 
-def draw(rows: Sequence[dict[str, Any]], path: Path) -> None:
+def bars(rows: Sequence[Row]) -> dict[str, tuple[float, bool]]:
+    """Each label's ratio, and whether it is against the strongest baseline at equal precision."""
+    found: dict[str, tuple[float, bool]] = {}
+    for label, group, case, baseline in _HEADLINES:
+        own = [row for row in rows if row.group == group and case in row.case]
+        own = [row for row in own if row.baseline == baseline] if baseline else strongest(own)
+        if own:
+            found.setdefault(f"{label} | {own[0].baseline}", (own[0].ratio, baseline is None))
+    return found
+
+
+def draw(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    ratios: dict[str, float] = {}
-    for headline in _HEADLINES:
-        for row in rows:
-            is_it = (row["group"], row["baseline"]) == (headline.group, headline.baseline)
-            if is_it and headline.case in row["case"]:
-                ratios.setdefault(headline.label, row["ratio"])
-    figure = Figure(figsize=(8, 0.8 + 0.3 * len(ratios)), layout="constrained")
+    found = bars(rows)
+    figure = Figure(figsize=(9, 1.2 + 0.3 * len(found)), layout="constrained")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="{:.1f}×", padding=3)
+    for is_strongest, name in ((True, "the strongest baseline"), (False, "another package")):
+        ratios = {label: ratio for label, (ratio, kind) in found.items() if kind == is_strongest}
+        color = "C0" if is_strongest else "silver"
+        drawn = axes.barh(list(ratios), list(ratios.values()), color=color, label=name)
+        axes.bar_label(drawn, fmt="{:.1f}×", padding=3)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.invert_yaxis()
-    axes.set_xlabel("times faster, forward and backward")
+    axes.legend(loc="upper right", frameon=False)
+    axes.set_xlabel("times faster, forward and backward unless the label says otherwise")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)

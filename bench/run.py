@@ -211,5 +211,5 @@ def main(args: argparse.Namespace) -> int:
     if args.plot:
         report.plot(results.rows, args.plot)
     if args.chart:
-        chart.draw(results.records(), args.chart)
+        chart.draw([report.Row(**record) for record in results.records()], args.chart)
     return 1 if results.failures else 0

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fredholm as fh
-from fredholm.bench import baselines, families, run
+from fredholm.bench import baselines, chart, families, report, run
 from fredholm.bench.case import Baseline, Case, Loop, Mode, Options, Source, both_ways, forward_only
 from fredholm.bench.precision import FLOAT32
 from fredholm.ops.dispatch import trial
@@ -92,6 +92,23 @@ def test_the_best_is_the_fastest_plain_torch_and_never_a_peer(bench):
     status, saved = bench(case=against(Baseline("slower", slower), Baseline("slow", slow), peer))
     assert status == 0
     assert [row["best"] for row in saved["rows"]] == [None, None, None, "slow"]
+
+
+def test_the_chart_leads_with_the_strongest_baseline_that_is_not_ours(bench):
+    def slower():
+        return slow() * slow()
+
+    others = [
+        Baseline("ours again", one, source=Source.FREDHOLM),
+        Baseline("tables", slow),
+        Baseline("ducc0", slower, source=Source.PEER),
+    ]
+    _, saved = bench(group="sphere", case=against(*others))
+    found = chart.bars([report.Row(**row) for row in saved["rows"]])
+    assert [(label.split(" | ")[1], leads) for label, (_, leads) in found.items()] == [
+        ("tables", True),
+        ("ducc0", False),
+    ]
 
 
 def test_append_replaces_only_the_groups_that_run(bench, tmp_path):
