@@ -19,8 +19,8 @@ void of_query(const Winners& a, Index sample, Index first, Index end) {
       const Vec<T> score =
           load(a.scores.as<T>() + (sample * a.edges + e) * a.channels + c, a.channels - c);
       const Marks own = Marks{} + static_cast<Bits<T>>(sources[e]);
-      const Marks is_nan = score != score,
-                  was_nan = peak != peak;  // NOLINT(misc-redundant-expression)
+      // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself
+      const Marks is_nan = score != score, was_nan = peak != peak;
       const Marks ties = (score == peak) | (is_nan & was_nan);
       const Marks wins =
           (winner == 0) | (score > peak) | (is_nan & ~was_nan) | (ties & (own < source));
