@@ -106,7 +106,7 @@ def check_transform(device, planes, inner, sizes, expand):
     for dim, table in enumerate(tables, 1):
         expected = (expected.movedim(dim, -1) @ (table if expand else table.T)).movedim(-1, dim)
     device.check(
-        lambda call, out: device.module.transform(call, x, out, planes, inner, expand, axes),
+        lambda call, out: device.module.transform(call, x, out, planes, inner, expand, False, axes),
         expected,
     )
 
@@ -138,7 +138,7 @@ def test_long_sums_keep_their_accuracy(device):
     axis = (device.place(torch.ones(1, nodes)), 1, nodes, nodes, 1, False)
     x = device.place(torch.full((nodes,), 0.1))
     device.check(
-        lambda call, out: device.module.transform(call, x, out, 1, 1, False, [axis]),
+        lambda call, out: device.module.transform(call, x, out, 1, 1, False, False, [axis]),
         x.double().sum(0, keepdim=True),
     )
 

@@ -211,7 +211,7 @@ class _Resampled(torch.nn.Module):
 
 class _AtPoints(torch.nn.Module):
     def forward(self, u: Tensor, domain: Domain) -> Tensor:
-        x = torch.arange(450, dtype=u.dtype, device=u.device).sqrt().frac().view(-1, 3)
+        x = (torch.arange(450, device=u.device) ** 2 % 1021).to(u.dtype).view(-1, 3) / 1024
         return resample(u, domain, Points(x, torch.ones_like(x[:, 0])))
 
 

@@ -56,7 +56,8 @@ def test_values_and_gradients_equal_those_of_the_plain_function(name, where):
     assert_matches(lambda *a: summed(function, *a)(a[3]), plain, inputs, torch.float32, where)
     given = [t.to(where).requires_grad_() for t in inputs]
     (operator := summed(function, *given))(given[3])
-    assert ("products" in operator.path.reason) == (name in RECOGNISED)
+    would_wait = name == "weighted" and given[0].is_cuda  # to read the weights' signs
+    assert ("products" in operator.path.reason) == (name in RECOGNISED and not would_wait)
 
 
 @pytest.mark.parametrize("kernel", [fh.kernels.Matern(1e-2, 0.5), fh.kernels.Gaussian((1e-2,) * D)])
