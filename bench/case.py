@@ -66,6 +66,11 @@ class Baseline:
     compared: bool = True  # unless it computes another map, or is known to be inaccurate
 
 
+def our_other_call(name: str, forward: Forward) -> Baseline:
+    """One that computes something else, as a measure of cost."""
+    return Baseline(name, forward, source=Source.FREDHOLM, modes=Mode.EAGER, compared=False)
+
+
 @dataclass
 class Entrant:
     """Ours, or one form of a baseline, with what has been measured of it."""

@@ -3,14 +3,20 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import fredholm as fh
 
-from .case import Baseline, Case, Cases, Mode, Options, Source, as_written, forward_only
+from .case import (
+    Case,
+    Cases,
+    Options,
+    as_written,
+    forward_only,
+    our_other_call,
+)
 from .integral import cloud
 from .precision import FLOAT32
 
@@ -21,10 +27,6 @@ Work = Callable[[Tensor, Tensor, Tensor], Tensor]
 def _mesh(points: Tensor) -> fh.Points:
     """With a copy of the points, so that nothing is kept from the call before."""
     return fh.Points(points.clone(), torch.full_like(points[..., 0], 1 / points.shape[-2]), (0, 1))
-
-
-def _ours(name: str, call: Callable[[], Any]) -> Baseline:
-    return Baseline(name, call, source=Source.FREDHOLM, modes=Mode.EAGER, compared=False)
 
 
 def _through_a_model(x: Tensor, query: Tensor, u: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ def _growth(work: Work, count: int, options: Options) -> Case:
         x, query = torch.rand(2, size, 2, device=options.device)
         return partial(work, x, query, x.sum(1).sin()[None, None])
 
-    tenth = _ours("ours on a tenth of the points", on(count // 10))
+    tenth = our_other_call("ours on a tenth of the points", on(count // 10))
     return Case(on(count), forward_only, [tenth], precisions=[FLOAT32])
 
 
@@ -69,7 +71,7 @@ def _rims(share: float, count: int, options: Options) -> Case:
     def weights(points: Tensor) -> Tensor:
         return fh.Points.from_samples(points).weights
 
-    plain = _ours("ours on a square", partial(weights, square))
+    plain = our_other_call("ours on a square", partial(weights, square))
     return Case(partial(weights, x), forward_only, [plain], precisions=[FLOAT32])
 
 
@@ -102,7 +104,7 @@ def _training(count: int, options: Options) -> Case:
     def step(norm: float | fh.Sobolev) -> list[Tensor]:
         return finish(fh.norm(model(u, mesh) - target, mesh, norm))
 
-    plain = _ours("ours with an L2 loss", partial(step, 2))
+    plain = our_other_call("ours with an L2 loss", partial(step, 2))
     return Case(partial(step, fh.Sobolev(1)), as_written, [plain], precisions=[FLOAT32])
 
 
@@ -118,7 +120,7 @@ def _collated(count: int, options: Options, *, has_model: bool) -> Case:
             return finish(fh.norm(model(u, mesh) - u, mesh, fh.Sobolev(1)))
         return list(torch.autograd.grad(fh.norm(scale * u, mesh, fh.Sobolev(1)).sum(), scale))
 
-    plain = _ours("ours on a fixed batch", partial(step, *fixed))
+    plain = our_other_call("ours on a fixed batch", partial(step, *fixed))
     return Case(lambda: step(*fh.collate(samples)), as_written, [plain], precisions=[FLOAT32])
 
 
@@ -131,7 +133,7 @@ def _new_queries(count: int, options: Options) -> Case:
         query = _mesh(torch.rand_like(mesh.points)) if has_query else mesh
         return finish(fh.norm(model(u, mesh, query if has_query else None), query))
 
-    plain = _ours("ours without a query", partial(step, has_query=False))
+    plain = our_other_call("ours without a query", partial(step, has_query=False))
     return Case(partial(step, has_query=True), as_written, [plain], precisions=[FLOAT32])
 
 

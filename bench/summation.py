@@ -12,7 +12,17 @@ from torch import Tensor
 
 import fredholm as fh
 
-from .case import Baseline, Case, Cases, Mode, Options, Source, as_written, forward_only
+from .case import (
+    Baseline,
+    Case,
+    Cases,
+    Mode,
+    Options,
+    Source,
+    as_written,
+    forward_only,
+    our_other_call,
+)
 from .precision import FLOAT32
 
 _CHECKED = 1000  # queries, on which errors are measured
@@ -37,10 +47,6 @@ def _mesh(points: Tensor) -> fh.Points:
 def _afresh(kernel: fh.kernels.Kernel, u: Tensor, mesh: fh.Points, tol: float | None) -> Tensor:
     fh.clear_caches()
     return fh.kernel_integral(kernel, u, mesh, tol=tol)
-
-
-def _own(name: str, forward: Callable[[], object]) -> Baseline:
-    return Baseline(name, forward, source=Source.FREDHOLM, modes=Mode.EAGER, compared=False)
 
 
 def _by_fmm3d(points: Tensor, u: Tensor, eps: float) -> Tensor:
@@ -94,7 +100,7 @@ def _with_backward(kernel_of: KernelOf, length: float, count: int, options: Opti
         out = fh.kernel_integral(kernel_of(inputs[1]), u, mesh, query=query)
         return torch.autograd.grad(out, inputs, grad[..., : out.shape[2]])
 
-    others = [_own(f"exact, on 1 query in {_SHARE}", direct)]
+    others = [our_other_call(f"exact, on 1 query in {_SHARE}", direct)]
     return Case(ours, as_written, others, precisions=[FLOAT32])
 
 
@@ -109,7 +115,7 @@ def _growth(kernel: fh.kernels.Kernel, count: int, options: Options) -> Case:
     ours, tenth = (
         partial(_afresh, *_on_cube(kernel, n, options), 1e-3) for n in (count, count // 10)
     )
-    others = [_own("ours on a tenth of the points", tenth)]
+    others = [our_other_call("ours on a tenth of the points", tenth)]
     return Case(ours, forward_only, others, precisions=[FLOAT32])
 
 
@@ -123,7 +129,7 @@ def _fixed(kernel: fh.kernels.Kernel, count: int, options: Options) -> Case:
 def _against_exact(kernel: fh.kernels.Kernel, count: int, options: Options) -> Case:
     given = _on_cube(kernel, count, options)
     ours = partial(_afresh, *given, 1e-4)
-    others = [_own("ours without tol", partial(_afresh, *given, tol=None))]
+    others = [our_other_call("ours without tol", partial(_afresh, *given, tol=None))]
     return Case(ours, forward_only, others, precisions=[FLOAT32], least_seconds=0.05)
 
 

@@ -16,7 +16,7 @@ from .case import Baseline, Case, Cases, Mode, Options, Source, as_written, both
 from .precision import FLOAT32
 
 
-def _projection(u: Tensor, basis: fh.bases.Basis, domain: fh.Domain) -> Tensor:
+def there_and_back(u: Tensor, basis: fh.bases.Basis, domain: fh.Domain) -> Tensor:
     return fh.synthesize(fh.analyze(u, basis, domain), basis, domain)
 
 
@@ -80,7 +80,7 @@ def _on_sphere(batch: int, channels: int, degree: int, options: Options) -> Case
     grad = torch.randn_like(u)
     if find_spec("ducc0") and options.on_cpu:
         others.append(_by_ducc(u.detach(), grad, domain))
-    ours = partial(_projection, u, fh.bases.Harmonics(degree), domain)
+    ours = partial(there_and_back, u, fh.bases.Harmonics(degree), domain)
     return Case(ours, both_ways([u], grad), others, traffic=4 * u.nbytes)
 
 
@@ -128,7 +128,7 @@ def _on_points(channels: int, modes: tuple[int, ...], count: int, options: Optio
     domain = fh.Points(points, torch.full_like(points[:, 0], 1 / count), (0, 1))
     u, grad = torch.randn(2, 1, channels, count, device=options.device)
     basis = fh.bases.Fourier(modes)
-    ours, use = partial(_projection, u.requires_grad_(), basis, domain), both_ways([u], grad)
+    ours, use = partial(there_and_back, u.requires_grad_(), basis, domain), both_ways([u], grad)
 
     def directly(forward: Callable[[], Tensor]) -> Callable[[], list[Tensor | None]]:
         def work() -> list[Tensor | None]:

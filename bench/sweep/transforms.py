@@ -11,14 +11,11 @@ import fredholm as fh
 
 from .. import ducc
 from ..case import Case
+from ..transforms import there_and_back
 from .rows import Draw, Rows, versus
 
 rows = Rows()
 _GRID, _POINTS, _SPHERE = (400, 160_000), (200, 60_000), (300, 60_000)
-
-
-def _there_and_back(u: Tensor, basis: fh.bases.Basis, domain: fh.Domain) -> Tensor:
-    return fh.synthesize(fh.analyze(u, basis, domain), basis, domain)
 
 
 def _functions(basis: fh.bases.Basis, domain: fh.Domain, d: Draw) -> Tensor:
@@ -39,7 +36,7 @@ def _few_modes(name: str, d: Draw) -> Case:
     u, line = d.function(grid := d.grid(rule)), fh.Grid(d.side, rule=rule)
     table = _functions(kind(modes), line, d)
     weighted = table * d.here(line.weights)
-    ours = partial(_there_and_back, u, basis, grid)
+    ours = partial(there_and_back, u, basis, grid)
     return versus(ours, "matmul", lambda: table.T @ (weighted @ (u @ weighted.T)) @ table)
 
 
@@ -86,7 +83,7 @@ def _stored(name: str, d: Draw) -> Case:
         basis = fh.bases.Custom.from_values(table, mesh, orthonormalize=False)
     weighted = (table * mesh.weights).T.contiguous()
     return versus(
-        partial(_there_and_back, u, basis, mesh), "a stored matrix", lambda: u @ weighted @ table
+        partial(there_and_back, u, basis, mesh), "a stored matrix", lambda: u @ weighted @ table
     )
 
 
@@ -112,13 +109,13 @@ def _nonuniform(d: Draw) -> Case:
         out = torch.from_numpy(plans[1].execute(plans[0].execute(paired))).view(count, -1)
         return torch.cat([out.real, out.imag])[None, : d.channels]
 
-    return versus(partial(_there_and_back, u, basis, mesh), "FINUFFT", other)
+    return versus(partial(there_and_back, u, basis, mesh), "FINUFFT", other)
 
 
 @rows.add("Harmonics on a Gauss sphere", (300, 200_000), peer="ducc0")
 def _harmonics(d: Draw) -> Case:
     u = d.function(sphere := d.sphere(), 1)
-    ours = partial(_there_and_back, u, fh.bases.Harmonics(degree := sphere.shape[0]), sphere)
+    ours = partial(there_and_back, u, fh.bases.Harmonics(degree := sphere.shape[0]), sphere)
     return versus(
         ours,
         "ducc0",
@@ -134,4 +131,4 @@ def _harmonics_on_points(d: Draw) -> Case:
         terms = ducc.from_points(u * mesh.weights, degree, mesh.points)
         return ducc.at_points(terms, degree, mesh.points).view(u.shape)
 
-    return versus(partial(_there_and_back, u, fh.bases.Harmonics(degree), mesh), "ducc0", other)
+    return versus(partial(there_and_back, u, fh.bases.Harmonics(degree), mesh), "ducc0", other)

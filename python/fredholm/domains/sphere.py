@@ -254,10 +254,8 @@ class Sphere(FixedDomain):
 
     def _down_to(self, other: "Sphere", u: Tensor) -> Tensor:
         """An opened function at its latitudes."""
-        kind, sizes = (
-            f"down {other.shape[0]} 1 {other._open()._options}",
-            (2, other.shape[0], self.shape[0]),
-        )
+        kind = f"down {other.shape[0]} 1 {other._open()._options}"
+        sizes = (2, other.shape[0], self.shape[0])
         return sphere_series.along_meridians(u, self._table(kind, u.dtype, u.device, sizes))
 
     def _around_to(self, other: "Sphere", u: Tensor) -> Tensor:
@@ -331,7 +329,8 @@ class Sphere(FixedDomain):
 
     def _calculus(self, like: Tensor) -> sphere_calculus.Calculus:
         """For opened functions."""
-        own, (rings, count) = self._open(), self._open().shape
+        own = self._open()
+        rings, count = own.shape
         kinds = {
             "meridians": (2, 2, rings, rings),
             "frame": (2, 3, rings, count),

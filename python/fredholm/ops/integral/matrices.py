@@ -45,7 +45,7 @@ def kernel_matrix(plan: Plan, values: Tensor) -> Tensor:
     Gives (1 or batch, queries, sources, 1 or channels), or with (out, channels) at the end.
     """
     is_wide = plan.description.profile is not None and plan.geometry.dimension >= FEWEST_COORDINATES
-    if is_wide and ProductPlan.may_serve(plan, values):
+    if is_wide and not isinstance(plan, ProductPlan) and ProductPlan.may_serve(plan, values):
         plan = ProductPlan.instead_of(plan, values, may_be_delicate=True)
     kernel, geometry = plan.on_pairs(values.dtype), plan.geometry
     if is_on_parts := plan.description.is_on_parts:
@@ -209,16 +209,12 @@ def jacobian(plan: Plan, u: Tensor) -> Tensor:
 
 
 def _in_rows(rows: Callable[[slice], Tensor], plan: Plan, u: Tensor, samples: int) -> Tensor:
-    queries, sources, width = (
-        plan.geometry.queries,
-        plan.geometry.sources,
-        plan.pair_width(u.shape[1]),
-    )
+    queries, sources = plan.geometry.queries, plan.geometry.sources
+    width = plan.pair_width(u.shape[1])
     if queries.present is not None or sources.present is not None:  # see `_on_pairs`
         width = max(width, plan.geometry.dimension)
-    pieces = list(
-        map_tiles(rows, queries.points.shape[1], samples * sources.points.shape[1] * width)
-    )
+    each = samples * sources.points.shape[1] * width
+    pieces = list(map_tiles(rows, queries.points.shape[1], each))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 

@@ -53,9 +53,8 @@ class _Terms(NamedTuple):
         # The derivatives are those of the expanded square, which keeps its digits in float64.
         origin = y.mean(0, dtype=torch.float64)
         a, b = ((t - origin) * self.scale for t in (self.x, self.y))
-        expanded = torch.addmm(a.square().sum(1, keepdim=True), a, b.T, alpha=-2) + b.square().sum(
-            1
-        )
+        own, other = a.square().sum(1, keepdim=True), b.square().sum(1)
+        expanded = torch.addmm(own, a, b.T, alpha=-2) + other
         squares = lengths.square() + (expanded - expanded.detach()).to(x.dtype)
         return squares.where(squares != 0, 1).sqrt() * (squares != 0) if is_rooted else squares
 

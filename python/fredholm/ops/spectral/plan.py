@@ -19,7 +19,8 @@ from .sampling import MAX_TABLE, Sampling, parse
 # FFT, and per node and axis of the filter bank. docs/benchmarks.md has the measurement.
 _FFT_COST = 9.0
 _SMALL_PRIMES = 2 * 3 * 5 * 7 * 11 * 13  # a length with a larger factor costs twice as much
-_ROUGH_FFT_COST = 50.0  # for a length with a prime factor above 150
+_MEDIUM_PRIMES = math.factorial(150)
+_ROUGH_FFT_COST = 50.0  # for a length with a prime factor that even this lacks
 _FILTER_BANK_COST = 450.0
 # Tables share a budget, so a trial builds none above this where it can do without.
 _LARGEST_TRIED_TABLE = 1 << 22
@@ -52,7 +53,7 @@ PLAN_PATHS = ("native", "matmul", "fft", "filter_bank")
 
 def _fft_cost(lengths: Sequence[int]) -> float:
     def per_node(n: int) -> float:
-        for cost, primes in ((_FFT_COST, _SMALL_PRIMES), (2 * _FFT_COST, math.factorial(150))):
+        for cost, primes in ((_FFT_COST, _SMALL_PRIMES), (2 * _FFT_COST, _MEDIUM_PRIMES)):
             if pow(primes, n.bit_length(), n) == 0:
                 return cost * math.log2(n)
         return _ROUGH_FFT_COST * math.log2(n)

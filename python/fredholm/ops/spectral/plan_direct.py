@@ -155,10 +155,8 @@ def _transform(
     """Transforms the axes of `x` from `first` on, one per table."""
     if not axes:
         return x
-    x, out = (
-        x.contiguous(),
-        x.new_empty(shape, dtype=working_dtype(x.dtype)) if onto is None else onto,
-    )
+    x = x.contiguous()
+    out = x.new_empty(shape, dtype=working_dtype(x.dtype)) if onto is None else onto
     planes, inner = math.prod(shape[:first]), math.prod(shape[first + len(axes) :])
     backend.call("transform", x, x, out, planes, inner, expand, onto is not None, axes)
     return out
