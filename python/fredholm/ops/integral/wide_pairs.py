@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ..._common.checks import holds_without_waiting, is_readable
 from ..._common.nested import tensors_in
 from ..dispatch.torch_state import may_vary
-from ..distances.lp import lp_distances
+from ..distance.lp import lp_distances
 from ..formula.rules import named
 
 FEWEST_COORDINATES = 40

@@ -13,7 +13,7 @@ from ..dispatch.autograd import Gradients, Needs, Tangents
 from ..dispatch.choice import Choice
 from ..dispatch.probe import Probe, fitting
 from ..dispatch.registration import Shape, define, expect
-from ..distances import native
+from ..distance import native
 
 
 def blend(weights: Tensor, values: Tensor) -> Tensor:

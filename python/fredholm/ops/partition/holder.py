@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._common.tiles import tiles
 from ...domains import Domain
-from ..distances.lp import distance_labels, lp_distances
+from ..distance.lp import distance_labels, lp_distances
 from ..norms import quotient, quotient_factors
 
 

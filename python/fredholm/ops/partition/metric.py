@@ -10,7 +10,7 @@ from ...domains import Domain, Points, Sharded
 from ...domains.collectives import joined_norms
 from ...domains.domain import check_function, rescaled
 from ..calculus import derivatives
-from ..distances.lp import lp_distances
+from ..distance.lp import lp_distances
 from ..norms import Holder, Norm, highest_terms, norm_terms, order_and_exponent, sharded_exponent
 from .holder import seminorm_distances
 
