@@ -19,6 +19,7 @@ from .timing import Machine, on_threads, peak_megabytes, seconds, summary
 
 # Waiting for a GPU takes some ten microseconds, which is a thousandth of this.
 _GPU_LEAST_SECONDS = 0.01
+_LONG_CALL, _LONG_CASE, _FEWEST_ROUNDS = 1.0, 10.0, 3  # the first two in seconds
 _RIVALS = {"matmul", "fft", "filter_bank", "reference"}  # to which a kernel can lose its trial
 
 
@@ -108,8 +109,10 @@ class Comparison:
 
     def _warm_up(self, entrant: Entrant) -> None:
         """Measures its memory, and how many calls make a timing."""
-        device = self.options.device
+        device, start = self.options.device, time.perf_counter()
         entrant.megabytes = peak_megabytes(entrant.work, device)
+        if time.perf_counter() - start > _LONG_CALL and self.options.on_cpu:
+            return
         least = max(self.case.least_seconds, 0 if self.options.on_cpu else _GPU_LEAST_SECONDS)
         once = seconds(entrant.work, device)
         entrant.calls = 1 if self.options.quick else max(1, math.ceil(least / once))
@@ -119,7 +122,10 @@ class Comparison:
         if self.case.clock is not None:
             self.case.clock([ours, *others])
             return others
-        for _ in range(rounds):
+        start = time.perf_counter()
+        for done in range(rounds):
+            if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _LONG_CASE:
+                break
             ours.times.append(seconds(ours.work, self.options.device, ours.calls))
             for other in others:
                 with self._guard(other.name):

@@ -1,12 +1,14 @@
 """The `bench` command."""
 
 import argparse
+import datetime
 import functools
 import os
 import platform
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -71,6 +73,10 @@ GROUPS: dict[str, Callable[[Options], Cases]] = {
 # Page faults on large temporaries would otherwise move the baselines' CPU times threefold.
 _STEADY_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 _QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6"}
+_PEERS = (
+    *("neuraloperator", "pykeops", "torch-harmonics", "ducc0", "finufft", "fmm3dpy", "gpboost"),
+    *("torch-geometric", "scipy"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="draws the sizes of the sweep")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     parser.add_argument("--threads", type=int, help="default: torch's own")
-    parser.add_argument("--rounds", type=int, default=11, help="timings per contestant")
+    parser.add_argument("--rounds", type=int, default=11, help="timings per contestant; 3 if slow")
     parser.add_argument(
         "--precisions",
         nargs="+",
@@ -148,8 +154,14 @@ def _setting(options: Options, machine: Machine) -> dict[str, object]:
         "device": f"{platform.machine()} {backend.instruction_set}"
         if options.on_cpu
         else torch.cuda.get_device_name(),
+        "processor": torch.cpu.get_capabilities()["cpu_name"],
         "threads": torch.get_num_threads(),
         "quick": options.quick,
+        "seed": options.seed,
+        "date": datetime.date.today().isoformat(),
+        "peers": {
+            name: found.version for name in _PEERS for found in metadata.distributions(name=name)
+        },
         **{name: round(2 * rate / 1e9, 1) for name, rate in rates.items()},
         "copy_gb_per_s": round(machine.copy_rate / 1e9, 1),
     }
