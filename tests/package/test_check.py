@@ -9,7 +9,7 @@ import torch
 
 import planted_faults
 from fredholm import _check
-from fredholm._check.jobs import jobs
+from fredholm._check.jobs import all_jobs
 from fredholm.ops.dispatch import backend
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def test_it_reaches_every_kernel(monkeypatch):
         return call(kernel, *args, **options)
 
     monkeypatch.setattr(backend, "call", noted)
-    own = [job for job in jobs("cpu", is_quick=True) if backend.instruction_set in job.back_end]
+    own = [job for job in all_jobs("cpu", is_quick=True) if backend.instruction_set in job.back_end]
     assert [job.run().failures for job in own] == [[]] * len(own)
     assert len({job.name for job in own}) == len(own)
     kernels = {name for name in dir(backend.module) if not name.startswith(("_", "cuda_"))}

@@ -23,7 +23,7 @@ import torch
 from .. import __version__
 from ..ops.dispatch import availability, backend, faults
 from ..ops.formula import cuda
-from .jobs import Findings, jobs
+from .jobs import Findings, all_jobs
 
 _START_SECONDS = 300  # for a new process, whose imports may come from a cold disk
 
@@ -46,7 +46,7 @@ def work(args: argparse.Namespace, first: int, disabled: set[str], pipe: Connect
 
     faults.DISABLED |= disabled
     faults.observer = lambda op: tell("op", op)
-    for job in itertools.islice(jobs(args.device, is_quick=args.quick), first, None):
+    for job in itertools.islice(all_jobs(args.device, is_quick=args.quick), first, None):
         print(f"{job.back_end}: {job.name}", flush=True)
         tell("job", (job.back_end, job.name))
         try:

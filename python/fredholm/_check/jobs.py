@@ -72,7 +72,7 @@ class Job(NamedTuple):
         return findings
 
 
-def jobs(kind: str | None, *, is_quick: bool) -> Iterator[Job]:
+def all_jobs(kind: str | None, *, is_quick: bool) -> Iterator[Job]:
     """The same in every process. `kind` is "cpu", "cuda", or None for both."""
     torch.manual_seed(0)
     small, large = list(cases.small()), list(cases.at_training_size(32 if is_quick else 1))
