@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from options import parse
 from scipy.io import netcdf_file
 from torch import Tensor
 
@@ -102,16 +103,9 @@ def parsed() -> tuple[argparse.Namespace, Tensor, fh.Sphere]:
     parser.add_argument("--data", type=Path, help="a folder of netCDF 3 files on one global grid")
     parser.add_argument("--variable", default="TREFHT", help="its name in those files")
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--picture", type=Path, default=Path("climate.png"))
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
+    args = parse(parser, "climate.png")
     if args.steps < 10:
         parser.error(f"--steps is {args.steps}; use at least 10.")
-    if not args.picture.parent.is_dir() or args.picture.suffix not in (".png", ".svg", ".pdf"):
-        parser.error(f"--picture is {args.picture}. Name a png, svg or pdf in an existing folder.")
     try:
         return args, *(generated() if args.data is None else loaded(args.data, args.variable))
     except (OSError, TypeError, ValueError) as error:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from options import count, parse
 from torch import Tensor, nn
 
 import fredholm as fh
@@ -179,16 +180,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the folder of burgers_{train,test}_16.pt")
     parser.add_argument("--only", choices=["urysohn", "amari", "burgers"])
     parser.add_argument("--loss", choices=["l2", "sobolev"], default="l2")
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=count, default=2000)
     parser.add_argument("--samples", type=int, default=1000, help="for the generated problems")
     parser.add_argument("--seed", type=int, default=0)
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
-    if args.steps < 1 or args.samples < 8:
-        parser.error(f"--steps is {args.steps} and --samples {args.samples}; use at least 1 and 8.")
+    args = parse(parser)
+    if args.samples < 8:
+        parser.error(f"--samples is {args.samples}; use at least 8.")
     problems = {
         "urysohn": lambda: generated(urysohn, args.samples, args.device),
         "amari": lambda: generated(amari, args.samples, args.device),

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from options import count, parse
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 from torch import Tensor
@@ -80,22 +81,13 @@ def draw(path: Path, results: list[tuple[Tensor, Tensor, Tensor]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="folder of neuraloperator's small Darcy files")
-    parser.add_argument("--samples", type=int, default=640, help="how many to generate without it")
-    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument(
+        "--samples", type=count, default=640, help="how many to generate without it"
+    )
+    parser.add_argument("--epochs", type=count, default=30)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--picture", type=Path, default=Path("darcy.png"))
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     parser.add_argument("--native", action="store_true", help="no trials: always our kernels")
-    args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
-    if min(args.samples, args.epochs) < 1:
-        parser.error(f"--samples is {args.samples} and --epochs {args.epochs}; use at least 1.")
-    if not args.picture.parent.is_dir() or args.picture.suffix not in (".png", ".svg", ".pdf"):
-        parser.error(
-            f"--picture is {args.picture}. Name a png, svg or pdf in a folder that exists."
-        )
+    args = parse(parser, "darcy.png")
     torch.manual_seed(args.seed)
     if args.data:
         files = [args.data / f"darcy_{name}.pt" for name in ("train_16", "test_16", "test_32")]

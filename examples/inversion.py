@@ -6,10 +6,10 @@ under a Gaussian prior. The problem and the model are those of `fredholm.bench.r
 
 import argparse
 import time
-from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from options import count, parse
 from torch import Tensor, nn
 
 import fredholm as fh
@@ -57,18 +57,8 @@ def clock(device: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--picture", type=Path, default=Path("inversion.png"))
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
-    if args.steps < 1 or not args.picture.parent.is_dir():
-        parser.error(
-            f"--steps is {args.steps} and --picture {args.picture}; use at least 1, and a folder "
-            "that exists."
-        )
+    parser.add_argument("--steps", type=count, default=1000)
+    args = parse(parser, "inversion.png")
     torch.manual_seed(0)
     states = reaction.initial_states(1024 + 64, GRID)
     (inputs, u), (outputs, v) = (

@@ -6,10 +6,10 @@ for k is trained through the solver, on states seen at every fourth node.
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from options import count, parse
 from torch import Tensor, nn
 
 import fredholm as fh
@@ -62,18 +62,8 @@ def train(model: fh.nn.IntegralEquation, inputs: Tensor, seen: Tensor, steps: in
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--picture", type=Path, default=Path("neural_field.png"))
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
-    if args.steps < 1 or not args.picture.parent.is_dir():
-        parser.error(
-            f"--steps is {args.steps} and --picture {args.picture}; use at least 1, and a folder "
-            "that exists."
-        )
+    parser.add_argument("--steps", type=count, default=600)
+    args = parse(parser, "neural_field.png")
     torch.manual_seed(0)
     truth, model = field(mexican_hat), field(learned := Connectivity()).to(args.device)
     inputs, unseen = stimuli(64).to(args.device), stimuli(64).to(args.device)

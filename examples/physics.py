@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from options import count, parse
 from scipy import spatial, special
 from torch import Tensor
 
@@ -41,18 +42,8 @@ def modes_on(mesh: fh.Points) -> tuple[Tensor, Tensor]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--picture", type=Path, default=Path("physics.png"))
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
-    if args.steps < 1 or not args.picture.parent.is_dir():
-        parser.error(
-            f"--steps is {args.steps} and --picture {args.picture}; use at least 1, and a folder "
-            "that exists."
-        )
+    parser.add_argument("--steps", type=count, default=1500)
+    args = parse(parser, "physics.png")
     torch.manual_seed(0)
 
     model = fh.nn.NeuralOperator(1, 1, 16, fh.bases.Legendre((8, 8)), n_layers=2, coupling="dense")

@@ -1,6 +1,7 @@
 """Learn the stress in plates with a void, from the mesh alone.
 
 Every plate has its own mesh in the unit square. The last sixth of the plates is the test set.
+--data takes a saved dict of points (plates, n, 2), and of weights and stress (plates, n).
 """
 
 import argparse

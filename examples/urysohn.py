@@ -7,6 +7,7 @@ the nodes with quadrature weights, so it learns G itself and not the nodes.
 import argparse
 
 import torch
+from options import count, parse
 from torch import Tensor, nn
 
 import fredholm as fh
@@ -32,14 +33,8 @@ def meshes(points: Tensor, device: str) -> fh.Points:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500)
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU. Run `python -m fredholm check`.")
-    if args.steps < 1:
-        parser.error(f"--steps is {args.steps}; use at least 1.")
+    parser.add_argument("--steps", type=count, default=1500)
+    args = parse(parser)
     torch.manual_seed(0)
 
     net = nn.Sequential(nn.Linear(3, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1))
