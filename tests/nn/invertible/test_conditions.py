@@ -93,13 +93,13 @@ def test_the_size_of_the_box_changes_nothing():
     assert_close(*draws, 1e-5)
 
 
-@pytest.mark.parametrize("is_given", [False, True])
-def test_an_encoder_trains_with_the_flow(is_given):
+def test_an_encoder_trains_with_the_flow():
     u = fh.synthesize(torch.randn(500, 1, 5), BASIS, LINE)
     encoder = nn.Sequential(nn.Linear(2, 32), nn.GELU(), nn.Linear(32, 16))
     readings = u[:, 0, [3, 12]] + 0.1 * torch.randn(500, 2)
-    options = {"condition": encoder(readings)} if is_given else {"condition_features": 16}
-    flow, losses = fh.nn.Flow.from_data(u, LINE, BASIS, 2, **options), []
+    with pytest.raises(ValueError, match=r"grad_fn.*Detach.*condition_features"):
+        fh.nn.Flow.from_data(u, LINE, BASIS, 2, condition=encoder(readings))
+    flow, losses = fh.nn.Flow.from_data(u, LINE, BASIS, 2, condition_features=16), []
     optimizer = torch.optim.Adam([*flow.parameters(), *encoder.parameters()], 3e-3)
     for _ in range(60):
         optimizer.zero_grad()

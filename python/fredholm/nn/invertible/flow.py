@@ -106,7 +106,11 @@ class Flow(Module):
         """
         domain = analysis.checked_domain(samples, basis, domain)
         channels = getattr(options.get("decoder"), "in_channels", None) or samples.shape[1]
-        is_tracked = getattr(condition, "grad_fn", None) is not None
+        if getattr(condition, "grad_fn", None) is not None:
+            raise ValueError(
+                "condition has a grad_fn, so training may change it and spoil its regression. "
+                "Detach fixed observations. For an encoder, pass only condition_features."
+            )
         if (condition := unrounded_condition(condition, None, samples)) is not None:
             options.setdefault("condition_features", _finite(condition).shape[1])
             unrounded_condition(condition, options["condition_features"], samples)
@@ -114,9 +118,7 @@ class Flow(Module):
         flow.volume = _volume(basis, domain)
         with torch.no_grad(), full_precision(samples.device):
             a = flow._coefficients("samples", samples, domain, project=True)[0]
-            flow.reference.fit(
-                a.unflatten(1, (channels, -1)), floor, None if is_tracked else condition
-            )
+            flow.reference.fit(a.unflatten(1, (channels, -1)), floor, condition)
         return flow
 
     def log_prob(
