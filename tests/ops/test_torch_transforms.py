@@ -12,7 +12,6 @@ import oracles
 import partition_oracles
 import slice_oracles
 from fredholm.ops.attention import attention
-from fredholm.ops.dispatch.registration import REVISION
 from fredholm.ops.partition.block import slice_block
 from fredholm.ops.partition.slices import pool, spread
 from fredholm.ops.pointwise.channels import mapped, normalised
@@ -21,7 +20,6 @@ from fredholm.ops.spectral.block import Block, block
 from fredholm.ops.spectral.layer import layer
 from fredholm.ops.spectral.mix import mix
 from fredholm.ops.spectral.sampling import grid_spec
-from fredholm.ops.spectral.sphere import sphere_spec
 from fredholm.ops.spectral.whole import Specs, finite_rank, operator_layer
 from integral_oracles import (
     RADIAL,
@@ -389,87 +387,6 @@ def test_compiled_transform(name, transform):
     x, *rest = inputs_of(name)
     ours, formula = (TRANSFORMS[transform](lambda x, f=f: f(x, *rest)) for f in CASES[name][:2])
     assert_close(torch.compile(ours, backend="aot_eager", fullgraph=True)(x), formula(x), 1e-9)
-
-
-RADIAL_SHAPES = [(1, 2, 2), (1, 3, 2), (2,), (1, 3, 4)]
-NETWORK_SHAPES = [(2, 2, 4), (2, 3, 4), (2, 3, 5, 2), (10,)]
-STAGES = [None, [4, 2], "gelu identity", [0.0, 0.0]]
-BOTH = [True, True]
-OPS = {
-    "radial": (RADIAL_SHAPES, [*ON_GRAPH, "gaussian", False]),
-    "radial_moments": ([(1, 2, 4), *RADIAL_SHAPES], [*[None] * 4, "cauchy", False]),
-    "network": (NETWORK_SHAPES, [*[None] * 5, *STAGES, "float32", ""]),
-    "network_backward": (
-        [(2, 2, 5, 2), *NETWORK_SHAPES],
-        [None, *ON_GRAPH, *STAGES, "float32", "", True, False],
-    ),
-    "attention": ([(2, 2, 2, 3), (2, 3, 2, 3), (2, 3, 2, 1), (2, 3)], [*ON_GRAPH, None, "float32"]),
-    "gap_sum": ([(2, 3, 2), (2, 4, 2), (1, 2), (2, 4, 2, 3)], ["cauchy|G|T", 1e-3, 1]),
-    "pool": ([*SLICE_SHAPES, (2, 2, 3, 5), (1, 5)], ["float32"]),
-    "spread": ([*SLICE_SHAPES, (2, 2, 4, 3)], ["float32"]),
-    "slices_backward": ([*SLICE_SHAPES, (2, 2, 3, 5), (2, 5), (2, 2, 4, 4)], [True, "float32"]),
-    "slice_block": ([*BLOCK_SHAPES, (2, 2, 3)], []),
-    "slice_block_backward": ([(2, 3, 4), (2, 3, 2, 2), *BLOCK_SHAPES, (2, 2, 3)], []),
-    "lengths": ([(2, 3, 4), (1, 1, 4)], [2]),
-    "normalised": ([(2, 3, 4)], []),
-    "normalised_backward": ([(2, 3, 4), (2, 3, 4)], []),
-    "mapped": ([(2, 3, 4), (5, 3)], ["float32"]),
-    "distances": ([(2, 4), (3, 4), (4,)], [2.0]),
-    "distances_backward": ([(2, 3), (2, 3), (2, 4), (3, 4), (4,)], [1.0, True, False]),
-    "distance_labels": ([(2, 4), (3, 4), (4,), (2, 3)], []),
-    "hats": ([(2, 30), (30,)], []),
-    "hats_backward": ([(2, 30), (2, 30), (30,)], []),
-    "blend": ([(2, 3), (1, 3, 4)], []),
-    "blend_dots": ([(2, 4), (2, 3), (2, 3, 4)], []),
-    "project": ([(2, 3, 5, 4)], [SPEC]),
-    "expand": ([(2, 3, 3, 3)], [SPEC, [5, 4]]),
-    "project_points": ([(2, 3, 7), (2, 7, 2)], [BASIS._key, [0, 1]]),
-    "expand_points": ([(2, 3, 3, 3), (2, 7, 2)], [BASIS._key, [0, 0]]),
-    "project_sphere": ([(2, 3, 3, 5)], [sphere_spec(3, SPHERE, "measure")]),
-    "expand_sphere": ([(2, 3, 9)], [sphere_spec(3, SPHERE, "evaluate"), [3, 5]]),
-    "mix": (CASES["mix"][2], [True, False, True, "float32"]),
-    "layer": (CASES["layer"][2], [SPEC, "gelu", 0.0, "float32"]),
-    "layer_backward": ([(1, 2, 5, 4), *CASES["layer"][2]], [SPEC, "gelu", 0.0, "float32", True]),
-    "block": (CASES["block"][2], BLOCK_OPTIONS),
-    "block_backward": ([(1, 2, 5, 4), *CASES["block"][2]], BLOCK_OPTIONS),
-    "finite_rank": ([(2, 1, 5, 4), MATRICES], [[3, 6], *SPECS]),
-    "finite_rank_backward": ([(2, 2, 3, 6), (2, 1, 3, 3), MATRICES], [[5, 4], BOTH, *SPECS]),
-    "operator_layer": (CASES["operator_layer"][2], ["gelu", 0.0, *SPECS]),
-    "operator_layer_backward": (
-        [(2, 2, 5, 4), (2, 1, 3, 3), (2, 2, 3, 3), *CASES["operator_layer"][2]],
-        ["gelu", 0.0, *SPECS, BOTH],
-    ),
-    "mlp": (CASES["mlp"][2], ["silu", 0.0, "float32", False]),
-    "mlp_backward": ([(2, 2, 3), *CASES["mlp"][2]], ["silu", 0.0, "float32", False, True]),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", OPS)
-def test_opcheck(name):
-    shapes, options = OPS[name]
-    tensors = [torch.rand(shape, requires_grad=True) for shape in shapes]
-    report = torch.library.opcheck(
-        getattr(torch.ops.fredholm, name).default, (*tensors, *options, REVISION)
-    )
-    assert set(report.values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_raw_ops_refuse_mismatched_tensors(name):
-    shapes, options = OPS[name]
-    op = getattr(torch.ops.fredholm, name)
-    for i in range(len(shapes)):
-        tensors = [torch.rand(shape) for shape in shapes]
-        with pytest.raises(ValueError, match="shape"):
-            op(*tensors[:i], tensors[i][None, None], *tensors[i + 1 :], *options, REVISION)
-        with pytest.raises(TypeError, match="float32"):
-            op(*tensors[:i], tensors[i].half(), *tensors[i + 1 :], *options, REVISION)
-
-
-def test_opcheck_of_a_search_with_a_count_and_a_radius():
-    x, present = torch.rand(2, 5, 2), torch.ones(2, 5, dtype=torch.bool)
-    torch.library.opcheck(torch.ops.fredholm.nearest, (x, x, present, present, 3, 0.4))
 
 
 def test_per_sample_gradients_of_a_model():

@@ -10,7 +10,8 @@ from torch.utils.data import default_collate
 
 from .._common.arrays import copied
 from .domain import Domain
-from .points import Points, padded_stack
+from .padding import padded_stack
+from .points import Points
 
 
 def collate(samples: Sequence[Any]) -> Any:

@@ -14,7 +14,7 @@ from kernel_cases import ALL_KERNELS, build
 
 
 class InverseMultiquadric(Radial):
-    """A new radial kernel, by the recipe in docs/architecture.md."""
+    """A new radial kernel, by the recipe in docs/extending.md."""
 
     def _value(self, s):
         return (1 + s).rsqrt()

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._common.checks import holds, working_dtype
 from ...domains import Domain
 from ...domains.axes.rules import POLYNOMIAL_RULES
-from ...domains.points import filled
+from ...domains.padding import filled
 from ...domains.rounding import nan_if_merged
 from ...kernels.description import Description
 from ..pairs import Pairs

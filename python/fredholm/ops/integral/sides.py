@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._common.checks import holds_without_waiting, working_dtype
 from ...domains import Domain
 from ...domains.domain import ORDINARY_VOLUME
-from ...domains.points import filled
+from ...domains.padding import filled
 from ...domains.rounding import middle
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...domains.points import filled
+from ...domains.padding import filled
 from ..dispatch.torch_state import is_eager
 from ..pairs import Pairs, Substitute, Tile
 from .recompute import recomputed_sum

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...._common.checks import in_precision
 from ...._common.nested import tensors_in
-from ....domains.points import filled
+from ....domains.padding import filled
 from ....kernels.description import Description
 from ....kernels.kernel import Kernel
 from ...dispatch import paths

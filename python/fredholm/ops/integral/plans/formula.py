@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...._common.checks import holds_without_waiting, working_dtype
 from ...._common.user_code import has_hooks
-from ....domains.points import filled
+from ....domains.padding import filled
 from ....kernels.on_parts import joined_parts
 from ...dispatch import paths
 from ...formula.columns import MOST_FEATURES, Columns, Untraceable
