@@ -11,42 +11,11 @@ validation:
   anchors: warn
 nav:
   - Overview: index.md
-  - Start:
-      - tutorial.md
-      - models.md
-      - neuraloperator.md
-      - keops.md
-  - Domains:
-      - domains.md
-      - meshes.md
-      - sphere.md
-      - derivatives.md
-  - Ops and layers:
-      - spectral.md
-      - integrals.md
-      - graphs.md
-      - formulas.md
-      - singular.md
-      - summation.md
-      - partition.md
-      - slices.md
-      - latent.md
-  - Equations and inverses:
-      - equations.md
-      - processes.md
-      - inversion.md
-  - Running:
-      - checkpoints.md
-      - gpu.md
-      - scaling.md
-      - deployment.md
-  - Reference:
-      - api.md
-      - benchmarks.md
-      - limits.md
-      - papers.md
-      - changelog.md
-  - Contributing:
-      - architecture.md
-      - extending.md
-      - testing.md
+  - Train a surrogate: [tutorial.md, models.md, spectral.md, slices.md, partition.md]
+  - Speed up a model: [neuraloperator.md]
+  - Sum a kernel: [integrals.md, formulas.md, summation.md, graphs.md, singular.md, keops.md]
+  - Fill gaps, solve and invert: [processes.md, equations.md, inversion.md]
+  - Bring your data: [domains.md, meshes.md, sphere.md, derivatives.md]
+  - Run it: [deployment.md, gpu.md, scaling.md]
+  - Reference: [api.md, benchmarks.md, limits.md, papers.md, changelog.md]
+  - Contribute: [architecture.md, extending.md, testing.md]

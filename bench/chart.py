@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .report import Row, strongest
+from .report import Row, picked
 
 
 class _Headline(NamedTuple):
     label: str
     group: str
-    case: str = ""  # a part of its name; the first case that has it is drawn
-    baseline: str | None = None  # by default the strongest
+    case: str = ""
+    baseline: str | None = None
 
 
 _HEADLINES = (
@@ -40,10 +40,8 @@ def bars(rows: Sequence[Row]) -> dict[str, tuple[float, bool]]:
     """Each label's ratio, and whether it is against the strongest baseline at equal precision."""
     found: dict[str, tuple[float, bool]] = {}
     for label, group, case, baseline in _HEADLINES:
-        own = [row for row in rows if row.group == group and case in row.case]
-        own = [row for row in own if row.baseline == baseline] if baseline else strongest(own)
-        if own:
-            found.setdefault(f"{label} | {own[0].baseline}", (own[0].ratio, baseline is None))
+        if row := picked(rows, group, case, baseline):
+            found.setdefault(f"{label} | {row.baseline}", (row.ratio, baseline is None))
     return found
 
 

@@ -32,7 +32,8 @@ _HEADS = 4
 def _reduction(name: str, count: int, options: Options) -> Case:
     """The log-sum-exp is a step of Sinkhorn's iteration, and the softmax a kernel regression."""
     mesh, is_softmax = cloud(count, 3, options.device), name == "Softmax"
-    u = torch.rand(1, 4 if is_softmax else 1, count, device=options.device, requires_grad=True)
+    # About another mean than 0, torch's own gradient of the rate errs by 1e-4.
+    u = torch.randn(1, 4 if is_softmax else 1, count, device=options.device, requires_grad=True)
     rate, points = nn.Parameter(torch.tensor(20.0, device=options.device)), mesh.points
 
     def score(x: Tensor, y: Tensor) -> Tensor:

@@ -105,6 +105,15 @@ def strongest(rows: Sequence[Row]) -> list[Row]:
     return [min(rivals, key=lambda row: row.ratio) for rivals in cases.values()]
 
 
+def picked(
+    rows: Sequence[Row], group: str, case: str = "", baseline: str | None = None
+) -> Row | None:
+    """Of the first case with that text in its name. The baseline is by default the strongest."""
+    own = [row for row in rows if row.group == group and case in row.case]
+    own = [row for row in own if row.baseline.startswith(baseline)] if baseline else strongest(own)
+    return next(iter(own), None)
+
+
 def plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 

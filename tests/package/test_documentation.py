@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import figures
 import fredholm as fh
 
 ROOT = Path(__file__).parents[2]
@@ -68,3 +69,11 @@ def test_links_and_named_tests_exist():
         for file, test in re.findall(r"`(test_\w+\.py)::(\w+)`", text):
             (path,) = (ROOT / "tests").rglob(file)
             assert f"def {test}(" in path.read_text("utf-8"), test
+
+
+def test_the_figures_are_those_of_the_results_file():
+    results = figures.load()
+    for page in figures.PAGES:
+        text = page.read_text("utf-8")
+        assert figures.updated(text, *results) == text, "run python .ci/figures.py"
+        assert figures.updated(text.replace("×]", "9×]").replace("× |", "9× |"), *results) == text

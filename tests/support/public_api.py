@@ -24,9 +24,10 @@ The names on this page are public, and later versions keep them. All others may 
 
 
 def public(prefix: str) -> dict[str, Any]:
-    """The functions and classes of one module."""
+    """The functions and classes of one module, with its base class first."""
     module, _ = MODULES[prefix]
-    things = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
+    names = sorted(module.__all__, key=lambda name: (name not in ("Basis", "Kernel"), name.lower()))
+    things = {name: getattr(module, name) for name in names}
     return {name: thing for name, thing in things.items() if not inspect.ismodule(thing)}
 
 
@@ -70,6 +71,8 @@ def paragraphs(thing: Any) -> Iterator[str]:
         elif title in ("Args:", "Attributes:"):
             entries = (entry.split(": ", 1) for entry in re.split(r"\n(?=    \S)", rest))
             yield "\n".join(f"- `{names.strip()}`: {prose(about)}" for names, about in entries)
+        elif block.startswith("- "):
+            yield "\n".join(map(prose, re.split(r"\n(?=- )", block)))
         elif block.startswith("    "):
             yield f"```\n{textwrap.dedent(block)}\n```"
         else:
@@ -84,14 +87,21 @@ def prose(text: str) -> str:
 
 
 def page() -> str:
-    blocks = [OPENING]
+    blocks, described = [OPENING], {}
     for prefix, (_, title) in MODULES.items():
         blocks.append(f"## {title}")
         for name, thing in public(prefix).items():
             blocks += [f"### {name}", f"`{call(f'{prefix}.{name}', thing)}`", *paragraphs(thing)]
+            shared: dict[str, list[str]] = {}
             for member, value in members(thing):
                 first, *rest = [*paragraphs(value)] or [""]
-                blocks += [f"**`.{call(member, value)}`** {first}".rstrip(), *rest]
+                entry = (f"**`.{call(member, value)}`** {first}".rstrip(), *rest)
+                if first and (owner := described.setdefault(entry, name)) != name:
+                    shared.setdefault(owner, []).append(f"`{member}`")
+                else:
+                    blocks += entry
+            for owner, names in shared.items():
+                blocks.append(f"As in [{owner}](#{owner.lower()}): {', '.join(names)}.")
     return "\n\n".join(blocks)
 
 

@@ -56,10 +56,12 @@ class FixedDomain(Domain):
 
     @property
     def points(self) -> Tensor:  # type: ignore[override]
+        """(n, d) in row-major order, as float64 on the CPU."""
         return self._table("points", torch.float64, _CPU).clone()
 
     @property
     def weights(self) -> Tensor:  # type: ignore[override]
+        """(n,), as float64 on the CPU."""
         return self._table("weights", torch.float64, _CPU).clone()
 
     def __eq__(self, other: object) -> bool:

@@ -28,7 +28,7 @@ class Grid(FixedDomain):
             gauss or clenshaw_curtis; or one of those for each axis.
         bounds: one (low, high) pair, or one per axis.
 
-    `points` and `weights` are float64 on the CPU. Ops use cached copies that follow the function.
+    Ops use cached copies of its points and weights, on the device of the function.
 
     >>> fh.Grid(3, rule="trapezoid", bounds=(0, 2)).weights
     tensor([0.5000, 1.0000, 0.5000], dtype=torch.float64)

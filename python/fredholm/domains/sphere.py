@@ -30,9 +30,6 @@ class Sphere(FixedDomain):
         rule: gauss; clenshaw_curtis, for equal steps from pole to pole; or midpoint, for equal
             steps that stop half a step short of the poles.
 
-    Attributes:
-        latitudes, longitudes: in degrees, as float64 tensors.
-
     >>> sphere = fh.Sphere((8, 16), rule="gauss")
     >>> fh.integrate(sphere.points.T.view(1, 3, 8, 16) ** 2, sphere) / torch.pi
     tensor([[1.3333, 1.3333, 1.3333]], dtype=torch.float64)
@@ -94,14 +91,17 @@ class Sphere(FixedDomain):
 
     @property
     def latitudes(self) -> Tensor:
+        """In degrees, as float64."""
         return 90 - self._colatitudes(torch.device("cpu")).rad2deg()
 
     @property
     def longitudes(self) -> Tensor:
+        """In degrees east, as float64."""
         return self._longitudes(torch.device("cpu")).rad2deg()
 
     @property
     def normals(self) -> Tensor:
+        """The same as `points`."""
         return self.points
 
     def tangent(self, east: Tensor, north: Tensor) -> Tensor:

@@ -102,6 +102,7 @@ class NeuralOperator(LiftedModel):
 
     @property
     def basis(self) -> Basis:
+        """That of its layers."""
         try:
             return next(iter(self.layers)).integral.basis  # type: ignore[union-attr,return-value]
         except AttributeError:  # the user has wrapped or replaced that layer

@@ -65,6 +65,7 @@ class SliceAttention(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the initial parameters again."""
         bound = self.in_channels**-0.5
         for own in (self.key_weight, self.value_weight, self.out_weight):
             nn.init.uniform_(own, -bound, bound)

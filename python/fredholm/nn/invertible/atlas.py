@@ -35,8 +35,8 @@ class InverseAtlas(Invertible, Resizable, DomainKeeper):
 
     A is the Jacobian at the anchor whose image is nearest to v, and Anderson's method mixes the
     steps. The anchors are factored on the first call with a domain, and again only if the layer has
-    changed and the iteration fails. The residual is always checked. **The layer is not made
-    injective**: see `certify`.
+    changed and the iteration fails. The residual is always checked. The layer is not made
+    injective: see `certify`.
 
     Args:
         layer: a deterministic module of (u, domain) or (u) that treats each sample by itself.

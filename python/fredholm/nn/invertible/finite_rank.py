@@ -70,6 +70,7 @@ class BijectiveFiniteRank(Invertible):
 
     @property
     def basis(self) -> Basis:
+        """That of K."""
         return self.mixing.basis
 
     @torch.no_grad()

@@ -28,8 +28,8 @@ class Injectivized(Invertible):
     """An operator G, changed so that inputs in the span of `basis` can be read off its output.
 
     U puts the input's coordinates a into the highest modes of `out_basis`. The output differs from
-    G(u) by at most delta |u| + |Uᵀ G(u)|, and the inverse magnifies noise by 1 / delta. **The
-    inverse reads this watermark. It does not solve an inverse problem from measured data.**
+    G(u) by at most delta |u| + |Uᵀ G(u)|, and the inverse magnifies noise by 1 / delta. The
+    inverse reads this watermark. It does not solve an inverse problem from measured data.
 
     Args:
         operator: G, a module called as (u, domain) or (u).

@@ -16,7 +16,8 @@ from .plan_matmul import MatmulPlan
 from .sampling import MAX_TABLE, Sampling, parse
 
 # What the other paths cost, in multiply-adds of the truncated transform: per node and halving of an
-# FFT, and per node and axis of the filter bank. docs/benchmarks.md has the measurement.
+# FFT, and per node and axis of the filter bank. They come from timing both paths under
+# `fh.force_path` on the cases of `bench --only modes`.
 _FFT_COST = 9.0
 _SMALL_PRIMES = 2 * 3 * 5 * 7 * 11 * 13  # a length with a larger factor costs twice as much
 _MEDIUM_PRIMES = math.factorial(150)
