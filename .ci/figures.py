@@ -56,7 +56,7 @@ def case_line(rows: Sequence[Row]) -> str:
     row = leading(rows)
     ms, is_alone = row.ours_ms, row.baseline == "itself"
     peers = [own for own in rows if own.source == "peer" and own is not row]
-    details = {name: value for own in rows for name, value in own.details.items()}
+    details = {name: value for own in peers for name, value in own.details.items()}
     has_memory = row.source == "torch" or row.baseline in IN_TORCH
     memories = [row.ours_mb or 0, *[row.baseline_mb or 0] * has_memory]
     return cells(
