@@ -22,7 +22,10 @@ def tiles(count: int, entries_each: int, least: int = 1) -> list[slice]:
     items do not take more.
     """
     is_open = isinstance(count * entries_each, torch.SymInt) and is_exporting_to_onnx()
-    if is_open or count * entries_each <= _TILE_ENTRIES:
+    fits = count * entries_each <= _TILE_ENTRIES
+    if not is_open and torch.compiler.is_compiling():  # a graph does not know a search's count
+        fits = torch.fx.experimental.symbolic_shapes.guard_or_true(fits)
+    if is_open or fits:
         return [slice(None)]
     size = max(1, least, _TILE_ENTRIES // entries_each)
     return [slice(start, start + size) for start in range(0, count, size)]

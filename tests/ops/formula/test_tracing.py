@@ -298,3 +298,18 @@ def test_a_compiled_function_is_a_kernel():
 
     tensors, compiled = inputs(), torch.compile(function, backend="eager")
     torch.testing.assert_close(fused_sum(compiled, *tensors), dense_sum(function, *tensors))
+
+
+@pytest.mark.slow
+def test_a_whole_graph_searches_and_sums_within_a_radius():
+    kernel = fh.kernels.Linear(lambda x, y: (x - y).square().sum(-1).neg().exp())
+    x, u = torch.rand(50, 2), torch.randn(2, 3, 50, requires_grad=True)
+    mesh, gaps = fh.Points(x, torch.ones(50)), (x[:, None] - x).norm(dim=-1)
+    torch.compiler.reset()
+    compiled = torch.compile(fh.kernel_integral, backend="aot_eager", fullgraph=True)
+    found, expected = (
+        compiled(kernel, u, mesh, radius=0.3),
+        u @ ((-(gaps**2)).exp() * (gaps <= 0.3)),
+    )
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(v.sum(), u) for v in (found, expected)))

@@ -237,3 +237,9 @@ def test_a_smooth_matern_has_its_gradient_between_far_points(nu):
         out = fh.kernel_integral(kernels.Matern(length, nu), u.to(dtype), mesh)
         found += torch.autograd.grad(out.sum(), length)
     assert_close(*found, 1e-3)
+
+
+def test_vmap_over_no_samples_gives_an_empty_result():
+    grid, kernel = fh.Grid(9, rule="gauss"), fh.kernels.Gaussian(0.1)
+    out = torch.vmap(lambda u: fh.kernel_integral(kernel, u, grid))(torch.randn(0, 2, 3, 9))
+    assert out.shape == (0, 2, 3, 9)

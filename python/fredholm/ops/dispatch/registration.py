@@ -202,14 +202,15 @@ def _vmap_rule(op: Callable[..., Any], count: int, batched: Sequence[int]) -> Ca
     def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         tensors, rest = list(args[:count]), args[count:-1]
         if any(dim is not None and i not in batched for i, dim in enumerate(dims[:count])):
+            size = info.batch_size  # without a sample, one of zeros gives the shapes
             slices = [
-                [t] * info.batch_size if dim is None else t.unbind(dim)
+                [t] * max(size, 1) if dim is None else t.unbind(dim) or [t.sum(dim)]
                 for t, dim in zip(tensors, dims, strict=False)
             ]
             results = [op(*each, *rest) for each in zip(*slices, strict=True)]
             if isinstance(results[0], Tensor):
-                return torch.stack(results), 0
-            return tuple(map(torch.stack, zip(*results, strict=True))), 0
+                return torch.stack(results)[:size], 0
+            return tuple(torch.stack(each)[:size] for each in zip(*results, strict=True)), 0
         for i in batched:
             t, dim = tensors[i], dims[i]
             t = t.expand(info.batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
