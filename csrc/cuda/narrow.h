@@ -7,6 +7,13 @@
 
 namespace fredholm::cuda {
 
+// On sm_80, two kernels that take such arrays would spill, and so keep fewer blocks resident.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 800
+constexpr bool kIsSm80 = true;
+#else
+constexpr bool kIsSm80 = false;
+#endif
+
 struct Narrow {
   std::uint16_t bits;
 };

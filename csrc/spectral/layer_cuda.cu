@@ -11,7 +11,7 @@ namespace {
 template <class T, Cores kCores>
 struct LayerKernel {
   static constexpr int kThreads = kTileThreads<T>;
-  static constexpr int kResident = 4;
+  static constexpr int kResident = kIsSm80 && kCores == Cores::kTensor ? 2 : 4;
 
   LayerTiling<T, kCores> tiles;
   Index channel_tiles;

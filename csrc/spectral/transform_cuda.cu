@@ -41,7 +41,7 @@ FH_INLINE Index padded_modes(const Axis& axis) {
 template <class T, int kModes, class In>
 struct Project {
   static constexpr int kThreads = kTileThreads<T>;
-  static constexpr int kResident = 3;
+  static constexpr int kResident = kIsSm80 && std::is_same_v<In, Narrow> ? 2 : 3;
   static constexpr int kLines = kWidth<T> * kHeight / kModes;
   using Tile = Lines<T, kLines>;
   static constexpr int kLinePitch = Tile::kLinePitch;
