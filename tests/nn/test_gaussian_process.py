@@ -103,8 +103,30 @@ def test_a_mesh_for_each_sample_and_absent_points():
         own = u[k, None, :, : len(mesh.points)]
         torch.testing.assert_close(process.log_prob(u, stacked)[k], process.log_prob(own, mesh)[0])
         torch.testing.assert_close(whole.mean(grid)[k], process.posterior(own, mesh).mean(grid)[0])
-    assert whole.variance(grid)[1, 1].eq(25).all() and not whole.mean()[0, :, 9:].any()
+    assert whole.variance(grid)[1, 1].eq(25).all()
     assert whole.sample(5, grid).shape == (15, 2, 3, 4)
+
+
+def test_the_posterior_answers_in_the_gaps_of_its_own_mesh():
+    x, u = torch.rand(20, 2).double(), 280 + torch.randn(1, 1, 20).double()
+    x[19], u[..., 15:] = torch.nan, torch.nan
+    mesh = fh.Points(x, (torch.arange(20) < 15).double())
+    posterior = Process(K.Gaussian(0.3), 0.1, 280.0).posterior(u, mesh)
+    k = (-(torch.cdist(x[:19], x[:15]) ** 2) / 0.18).exp()
+    gains = torch.linalg.solve(k[:15] + 0.01 * torch.eye(15).double(), k.T)
+    for query in (None, mesh):
+        mean, variance = posterior.mean(query)[0, 0], posterior.variance(query)[0, 0]
+        torch.testing.assert_close(mean[:19], 280 + (u[0, 0, :15] - 280) @ gains)
+        torch.testing.assert_close(variance[:19], 1 - (k.T * gains).sum(0))
+        assert mean[19] == 0 and variance[19] == 0
+
+
+def test_the_fit_does_not_depend_on_the_order_of_the_points():
+    x = fh.Grid((40, 40), rule="left").points[torch.randperm(1600)[:800]]  # with many ties
+    u = (9 * x).sin().prod(1)[None, None] + 0.2 * torch.randn(800)
+    order = torch.randperm(800)
+    first, second = Process.from_data(u, at(x)), Process.from_data(u[..., order], at(x[order]))
+    torch.testing.assert_close(first.state_dict(), second.state_dict())
 
 
 def test_a_posterior_keeps_what_it_was_given():

@@ -43,7 +43,7 @@ ADVICE = {
     Status.BAD_START: (
         "The kernel is not finite at the starting value. Check its parameters, or pass an initial "
         "at which it is finite. If it is infinite at x = y, pass singular=True or skip_self=True, "
-        "or in a causal equation use fh.kernels.Abel."
+        "or in a causal equation use fh.kernels.Abel. For extreme units, use float64."
     ),
     Status.SINGULAR: (
         "I - K'(u) is singular at this precision: K' has an eigenvalue at 1, so there is no "

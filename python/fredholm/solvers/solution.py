@@ -35,7 +35,8 @@ class Solution:
         tolerance. A failed sample gives NaN. The kernel and the points are those of the solve.
 
         Args:
-            f: its values on the query. Without them f is resampled, which adds that error.
+            f: its values on the query. Without them f is resampled, which adds that error, and
+                refuses a query far outside a grid.
 
         >>> kernel, grid = fh.kernels.Linear(lambda x, y: -x * y), fh.Grid(2, rule="gauss")
         >>> fh.solve(kernel, grid.points.T[None].float(), grid).at(fh.Grid(2, rule="midpoint"))

@@ -33,7 +33,7 @@ def estimated(
     with torch.inference_mode(False), torch.enable_grad(), without_autocast(u.device):
         is_known = variances is not None
         variances = torch.ones_like(u[:1, 0]) if variances is None else variances.detach()
-        meshes = [m for m in meshes_of(domain, u.device, len(variances)) if len(m.x) > 0]
+        meshes = [m.sorted() for m in meshes_of(domain, u.device, len(variances)) if len(m.x) > 0]
         values = [mesh.taken(u.detach()) for mesh in meshes]
         if sum(own[:, :1].numel() for own in values) < 2:
             raise ValueError(

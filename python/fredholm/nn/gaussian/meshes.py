@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..._common.checks import holds
-from ...domains import Domain
+from ...domains import Domain, Points
 from ...domains.domain import check_function
+from ...solvers.gaussian.observations import sorting
 
 
 class Mesh(NamedTuple):
@@ -20,15 +21,28 @@ class Mesh(NamedTuple):
         """From (1 or batch, ..., points) to its samples and its points."""
         return (t if len(t) == 1 else t[self.rows]).index_select(-1, self.columns).double()
 
+    def sorted(self) -> "Mesh":
+        """In an order that does not depend on the given one."""
+        order = sorting(self.x.detach())
+        return Mesh(self.x[order], self.columns[order], self.rows)
+
     def spread(self, values: Tensor, domain: Domain) -> Tensor:
         """From (..., present) to (..., *domain.shape)."""
         zeros = values.new_zeros(*values.shape[:-1], math.prod(domain.shape))
         return zeros.index_copy(-1, self.columns, values).unflatten(-1, domain.shape)
 
 
-def meshes_of(domain: Domain, device: torch.device, count: int = 1) -> list[Mesh]:
-    """One for all samples, or one for each. With `count` above 1, always that many."""
+def meshes_of(
+    domain: Domain, device: torch.device, count: int = 1, *, is_query: bool = False
+) -> list[Mesh]:
+    """One for all samples, or one for each. With `count` above 1, always that many.
+
+    The weight 0 marks a missing value, and that is just where a query wants its answer.
+    """
     points, present = domain._precise_points(device), domain._presence()
+    if is_query and isinstance(domain, Points):
+        points = domain.points.double().reshape(points.shape)
+        present = points.isfinite().all(2)
     count, found = max(count, domain._meshes()), []
     for k in range(count):
         is_present = (

@@ -66,7 +66,7 @@ class Posterior:
     """What `GaussianProcess.posterior` gives. It keeps the data and the parameters as they were.
 
     Its methods take a query, by default the data's domain. They describe the function without the
-    noise, and give 0 at absent points.
+    noise, also at points of the weight 0, which are the gaps. Coordinates that are NaN give 0.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Posterior:
         """`compute` gives (..., columns, points)."""
         like, query, parts = self._like, self._domain if query is None else query, []
         check_query(like, self._domain, query)
-        for k, mesh in enumerate(meshes_of(query, like.device, len(self._given))):
+        for k, mesh in enumerate(meshes_of(query, like.device, len(self._given), is_query=True)):
             with without_autocast(like.device):
                 own = compute(self._given[k % len(self._given)], mesh.x)
             own = own.unflatten(-2, (own.shape[-2] // max(1, like.shape[1]), like.shape[1]))

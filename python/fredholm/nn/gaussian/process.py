@@ -40,8 +40,8 @@ class GaussianProcess(Module):
     """Data are mean + scale (f + noise e), where f has the covariance `kernel` and e is standard.
 
     The samples and channels of a batch are independent. Quadrature weights play no part, except
-    that absent points are absent. Up to 6,000 points all is exact. Beyond, time and memory are
-    about linear for kernels of x - y in up to three dimensions.
+    that absent points are absent. Up to 6,000 points its results are exact. Beyond, time and memory
+    are about linear for kernels of x - y in up to three dimensions.
 
     Args:
         kernel: positive definite, with one number for each pair.
@@ -99,7 +99,10 @@ class GaussianProcess(Module):
         tol: float | None = None,
         progress: bool = True,
     ) -> "GaussianProcess":
-        """The process under which the data are most likely.
+        """The process under which the data are about the most likely.
+
+        Above 600 points the likelihood is Vecchia's approximation, and a weak prior holds the
+        parameters that the data leave open.
 
         Args:
             kernel: a copy of it is fitted: its parameters, its lengthscales and a factor for each

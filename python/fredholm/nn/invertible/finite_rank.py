@@ -35,7 +35,7 @@ class BijectiveFiniteRank(Invertible):
         coupling, rank: of B, as in `FiniteRank`. With low_rank, B acts on one trained subspace.
         activation: leaky_relu, smooth_leaky_relu or identity.
         max_condition: bounds the certificate's upper / lower. What the activation leaves of it is
-            shared equally by W and B.
+            shared equally by W and B. So a layer scales u by at most its root, up or down.
         weight: True, False for W = I, or a module from coordinates (..., d) to the free parameters
             of W(x), (..., channels * channels), which give the identity at 0.
         bias: True, False, or a module from (..., d) to (..., channels).

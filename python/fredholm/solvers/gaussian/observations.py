@@ -35,13 +35,19 @@ def floored(noises: Tensor, variances: Tensor) -> Tensor:
     return noises.maximum(LEAST_NOISE * sizes.maximum(1e-6 * sizes.mean()) + 1e-300)
 
 
-def distinct(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct points, and the number of each point among them."""
+def sorting(x: Tensor) -> Tensor:
+    """The order of the points by all their coordinates."""
     order = torch.arange(len(x), device=x.device)
-    if x[:, 0].sort().values.diff().all():
-        return x, order
     for axis in x.unbind(1):
         order = order[axis[order].argsort(stable=True)]
+    return order
+
+
+def distinct(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct points, and the number of each point among them."""
+    if x[:, 0].sort().values.diff().all():
+        return x, torch.arange(len(x), device=x.device)
+    order = sorting(x)
     is_new = torch.cat([x.new_ones(1, dtype=torch.bool), x[order].diff(dim=0).any(1)])
     return x[order[is_new]], torch.empty_like(order).scatter(0, order, is_new.cumsum(0) - 1)
 
