@@ -28,7 +28,7 @@ class Buffer:
 def record(path: Path) -> None:
     import torch
 
-    from fredholm._check.jobs import jobs
+    from fredholm._check.jobs import all_jobs
     from fredholm.ops.dispatch import backend
 
     calls, call = [], backend.call
@@ -66,7 +66,7 @@ def record(path: Path) -> None:
     # What a kernel leaves unwritten is then NaN on both sides.
     torch.use_deterministic_algorithms(True, warn_only=True)
     backend.call = recording
-    own = [job for job in jobs("cpu", is_quick=True) if backend.instruction_set in job.back_end]
+    own = [job for job in all_jobs("cpu", is_quick=True) if backend.instruction_set in job.back_end]
     if any(job.run().failures for job in own):
         sys.exit(1)
     path.write_bytes(pickle.dumps(calls))
