@@ -419,8 +419,19 @@ def test_tables_first_built_in_inference_mode_still_train():
 
 
 @pytest.mark.slow
-def test_a_dual_tensor_that_enters_compiled_code_is_refused():
+def test_a_dual_tensor_that_enters_compiled_code_never_loses_its_tangent():
+    """torch 2.16 runs such a call eagerly. Earlier ones compile it, and then we must refuse."""
     layer = fh.nn.OperatorLayer(fh.nn.FiniteRank(2, 2, fh.bases.Fourier(4))).requires_grad_(False)
-    u, dual = torch.randn(1, 2, 16), torch.autograd.forward_ad
-    with dual.dual_level(), pytest.raises(RuntimeError, match="dual tensor was passed into"):
-        torch.compile(lambda v: 2 * layer(v) + v)(dual.make_dual(u, u))
+    u, direction = torch.randn(2, 1, 2, 16)
+
+    def model(v):
+        return 2 * layer(v) + v
+
+    expected = func.jvp(model, (u,), (direction,))[1]
+    with forward_ad.dual_level():
+        try:
+            out = torch.compile(model)(forward_ad.make_dual(u, direction))
+        except RuntimeError as error:
+            assert "dual tensor was passed into" in str(error)
+        else:
+            torch.testing.assert_close(forward_ad.unpack_dual(out).tangent, expected)
