@@ -20,12 +20,12 @@ from .case import (
     Source,
     both_ways,
     forward_only,
+    our_other_call,
 )
 from .integral import cloud, in_chunks
 from .precision import FLOAT32
 
 _PEER: dict[str, Any] = {"source": Source.PEER, "modes": Mode.EAGER, "precisions": [FLOAT32]}
-_OWN: dict[str, Any] = {"source": Source.FREDHOLM, "modes": Mode.EAGER, "compared": False}
 _HEADS = 4
 
 
@@ -69,7 +69,7 @@ def _reduction(name: str, count: int, options: Options) -> Case:
         summed = fh.kernels.Urysohn(lambda x, y, v: (score(x, y) + v).exp())
     others = [
         Baseline("chunked torch", Loop(drive, rows)),
-        Baseline("our plain sum", partial(fh.kernel_integral, summed, u, mesh), **_OWN),
+        our_other_call("our plain sum", partial(fh.kernel_integral, summed, u, mesh)),
     ]
     if find_spec("pykeops") and not options.quick:  # it compiles for a minute
         others.append(Baseline("KeOps", keops, **_PEER))

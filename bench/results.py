@@ -74,9 +74,11 @@ class Results:
     def save(self) -> None:
         if self.path is None:
             return
-        head = json.dumps(self.setting | {"failures": self._earlier["failures"] + self.failures})
-        rows = ",\n".join(map(json.dumps, self.records()))  # a line each, for readable diffs
-        text = f'{head[:-1]}, "rows": [\n{rows}\n]}}\n'
+        content = self.setting | {
+            "rows": self.records(),
+            "failures": self._earlier["failures"] + self.failures,
+        }
+        text = json.dumps(content, indent=1)
         if self.path.is_symlink() or (self.path.exists() and not self.path.is_file()):
             self.path.write_text(text)
             return
